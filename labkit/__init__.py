@@ -1,0 +1,55 @@
+"""A Jupyter performance lab for PyTorch, and a fast VAE decode."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from labkit import suites
+    from labkit.bench._suite import Suite
+    from labkit.decode._decoder import Decoder
+    from labkit.memory._pool import Pool
+    from labkit.profiles._capture import profile
+    from labkit.profiles._read import read_profile
+    from labkit.results._compare import compare
+    from labkit.results._store import Store
+    from labkit.timing._timer import measure
+    from labkit.ui._lab import Lab
+
+__version__ = "0.1.0"
+__all__ = [
+    "Decoder",
+    "Lab",
+    "Pool",
+    "Store",
+    "Suite",
+    "compare",
+    "measure",
+    "profile",
+    "read_profile",
+    "suites",
+]
+
+# Loaded on first use: torch takes seconds to import, and `labkit --help` should not.
+_HOMES = {
+    "Decoder": "decode._decoder",
+    "Lab": "ui._lab",
+    "Pool": "memory._pool",
+    "Store": "results._store",
+    "Suite": "bench._suite",
+    "compare": "results._compare",
+    "measure": "timing._timer",
+    "profile": "profiles._capture",
+    "read_profile": "profiles._read",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "suites":
+        return _import_module("labkit.suites")
+    if name in _HOMES:
+        return getattr(_import_module(f"labkit.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'labkit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,85 @@
+"""What this device is, and what it can do."""
+
+import contextlib
+import functools
+import importlib.util
+import platform
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from labkit._errors import InputError, one_line
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+DeviceLike = torch.device | str | int | None
+
+
+def resolve(device: DeviceLike) -> torch.device:
+    """The device that labkit times on: the one named, else the GPU if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise InputError(f"{device!r} is not a device; try 'cpu' or 'cuda'") from None
+    if found.type == "cpu":
+        return torch.device("cpu")
+    if found.type != "cuda":
+        raise InputError(f"labkit times on 'cpu' and 'cuda' (which includes ROCm), not '{found}'")
+    count = torch.cuda.device_count()
+    if (found.index or 0) >= count:
+        raise InputError(f"there is no device '{found}': PyTorch sees {count} GPUs")
+    return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
+
+
+def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Make `device` current: Triton, events and graphs all act on the current GPU."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def is_rocm() -> bool:
+    return torch.version.hip is not None
+
+
+@functools.cache
+def runs_triton(device: torch.device) -> bool:
+    if device.type != "cuda" or importlib.util.find_spec("triton") is None:
+        return False
+    # Triton supports NVIDIA cards from Ampere on.
+    if not is_rocm() and torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # builds a C stub, if it can
+    except Exception as error:  # slim containers have no C compiler
+        warnings.warn(f"labkit is running without Triton: {one_line(error)}", stacklevel=1)
+        return False
+    return True
+
+
+def fast_dtype(device: torch.device) -> str:
+    """The precision that people decode in on this device."""
+    if device.type != "cuda":
+        return "fp32"
+    with current(device):
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+@functools.cache
+def name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,34 @@
+"""How labkit names what went wrong."""
+
+from collections.abc import Collection
+
+_MAX_REASON_CHARS = 300
+
+
+class InputError(ValueError):
+    """Something that the user gave is wrong. The command line prints it and exits 2."""
+
+
+def one_line(error: BaseException) -> str:
+    """An exception as a short line, fit for a table cell or a terminal."""
+    text = " ".join(str(error).split())
+    if isinstance(error, InputError):
+        return text
+    text = shortened(text, _MAX_REASON_CHARS)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def shortened(text: str, max_chars: int) -> str:
+    return text if len(text) <= max_chars else text[:max_chars] + "…"
+
+
+def switch(name: str, value: object) -> bool:
+    """papermill hands `-p quick false` over as a string, which would count as true."""
+    if value not in (True, False):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

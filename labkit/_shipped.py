@@ -1,0 +1,17 @@
+"""Where the notebooks and data that come with labkit are."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries them inside the package. In a checkout they lie beside it.
+_ROOT = _PACKAGE / "_files" if (_PACKAGE / "_files").is_dir() else _PACKAGE.parent
+
+RECORDED = _ROOT / "data" / "recorded"
+
+
+def notebooks() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_ROOT / "notebooks").glob("*.ipynb"))}
+
+
+def traces() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_ROOT / "data" / "traces").glob("*.csv"))}

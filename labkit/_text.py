@@ -1,0 +1,122 @@
+"""Users' text files: read however they were saved, and written whole or not at all."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from labkit import _units
+from labkit._errors import InputError, shortened
+
+PathLike = str | os.PathLike[str]
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_BLOCK_BYTES = 2**20
+_HEAD_BYTES = 2**16
+_QUOTED_CHARS = 60
+
+
+class Text(NamedTuple):
+    stream: TextIO
+    head: str  # its start, to tell formats apart by
+    cut_off: bool  # whether it is gzipped, and ends before the archive does
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"a file is named by a path, not by {type(path).__name__}")
+    return Path(os.path.expanduser(path))
+
+
+@contextlib.contextmanager
+def reading(path: Path, max_bytes: int) -> Iterator[Text]:
+    """Gzipped or not. An InputError raised inside gets the file's name put before it."""
+    if not os.path.isfile(path):  # a pipe could not be measured first
+        exists = os.path.exists(path)
+        raise InputError(f"{path} is not a regular file" if exists else f"there is no file {path}")
+    try:
+        with open(path, "rb") as file:
+            yield _text(file, max_bytes)
+    except (OSError, zlib.error, InputError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
+
+
+def quoted(value: object) -> str:
+    """A piece of a file, short enough for an error message."""
+    return repr(shortened(str(value).strip(), _QUOTED_CHARS))
+
+
+def write(path: Path, pieces: Iterable[str]) -> None:
+    """Whole or not at all, so that a full disk does not cost the file that was there."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "w", encoding="utf-8", errors="replace") as file:
+            file.writelines(pieces)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _text(file: io.BufferedReader, max_bytes: int) -> Text:
+    gzipped = file.peek().startswith(_GZIP_MAGIC)
+    size_bytes, cut_off = os.fstat(file.fileno()).st_size, False
+    if gzipped and size_bytes <= max_bytes:
+        # The size in gzip's trailer may lie, and unpacking is quick beside parsing.
+        unpacked, size_bytes = _Unpacked(file), 0
+        while size_bytes <= max_bytes and (block := unpacked.read(_BLOCK_BYTES)):
+            size_bytes += len(block)
+        cut_off = unpacked.cut_off
+    if size_bytes > max_bytes:
+        limit = _units.size(max_bytes).replace(".00", "").replace(".0 ", " ")
+        raise InputError(f"it is larger than the limit of {limit}{' once unpacked' * gzipped}")
+
+    def from_start() -> io.BufferedReader:
+        file.seek(0)
+        return io.BufferedReader(_Unpacked(file)) if gzipped else file
+
+    start = from_start().read(_HEAD_BYTES)
+    encoding = _encoding(start)
+    head = start.decode(encoding, "ignore")
+    if "\0" in head.rstrip("\0"):
+        raise InputError("it is not a text file")
+    if not head.strip() and size_bytes <= _HEAD_BYTES:
+        raise InputError("it is empty")
+    # A byte that is not UTF-8 stays visible, and names that differ in it stay apart.
+    return Text(io.TextIOWrapper(from_start(), encoding, "backslashreplace"), head, cut_off)
+
+
+def _encoding(start: bytes) -> str:
+    """PowerShell's `>` writes UTF-16, and Notepad a byte order mark."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    zeros = [byte == 0 for byte in start[:4]]
+    if zeros in ([False, True] * 2, [True, False] * 2):
+        return "utf-16-be" if zeros[0] else "utf-16-le"
+    return "utf-8-sig"
+
+
+class _Unpacked(io.RawIOBase):
+    """All that a gzip file holds, even if its writer was killed."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._gzip = gzip.GzipFile(fileobj=file, mode="rb")
+        self.cut_off = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return self._gzip.readinto1(buffer)  # `read` would drop what came just before the cut
+        except EOFError:
+            self.cut_off = True
+            return 0

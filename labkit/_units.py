@@ -1,0 +1,59 @@
+"""Numbers as people read them. What is missing is a dash."""
+
+import math
+
+MISSING = "–"
+
+
+def known(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+def digits(value: float) -> str:
+    """Three significant digits, never in exponent form."""
+    rounded = abs(float(f"{value:.3g}"))
+    return f"{value:.{0 if rounded >= 100 else 1 if rounded >= 10 else 2}f}"
+
+
+def time_unit(time_s: float) -> tuple[str, float]:
+    """The unit that suits a time, and how many of it make a second."""
+    for unit, per_second in (("s", 1.0), ("ms", 1e3), ("µs", 1e6)):
+        if time_s * per_second >= 0.9995:
+            return unit, per_second
+    return "ns", 1e9
+
+
+def seconds(time_s: float) -> str:
+    if not known(time_s):
+        return MISSING
+    unit, per_second = time_unit(time_s)
+    return f"{digits(time_s * per_second)} {unit}"
+
+
+def size(size_bytes: float) -> str:
+    if not known(size_bytes):
+        return MISSING
+    for unit, unit_bytes in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size_bytes >= unit_bytes:
+            return f"{digits(size_bytes / unit_bytes)} {unit}"
+    return f"{size_bytes:.0f} B"
+
+
+def percent(share: float) -> str:
+    if not known(share):
+        return MISSING
+    return f"{share:.0%}" if abs(share) >= 0.0995 else f"{share:.1%}"
+
+
+def times(ratio: float) -> str:
+    return f"{digits(ratio)}×" if known(ratio) else MISSING
+
+
+def error(relative: float) -> str:
+    if not known(relative):
+        return MISSING
+    return (
+        f"{relative:.2g}"
+        if relative >= 1e-3 or not relative
+        else f"{relative:.0e}".replace("-0", "-")
+    )

@@ -1,0 +1,60 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from labkit import _device
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("LABKIT_STORE", str(tmp_path / "default.sqlite"))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # so that fp32 means fp32
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["pytorch", "triton"])
+def device(request, monkeypatch):
+    """Both paths of every op. Without a GPU, the kernels run under Triton's interpreter."""
+    if request.param == "pytorch":
+        return torch.device("cpu")
+    pytest.importorskip("triton")
+    if HAS_GPU:
+        return torch.device("cuda", 0)
+    monkeypatch.setattr(_device, "runs_triton", lambda device: True)
+    return torch.device("cpu")
+
+
+@pytest.fixture(params=list(_device.DTYPES))
+def dtype(request, device):
+    if request.param == "bf16" and device.type == "cpu" and _device.runs_triton(device):
+        pytest.skip("the interpreter has no bf16 arithmetic; those kernels are compiled instead")
+    return _device.DTYPES[request.param]
+
+
+@pytest.fixture
+def page():
+    """A Chromium page that may reach only this machine. `page.blocked` lists other requests."""
+    from helpers import browser_page
+
+    with browser_page() as opened:
+        yield opened

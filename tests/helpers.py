@@ -1,0 +1,126 @@
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+import torch
+
+import labkit
+from labkit.decode._models import seeded_vae
+
+ROOT = Path(__file__).resolve().parents[1]
+LABKIT = [sys.executable, "-m", "labkit"]
+# For a single op, which rounds once or twice.
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def public_file(name):
+    folder = os.environ.get("LABKIT_TEST_DATA")
+    if not folder:
+        pytest.skip("needs the folder of public test files in LABKIT_TEST_DATA")
+    return Path(folder, name)
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    actual, expected = actual.double().cpu(), expected.double().cpu()
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def small_vae(widths=(16, 32), **config):
+    return seeded_vae(widths, **{"layers_per_block": 1, "norm_num_groups": 4, **config})
+
+
+def small_suite(variants=None, cases=({"n": 8}, {"n": 16}), **options):
+    variants = variants or {"add": lambda x: x + x, "mul": lambda x: 2 * x}
+    options = {"device": "cpu", "filler": "none", "max_time_s": 0.01, **options}
+    inputs = options.pop("inputs", lambda n: torch.randn(n))
+    return labkit.Suite(options.pop("name", "small"), cases, inputs, variants, **options)
+
+
+def run(*arguments, command=LABKIT, **options):
+    return subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+
+
+@contextlib.contextmanager
+def browser_page():
+    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    if chromium is None:
+        pytest.skip("needs chromium on the PATH, or its path in CHROMIUM")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=120_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        page = browser.new_page(viewport={"width": 1400, "height": 2400})
+        page.set_default_timeout(120_000)
+        page.blocked = []
+
+        def block(route):
+            page.blocked.append(route.request.url)
+            route.abort()
+
+        page.route(lambda url: not url.startswith(("http://127.0.0.1:", "file:")), block)
+        yield page
+        browser.close()
+
+
+@contextlib.contextmanager
+def jupyter_lab(folder, command=LABKIT):
+    """`labkit lab`, started in `folder`. Gives its address and its token."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        port = unused.getsockname()[1]
+    token, address = os.urandom(16).hex(), f"http://127.0.0.1:{port}"
+    homes = {
+        f"JUPYTER_{kind}_DIR": str(folder / ".jupyter") for kind in ("CONFIG", "DATA", "RUNTIME")
+    }
+    offline = [
+        "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+    ]
+    with open(folder / "jupyter.log", "w") as log:
+        server = subprocess.Popen(
+            [*command, "lab", "--no-browser", f"--port={port}", *offline],
+            cwd=folder,
+            env={**os.environ, **homes, "JUPYTER_TOKEN": token},
+            stdout=log,
+            stderr=log,
+        )
+    try:
+        for _ in range(600):
+            assert server.poll() is None, (folder / "jupyter.log").read_text()
+            with contextlib.suppress(OSError), urllib.request.urlopen(f"{address}/api", timeout=5):
+                break
+            time.sleep(0.1)
+        yield address, token
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+def open_and_run(page, address, token, notebook):
+    page.goto(f"{address}/lab/tree/{notebook}?token={token}")
+    page.get_by_text("| Idle").wait_for()
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
+
+
+def write_notebook(path, *sources):
+    """The first source is the parameters cell."""
+    import nbformat
+
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    cells[0].metadata["tags"] = ["parameters"]
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
+    return path
