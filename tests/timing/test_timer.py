@@ -1,0 +1,177 @@
+"""The timer's decisions, on a simulated GPU whose true times are known."""
+
+import itertools
+import math
+import random
+from collections import Counter
+
+import pytest
+
+from labkit.timing._probe import Reading
+from labkit.timing._series import Series
+from labkit.timing._stabilize import choose_filler, settle
+from labkit.timing._timer import Settings, alternate, in_turn, resolve_filler
+
+
+class FakeGpu:
+    """A function returns its true time at 2000 MHz."""
+
+    clock_unit, clock_tolerance, asynchronous = "MHz", 0.03, True
+
+    def __init__(self, mhz=lambda filler: 2000, launch_s=20e-6, waits=False, queue=math.inf):
+        self.mhz, self.launch_s, self.waits, self.queue = mhz, launch_s, waits, queue
+        self.time_s, self.throttles = 0.0, ()
+
+    def now_s(self):
+        return self.time_s
+
+    def synchronize(self):
+        pass
+
+    def reference_work(self):
+        return 10e-6
+
+    def throttle_reasons(self):
+        return self.throttles
+
+    def time_device(self, fn, pace):
+        lead_s = 0 if pace.filler == "none" else pace.lead_s
+        launch_s, mhz = self.launch_s * pace.calls, self.mhz(pace.filler)
+        late = self.waits or launch_s > lead_s or pace.calls > self.queue
+        time_s = fn() * 2000 / mhz + late * self.launch_s
+        self.time_s += lead_s + time_s * pace.calls
+        return Reading(time_s, mhz, late, launch_s)
+
+    def time_wall(self, fn, pace):
+        mhz = self.mhz(pace.filler)
+        time_s = fn() * 2000 / mhz + self.launch_s
+        self.time_s += time_s + (0 if pace.filler == "none" else pace.lead_s)
+        return Reading(time_s, mhz)
+
+
+def timed(probe, *fns, wall=False, **options):
+    settings = Settings(**options)
+    series = [Series(fn, probe, wall=wall) for fn in fns]
+    for one in series:
+        one.warm(resolve_filler(probe, settings), settings.cache)
+    timings = list(alternate(series, probe, settings).values())
+    return timings[0] if len(fns) == 1 else timings
+
+
+@pytest.mark.parametrize("launch_s", [5e-6, 3e-3])
+def test_launch_cost_is_in_wall_time_only(launch_s):
+    timing = timed(FakeGpu(launch_s=launch_s), lambda: 4e-6)
+    assert timing.median == pytest.approx(4e-6) and timing.wall == pytest.approx(4e-6 + launch_s)
+    assert timing.calls_per_sample > 1 and not timing.warnings
+
+
+def test_a_full_launch_queue_means_fewer_calls():
+    timing = timed(FakeGpu(queue=5), lambda: 4e-6)
+    assert (timing.calls_per_sample, timing.median) == (4, pytest.approx(4e-6))
+
+
+def test_the_wall_metric():
+    assert timed(FakeGpu(), lambda: 1e-3, wall=True).median == pytest.approx(1.02e-3)
+
+
+def test_a_function_that_waits_is_timed_with_a_warning():
+    timing = timed(FakeGpu(waits=True), lambda: 1e-4)
+    assert timing.n and not any(timing.flags) and "waits for the device" in timing.warnings[0]
+
+
+def test_without_a_filler_launch_cost_is_declared():
+    timing = timed(FakeGpu(), lambda: 4e-6, filler="none")
+    assert timing.median == pytest.approx(24e-6) and "launch cost" in timing.warnings[0]
+
+
+def test_a_short_cold_call_declares_its_event_pair():
+    assert "event pair" in timed(FakeGpu(), lambda: 6e-6, cache="cold").warnings[0]
+    assert not timed(FakeGpu(), lambda: 1e-4, cache="cold").warnings
+
+
+def test_the_first_call_is_reported_apart():
+    probe, calls = FakeGpu(), itertools.count()
+
+    def compiles():
+        probe.time_s += 7 * (next(calls) == 0)
+        return 1e-3
+
+    timing = timed(probe, compiles)
+    assert timing.first_call == pytest.approx(7) and timing.max == pytest.approx(1e-3)
+
+
+@pytest.mark.parametrize(
+    ("clocks", "best"),
+    [
+        ({"none": 2000, "spin": 2000, "heavy": 1400}, "spin"),  # a large card at its power cap
+        ({"none": 600, "spin": 900, "heavy": 2000}, "heavy"),  # an integrated GPU
+        ({"none": 2000, "spin": 1990, "heavy": 2000}, "spin"),  # no real difference
+    ],
+)
+def test_the_filler_is_chosen_by_its_effect(clocks, best):
+    assert choose_filler(FakeGpu(clocks.get)) == best
+
+
+def test_sampling_waits_for_a_climbing_clock():
+    probe = FakeGpu(lambda filler: min(2000, 300 * 1.05 ** (probe.time_s / 0.01)))
+    assert min(timed(probe, lambda: 1e-4, filler="spin").clocks) == 2000
+
+
+def test_a_clock_that_never_settles_does_not_hang():
+    clocks = itertools.cycle([1000, 2000])
+    assert not settle(FakeGpu(lambda filler: next(clocks)), "spin")
+
+
+def test_disturbed_samples_are_flagged_and_kept():
+    rng = random.Random(0)
+    probe = FakeGpu(lambda filler: 1500 if rng.random() < 0.1 else 2000)
+    timing = timed(probe, lambda: 9e-4 if rng.random() < 0.1 else 1e-4, filler="spin")
+    assert set(timing.flags) == {"", "clock", "outlier"}
+    for time_s, mhz, flag in zip(timing.samples, timing.clocks, timing.flags, strict=True):
+        assert flag == ("clock" if mhz == 1500 else "outlier" if time_s > 2e-4 else "")
+    assert timing.median == pytest.approx(1e-4) and timing.max >= 9e-4
+
+
+def test_it_stops_early_when_steady_and_at_the_limit_when_not():
+    rng, calm, noisy = random.Random(0), FakeGpu(), FakeGpu()
+    steady = timed(calm, lambda: 1e-4, max_time_s=5, filler="spin")
+    unsteady = timed(noisy, lambda: rng.uniform(1e-5, 1e-3), max_time_s=5, filler="spin")
+    assert calm.time_s < 1 and 5 < noisy.time_s < 5.5 and steady.n < unsteady.n
+
+
+def test_a_slow_function_still_gets_an_interval():
+    timing = timed(FakeGpu(), lambda: 30.0)
+    assert timing.n == 3 and timing.interval == pytest.approx((30, 30))
+
+
+def test_burst_and_sustained():
+    rng = random.Random(0)
+
+    def noisy():
+        return rng.uniform(1e-3, 2e-3)
+
+    assert timed(FakeGpu(), noisy, filler="spin").regime == "burst"
+    assert timed(FakeGpu(), noisy, filler="heavy").regime == "sustained"
+    assert timed(FakeGpu(), lambda: 0.2, filler="spin").regime == "sustained"
+
+
+def test_alternation_spreads_drift_over_both():
+    probe = FakeGpu(lambda filler: 2000 - 100 * probe.time_s)
+    first, second = timed(probe, lambda: 2e-3, lambda: 2e-3, filler="spin")
+    assert first.max > 1.1 * first.min
+    assert first.median == pytest.approx(second.median, rel=0.005)
+
+
+def test_throttling_is_reported():
+    probe = FakeGpu()
+    probe.throttles = ("power cap",)
+    assert "power cap" in timed(probe, lambda: 1e-3).warnings[0]
+
+
+@pytest.mark.parametrize("count", range(1, 8))
+def test_each_goes_first_and_follows_each_other_equally_often(count):
+    orders = [in_turn(range(count), index) for index in range(2 * count)]
+    assert all(sorted(order) == list(range(count)) for order in orders)
+    assert Counter(order[0] for order in orders) == dict.fromkeys(range(count), 2)
+    neighbours = Counter(pair for order in orders for pair in itertools.pairwise(order))
+    assert neighbours == dict.fromkeys(itertools.permutations(range(count), 2), 2)
