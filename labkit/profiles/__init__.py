@@ -1,0 +1,1 @@
+"""Where time and memory go: capture, readers, the call tree, and its flame graph."""

@@ -1,0 +1,45 @@
+"""`labkit.read_profile`."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+from labkit import _text
+from labkit._errors import InputError
+from labkit.profiles import _events
+from labkit.profiles._chrome import read_events
+from labkit.profiles._folded import read_folded
+from labkit.profiles._profile import Profile
+
+_CUT_OFF = "The file is cut off. What came before the cut is shown."
+
+
+def read_profile(path: _text.PathLike) -> Profile:
+    """Open a PyTorch or Chrome trace, or folded stacks: gzipped or not, up to 1 GiB unpacked."""
+    file = _text.as_path(path)
+    with _text.reading(file, _events.MAX_BYTES) as text, _no_collections():
+        cut_off = text.cut_off
+        if _events.is_json(text.head):
+            events = _events.Events(text.stream)
+            tree, warnings = read_events(events)
+            cut_off |= events.cut_off
+        else:
+            tree, warnings = read_folded(text.stream)
+        if not tree.own:
+            cause = (
+                "it is cut off before its first span" if cut_off else "it holds no calls to draw"
+            )
+            raise InputError(" ".join([f"{cause}.", *warnings]).removesuffix("."))
+    return Profile(tree, file.name, [_CUT_OFF] * cut_off + warnings)
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Millions of new objects, none in a cycle, would be searched for cycles again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
