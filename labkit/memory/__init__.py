@@ -1,0 +1,1 @@
+"""The tensor pool, the static planner, and allocation traces."""
