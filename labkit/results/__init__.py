@@ -1,0 +1,1 @@
+"""Recorded results. Use them through `labkit.Store` and `labkit.compare`."""

@@ -1,0 +1,81 @@
+"""A row is one variant's result on one case. The runner, the store and every view share it."""
+
+import math
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+import pandas as pd
+
+from labkit.timing._timing import Timing
+
+Row = dict[str, Any]
+
+TEXT = (
+    "id", "run", "measurement", "measured_at", "suite", "case", "variant", "baseline", "code_hash",
+    "status", "reason", "metric", "regime", "cache", "filler", "clock_unit",
+)  # fmt: skip
+NUMBERS = (
+    "median_s", "low_s", "high_s", "mean_s", "min_s", "max_s", "std_s", "wall_s", "first_call_s",
+    "floor_s", "error", "peak_bytes",
+)  # fmt: skip
+COUNTS = ("n", "calls_per_sample")
+NESTED = ("params", "warnings")
+SAMPLES = ("samples_s", "wall_samples_s", "clocks", "flags", "rounds")
+FROM_RUN = ("device", "note", "environment")
+
+_FIRST = ("case", "variant", "status", "median_s")
+_COLUMNS = tuple(dict.fromkeys(_FIRST + NUMBERS + COUNTS + TEXT + NESTED + FROM_RUN + SAMPLES))
+
+
+def blank() -> Row:
+    """The fields of a variant that has not been timed."""
+    return {
+        **dict.fromkeys(TEXT, ""),
+        **dict.fromkeys(NUMBERS, math.nan),
+        **dict.fromkeys(COUNTS, 0),
+        **{name: [] for name in ("warnings", *SAMPLES)},
+    }
+
+
+def timed(timing: Timing) -> Row:
+    low_s, high_s = timing.interval
+    return {
+        "median_s": timing.median,
+        "low_s": low_s,
+        "high_s": high_s,
+        "mean_s": timing.mean,
+        "min_s": timing.min,
+        "max_s": timing.max,
+        "std_s": timing.std,
+        "wall_s": timing.wall,
+        "first_call_s": timing.first_call,
+        "n": timing.n,
+        "calls_per_sample": timing.calls_per_sample,
+        "regime": timing.regime,
+        "cache": timing.cache,
+        "filler": timing.filler,
+        "clock_unit": timing.clock_unit,
+        "samples_s": list(timing.samples),
+        "wall_samples_s": list(timing.wall_samples),
+        "clocks": list(timing.clocks),
+        "flags": list(timing.flags),
+        "rounds": list(timing.rounds),
+    }
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def frame(rows: Iterable[Row]) -> pd.DataFrame:
+    return pd.DataFrame(list(rows), columns=list(_COLUMNS))
+
+
+def without_nan(value: Any) -> Any:
+    """`value` as JSON can hold it: what is not finite becomes None."""
+    if isinstance(value, dict):
+        return {key: without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

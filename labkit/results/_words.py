@@ -1,0 +1,66 @@
+"""Rows in words, the same in a terminal as in a notebook."""
+
+from labkit import _units
+from labkit.results._rows import Row
+
+STATUS = {"wrong": "wrong", "error": "failed", "oom": "out of memory", "unchecked": "unchecked"}
+POOL_FIGURES = ("peak reserved", "efficiency", "fragmentation", "hit rate", "heaps")
+
+
+def spread(row: Row) -> str:
+    """The median's interval, in the median's unit."""
+    if not _units.known(row["low_s"]):
+        return ""
+    per_second = _units.time_unit(row["median_s"])[1]
+    return "–".join(_units.digits(row[end] * per_second) for end in ("low_s", "high_s"))
+
+
+def speedup_spread(row: Row) -> str:
+    if not _units.known(row["speedup_low"]):
+        return ""
+    return f"{_units.digits(row['speedup_low'])}–{_units.digits(row['speedup_high'])}"
+
+
+def roofline(row: Row) -> str:
+    return _units.percent(row["floor_s"] / row["median_s"] if row["median_s"] else 0.0)
+
+
+def remarks(rows: list[Row]) -> list[str]:
+    """One case's reasons and warnings. What holds for several variants is said once."""
+    variants: dict[str, list[str]] = {}
+    for row in rows:
+        for text in filter(None, [row["reason"], *row["warnings"]]):
+            variants.setdefault(text, []).append(row["variant"])
+    return [f"{', '.join(names)}: {text}" for text, names in variants.items()]
+
+
+def conditions(row: Row) -> str:
+    """What the row ran on, and what kind of time it gives."""
+    environment = row["environment"]
+    versions = environment["versions"]
+    on_gpu = environment["device_type"] == "cuda"
+    parts = [
+        row["device"] if on_gpu else f"{row['device']}, {environment['threads']} threads",
+        *(f"{name} {versions[name]}" for name in ("torch", "diffusers") if name in versions),
+        environment["driver"] and f"driver {environment['driver']}",
+        environment["commit"]
+        and f"commit {environment['commit'][:7]}{'+' * bool(environment['dirty'])}",
+        f"{row['metric']} time per call",
+    ]
+    return " · ".join(filter(None, parts))
+
+
+def against_naive(row: Row, what: str) -> str:
+    """A replayed policy's speed-up in `what`, "allocate" or "whole"."""
+    verdict = row[f"{what}_verdict"]
+    return verdict and f"{_units.times(row[f'{what}_speedup'])} {verdict}"
+
+
+def pool_figures(row: Row) -> list[str]:
+    """Under the headings POOL_FIGURES."""
+    shares = [
+        f"{row[name]:.1%}" if _units.known(row[name]) else _units.MISSING
+        for name in ("efficiency", "fragmentation", "hit_rate")
+    ]
+    heaps = str(row["heaps_created"]) if _units.known(row["heaps_created"]) else _units.MISSING
+    return [_units.size(row["peak_reserved_bytes"]), *shares, heaps]

@@ -1,0 +1,82 @@
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import labkit
+
+ROUNDS = np.repeat(np.arange(16), 4)
+
+
+def row(variant, samples, case="c", **fields):
+    return {
+        "case": case,
+        "variant": variant,
+        "status": "ok",
+        "measurement": "m",
+        "median_s": np.median(samples),
+        "samples_s": list(samples),
+        "rounds": list(ROUNDS),
+        **fields,
+    }
+
+
+def judged(*rows):
+    return labkit.compare(pd.DataFrame(rows), "old", "new").cases
+
+
+def noise(rng, size):
+    """Half of it is shared within a round, as on a real machine."""
+    return np.exp(size * (rng.normal(size=16)[ROUNDS] + rng.normal(size=len(ROUNDS))))
+
+
+@pytest.mark.parametrize(
+    ("speedup", "size", "verdict"),
+    [(2, 0.01, "faster"), (0.8, 0.01, "slower"), (1.004, 0.001, "same"), (1.01, 0.2, "unclear")],
+)
+def test_verdicts(speedup, size, verdict):
+    rng = np.random.default_rng(0)
+    case = judged(row("old", speedup * noise(rng, size)), row("new", noise(rng, size))).iloc[0]
+    assert (
+        case["verdict"] == verdict and case["speedup"] == case["baseline_s"] / case["candidate_s"]
+    )
+    assert case["speedup_low"] <= speedup <= case["speedup_high"]
+
+
+def test_equal_functions_are_seldom_called_different():
+    rng = np.random.default_rng(0)
+    rows = [row(name, noise(rng, 0.1), case) for case in range(400) for name in ("old", "new")]
+    assert judged(*rows)["verdict"].isin(["faster", "slower"]).mean() <= 0.05
+
+
+def test_only_rounds_that_alternated_are_paired():
+    drift = np.linspace(1, 2, len(ROUNDS))
+    assert judged(row("old", 1.05 * drift), row("new", drift))["verdict"][0] == "faster"
+    apart = judged(row("old", 1.05 * drift), row("new", drift, measurement="later"))
+    assert apart["verdict"][0] == "unclear"
+
+
+def test_the_latest_result_counts_even_when_it_is_wrong():
+    ones = np.ones(len(ROUNDS))
+    case = judged(row("old", 2 * ones), row("new", ones), row("new", ones, status="wrong")).iloc[0]
+    assert math.isnan(case["speedup"]) and "wrong" in case["reason"]
+
+
+def test_two_devices_never_meet_in_a_ratio():
+    ones = np.ones(len(ROUNDS))
+    cases = judged(row("old", ones, device="a"), row("new", ones, device="b"))
+    assert len(cases) == 2 and cases["speedup"].isna().all()
+
+
+def test_without_samples_there_is_no_interval():
+    case = judged(*({"case": 1, "variant": v, "median_s": t} for v, t in [("old", 3), ("new", 1)]))
+    assert (case["speedup"][0], case["verdict"][0]) == (3, "unclear")
+    assert math.isnan(case["speedup_low"][0])
+
+
+def test_bad_tables():
+    with pytest.raises(ValueError, match="no column 'median_s'"):
+        judged({"case": 1, "variant": "old"})
+    with pytest.raises(ValueError, match=r"no variant 'new'; it has \['old'\]"):
+        judged({"case": 1, "variant": "old", "median_s": 1})
