@@ -1,0 +1,1 @@
+"""The VAE decode: lower, pack, plan, execute. Use it through `labkit.Decoder`."""

@@ -1,0 +1,96 @@
+"""Replay a function of one tensor as a CUDA graph, for the shapes that come back."""
+
+import contextlib
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_MAX_SHAPES = 8
+_CAPTURING = threading.Lock()  # PyTorch allows one capture at a time
+
+
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    input: Tensor
+    output: Tensor
+
+
+class Graphs:
+    """The graphs share their working memory, so a result lasts only until the next call."""
+
+    def __init__(self, fn: Callable[[Tensor], Tensor]) -> None:
+        self._fn = fn
+        self._recent: OrderedDict[Hashable, _Captured | None] = OrderedDict()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        key = (x.shape, _library_settings())
+        if key not in self._recent:
+            # The first call compiles kernels and loads libraries, which a capture cannot hold.
+            # And a shape that never comes back is not worth capturing.
+            result = self._fn(x)
+            self._recent[key] = None
+            if len(self._recent) > _MAX_SHAPES:
+                self._recent.popitem(last=False)
+            return result
+        self._recent.move_to_end(key)
+        captured = self._recent[key]
+        if captured is None:
+            # Libraries make their handles and plans by thread, and this may be a new one.
+            result = self._fn(x)
+            # Another thread that synchronizes the device spoils a capture. The next call retries.
+            with contextlib.suppress(RuntimeError):
+                self._recent[key] = self._capture(x)
+            return result
+        captured.input.copy_(x)
+        captured.graph.replay()
+        return captured.output
+
+    def _capture(self, x: Tensor) -> _Captured:
+        pool = next((other.graph.pool() for other in self._recent.values() if other), None)
+        graph, static, stream = torch.cuda.CUDAGraph(), x.clone(), _capture_stream(x.device)
+        with (
+            _CAPTURING,
+            _own_matmul_workspace(),
+            torch.cuda.stream(stream),  # torch.cuda.graph does not switch back after a failure
+            torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+        ):
+            return _Captured(graph, static, self._fn(static))
+
+
+@contextlib.contextmanager
+def _own_matmul_workspace() -> Iterator[None]:
+    """Have cuBLAS take its workspace from the graph's pool, as torch.compile's graphs do.
+
+    PyTorch caches one for each stream, and some versions free it whenever any graph of that stream
+    is destroyed. Another graph that recorded its address would then write to freed memory.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    # Streams come from a small pool for each priority, and other code seldom draws from this one.
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def _library_settings() -> Hashable:
+    """The switches that decide which kernels a capture would record."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    return (
+        cudnn.enabled,
+        cudnn.benchmark,
+        cudnn.deterministic,
+        cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        matmul.fp32_precision,
+        matmul.allow_fp16_accumulation,
+        torch.are_deterministic_algorithms_enabled(),
+    )

@@ -1,0 +1,67 @@
+"""The VAE families by name, and diffusers modules for them: loaded, or seeded."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from labkit._errors import InputError, one_line
+
+_FAMILIES_BY_CHANNELS = {4: "SD 1.5 or SDXL", 16: "SD3, Flux.1 or Wan", 32: "Flux.2"}
+_SD_WIDTHS = (128, 256, 512, 512)
+
+
+def families_with(latent_channels: int) -> str | None:
+    return _FAMILIES_BY_CHANNELS.get(latent_channels)
+
+
+def load_vae(source: str | os.PathLike[str]) -> Any:
+    """The VAE in a diffusers folder or hub repository: a VAE's own, or a pipeline's."""
+    import diffusers
+
+    name = os.path.expanduser(source)
+    if Path(name).is_file():
+        raise InputError(f"{name} is a file; give the diffusers folder that has config.json")
+    if not Path(name).is_dir() and (not isinstance(source, str) or name.startswith(("/", "."))):
+        raise InputError(f"there is no folder {name}")
+    try:
+        try:
+            subfolder, config = None, diffusers.AutoencoderKL.load_config(name)
+        except OSError:
+            subfolder, config = "vae", diffusers.AutoencoderKL.load_config(name, subfolder="vae")
+        kind = getattr(diffusers, str(config.get("_class_name")), None)
+        if not hasattr(kind, "decode"):
+            raise InputError(f"{name} holds {config.get('_class_name')}, which is not a VAE")
+        vae, report = kind.from_pretrained(name, subfolder=subfolder, output_loading_info=True)  # type: ignore[union-attr]
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"cannot load a VAE from {name}: {one_line(error)}") from error
+    # diffusers would leave such weights random, with no more than a log line.
+    if missing := [key for key in report["missing_keys"] if not key.startswith("encoder.")]:
+        raise InputError(f"{name} lacks {len(missing)} of the VAE's weights, such as {missing[0]}")
+    return vae
+
+
+def seeded_vae(
+    widths: tuple[int, ...] = _SD_WIDTHS, kind: str = "AutoencoderKL", **config: Any
+) -> Any:
+    """The SD architecture, or a variation, with the same random weights every time."""
+    import diffusers
+
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        vae = getattr(diffusers, kind)(
+            down_block_types=("DownEncoderBlock2D",) * len(widths),
+            up_block_types=("UpDecoderBlock2D",) * len(widths),
+            block_out_channels=widths,
+            **{"layers_per_block": 2, "sample_size": 1024, **config},
+        )
+        # A fresh norm has weight 1 and bias 0, which would hide a decoder that ignores them.
+        for module in vae.modules():
+            if isinstance(module, nn.GroupNorm):
+                module.weight.uniform_(0.5, 1.5)
+                module.bias.normal_(0, 0.2)
+    return vae.eval().requires_grad_(False)

@@ -1,0 +1,52 @@
+"""Single-head self-attention over all of an image's pixels, as matmuls over chunks of queries.
+
+A VAE's one head is 512 wide. Flash kernels cannot hold such an accumulator in registers, and the
+kernel that SDPA falls back to is over twice as slow as two plain matmuls.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from labkit import _device
+from labkit.ops import _strips
+
+# Scores held at once. With their probabilities this is 384 MiB: under the convolutions' peak from
+# 1024×1024 up, and enough rows for the second matmul to fill a large GPU.
+_CHUNK_SCORES = 2**26
+# Matrix libraries use their fast kernels only on rows that start on aligned addresses.
+_KEY_ALIGNMENT = 16
+# Lifts probabilities of 1/tokens out of fp16's subnormals. A power of two, so it rounds nothing.
+_GAIN = 64.0
+
+
+def attend(queries: Tensor, tokens: Tensor, out: Tensor | None = None) -> Tensor:
+    """`softmax(queries @ tokens.T) @ tokens` over the pixels. All are [batch, ..., channels]."""
+    out = torch.empty_like(queries) if out is None else out
+    queries, tokens, mixed = (x.flatten(1, -2) for x in (queries, tokens, out))
+    batch, count, _ = tokens.shape
+    if count % _KEY_ALIGNMENT:
+        tokens = F.pad(tokens, (0, 0, 0, -count % _KEY_ALIGNMENT))
+    chunks = -(-batch * count * count // (_CHUNK_SCORES if out.is_cuda else _strips.CPU_ELEMENTS))
+    rows = -(-count // chunks)
+    for chunk, into in zip(queries.split(rows, 1), mixed.split(rows, 1), strict=True):
+        weights = _softmax(_scores(chunk, tokens), count, tokens.dtype)
+        into.baddbmm_(weights, tokens, beta=0, alpha=1 / _GAIN)
+    return out
+
+
+def _scores(queries: Tensor, tokens: Tensor) -> Tensor:
+    """In fp32: bf16 would round a score of 40 by 1/8, and so its probability by 13%."""
+    if queries.is_cuda and queries.dtype != torch.float32 and not _device.is_rocm():
+        return torch.bmm(queries, tokens.mT, out_dtype=torch.float32)
+    return torch.bmm(queries.float(), tokens.float().mT)
+
+
+def _softmax(scores: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """`_GAIN` times the softmax of the first `count` columns; the others are zero."""
+    if _device.runs_triton(scores.device):
+        from labkit.ops import _attention_triton
+
+        return _attention_triton.softmax(scores, count, dtype, _GAIN)
+    scores[..., count:] = -torch.inf
+    return scores.softmax(-1).mul_(_GAIN).to(dtype)

@@ -1,0 +1,91 @@
+"""GroupNorm in two passes: one that gathers statistics, one that applies them.
+
+Both are bound by memory bandwidth, so each does all else that needs the same bytes. The first
+adds the residual, the second applies SiLU, and a convolution's bias never gets a pass at all.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from labkit import _device
+from labkit.ops import _strips
+
+
+class Sum(NamedTuple):
+    """An activation whose value is `x + bias + addend`, with the additions still owed."""
+
+    x: Tensor  # [batch, height, width, channels]
+    bias: Tensor | None = None  # [channels], fp32; always given with an addend
+    addend: Tensor | None = None  # like x
+
+
+def gather(value: Sum, weight: Tensor, bias: Tensor, groups: int, eps: float) -> tuple[Sum, Tensor]:
+    """Work out the norm of `value`. If it has an addend, settle it on the way.
+
+    Returns the same value without an addend, and its norm as an affine map of `x`: a scale and a
+    shift for each item and channel, [batch, 2, channels] in fp32.
+    """
+    owed = value.bias if value.addend is None else None
+    if _device.runs_triton(value.x.device):
+        from labkit.ops import _norm_triton
+
+        moments = _norm_triton.add_and_measure(*value)
+        affine = _norm_triton.affine(moments, owed, weight, bias, groups, eps)
+        return Sum(value.x, owed), affine
+
+    if value.addend is not None:
+        settle(value)
+    strips, pixels = _split(value.x), value.x.shape[1] * value.x.shape[2]
+    # Squares are taken about the mean: E[x²] − E[x]² cancels away when the mean is large.
+    mean = torch.stack([strip.sum(1, dtype=torch.float32) for strip in strips]).sum(0) / pixels
+    squares = [(strip - mean[:, None]).square_().sum(1) for strip in strips]
+    variance = (torch.stack(squares).sum(0) / pixels).unflatten(1, (groups, -1))
+    offset = torch.zeros_like(bias) if owed is None else owed
+    mean = (mean + offset).unflatten(1, (groups, -1))
+    group_mean = mean.mean(2, keepdim=True)
+    group_variance = (variance + (mean - group_mean).square()).mean(2, keepdim=True)
+    scale = weight.view(groups, -1) * (group_variance + eps).rsqrt()
+    shift = bias.view(groups, -1) + (offset.view(groups, -1) - group_mean) * scale
+    return Sum(value.x, owed), torch.stack([scale.flatten(1), shift.flatten(1)], dim=1)
+
+
+def apply(x: Tensor, affine: Tensor, *, silu: bool, out: Tensor | None = None) -> Tensor:
+    """`x * scale + shift`, then SiLU, with a single rounding at the end. `out` may be `x`."""
+    out = torch.empty_like(x) if out is None else out
+    if _device.runs_triton(x.device):
+        from labkit.ops import _norm_triton
+
+        return _norm_triton.apply(x, affine, out, silu)
+
+    scale, shift = affine[:, :, None].unbind(1)
+    for strip, into in zip(_split(x), _split(out), strict=True):
+        wide = torch.addcmul(shift, strip, scale, out=into if x.dtype == torch.float32 else None)
+        into.copy_(F.silu(wide, inplace=True) if silu else wide)
+    return out
+
+
+def settle(value: Sum) -> Tensor:
+    """Do the additions that `value` owes, in place."""
+    x, bias, addend = value
+    if bias is None:
+        return x
+    if addend is None:
+        return x.add_(bias)
+    if _device.runs_triton(x.device):
+        from labkit.ops import _norm_triton
+
+        # The statistics cost no extra traffic, and a kernel without them one more compilation.
+        _norm_triton.add_and_measure(x, bias, addend)
+        return x
+    for strip, more in zip(_split(x), _split(addend), strict=True):
+        strip.copy_(strip.float().add_(bias).add_(more))
+    return x
+
+
+def _split(x: Tensor) -> tuple[Tensor, ...]:
+    """Views of [batch, some pixels, channels]."""
+    batch, _, _, channels = x.shape
+    return x.view(batch, -1, channels).split(max(1, _strips.CPU_ELEMENTS // (batch * channels)), 1)

@@ -1,0 +1,68 @@
+import weakref
+
+import pytest
+import torch
+from helpers import relative_error, small_vae
+
+import labkit
+from labkit.decode._buffers import plan_buffers
+from labkit.decode._execute import execute
+from labkit.decode._lower import lower
+from labkit.decode._pack import pack
+from labkit.memory._sources import Tally
+from labkit.ops import _strips
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"widths": (8, 16, 16), "layers_per_block": 2},
+        {"widths": (8,), "mid_block_add_attention": False, "use_post_quant_conv": False},
+    ],
+)
+def test_the_plan_has_the_executors_own_lifetimes(config):
+    steps, latent = pack(lower(small_vae(**config)), torch.float32), torch.randn(2, 4, 3, 5)
+    specs, layout = plan_buffers(steps, latent.shape, latent.dtype)
+    live, peaks = {}, []
+
+    def fresh(index):
+        """Python's reference counts say when the executor is done with a tensor."""
+        shape, dtype = specs[index]
+        tensor, start = torch.full(shape, torch.nan, dtype=dtype), layout.offsets[index]
+        assert all(start + tensor.nbytes <= a or b <= start for a, b in live.values())
+        live[index] = start, start + tensor.nbytes
+        peaks.append(sum(b - a for a, b in live.values()))
+        weakref.finalize(tensor.untyped_storage(), live.pop, index)
+        return tensor
+
+    image = execute(steps, latent, map(fresh, range(len(specs))))
+    assert relative_error(image, execute(steps, latent)) < 1e-5
+    assert len(peaks) == len(specs) and max(peaks) == layout.peak_live_bytes and not live
+
+
+@pytest.mark.parametrize("elements", [1, 700])
+def test_strips_of_any_size_give_the_hosts_image(monkeypatch, elements):
+    monkeypatch.setattr(_strips, "CPU_ELEMENTS", elements)
+    vae, latent = small_vae(), torch.randn(2, 4, 7, 5)
+    assert relative_error(labkit.Decoder(vae)(latent), vae.decode(latent).sample) < 1e-5
+
+
+@pytest.mark.parametrize("sides", [(8, 12, 16), (16, 8, 12)])
+def test_twenty_decodes_of_three_sizes(sides):
+    decoder, mapped = labkit.Decoder(small_vae()), Tally()
+    for index in range(20):
+        decoder(torch.randn(1, 4, sides[index % 3], sides[index % 3]))
+    stats = decoder.stats()["pool"]
+    assert stats["efficiency"] > 0.9 and stats["fragmentation"] < 0.05 and stats["hit_rate"] > 0.85
+    assert stats["heaps_created"] == (3 if sides[0] == 8 else 1) and stats["live_bytes"] == 0
+    assert mapped.peak_bytes == stats["peak_reserved_bytes"]
+
+
+def test_a_suites_peak_memory_counts_the_pool():
+    decoder, latent = labkit.Decoder(small_vae()), torch.randn(1, 4, 32, 32)
+    options = {"device": "cpu", "filler": "none", "max_time_s": 0.01}
+    table = labkit.Suite("s", [{}], lambda: latent, {"v": decoder}, **options).run()
+    unpooled = labkit.Suite("s", [{}], lambda: latent, {"v": decoder}, **options).run()  # warm now
+    pooled_bytes = table["peak_bytes"][0] - unpooled["peak_bytes"][0]
+    assert pooled_bytes == decoder.stats()["pool"]["peak_reserved_bytes"] > 0

@@ -1,0 +1,93 @@
+"""What only a GPU shows: graph replay, and the real architecture at real sizes."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from helpers import relative_error, small_vae
+from torch import nn
+
+import labkit
+from labkit.decode._models import seeded_vae
+
+pytestmark = pytest.mark.gpu
+
+
+def test_replays_of_more_shapes_than_are_kept():
+    vae = small_vae().cuda()
+    decoder = labkit.Decoder(vae)
+    sides = [side for side in range(1, 12) for _ in range(3)] + [11, 5, 11, 5, 1, 1, 1]
+    latents = [torch.randn(2, 4, side, 7, device="cuda") for side in sides]
+    images = []
+    for index, latent in enumerate(latents):
+        with torch.inference_mode(index % 2 == 1):
+            images.append(decoder(latent))
+    for image, latent in zip(images, latents, strict=True):
+        assert relative_error(image, vae.decode(latent).sample) < 1e-4
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_a_shape_that_comes_back_is_replayed(graphs):
+    decoder, latent = (
+        labkit.Decoder(small_vae().cuda(), graphs=graphs),
+        torch.randn(1, 4, 8, 8).cuda(),
+    )
+    first, _ = decoder(latent), decoder(latent)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    assert relative_error(decoder(latent), first) < 1e-6
+    assert (torch.cuda.memory_stats()["allocation.all.allocated"] - before < 10) == graphs
+
+
+def test_a_replay_follows_the_tf32_switch(monkeypatch):
+    vae, latent = small_vae((64, 64)).cuda(), torch.randn(1, 4, 32, 32, device="cuda")
+    decoder = labkit.Decoder(vae)
+    for allowed in (True, False):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+        image = [decoder(latent) for _ in range(3)][-1]
+    assert relative_error(image, vae.decode(latent).sample) < 2e-5
+
+
+def test_the_vae_moves_and_the_latent_follows():
+    vae, latent = small_vae().cuda(), torch.randn(1, 4, 4, 4)
+    decoder = labkit.Decoder(vae)
+    on_gpu = [decoder(z) for z in (latent, latent.cuda(), latent.cuda())][-1]
+    vae.cpu()
+    on_cpu = decoder(latent.cuda())
+    assert on_gpu.is_cuda and on_cpu.is_cpu and relative_error(on_gpu, on_cpu) < 1e-4
+
+
+def test_dropping_the_decoder_frees_its_memory():
+    vae, latent = small_vae().cuda(), torch.randn(1, 4, 128, 128, device="cuda")
+    reserved = []
+    for _ in range(3):
+        decoder = labkit.Decoder(vae)
+        for _ in range(3):
+            decoder(latent)
+        del decoder
+        gc.collect()
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[2] <= reserved[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(1, 128, 128), (3, 65, 67), (2, 96, 128)])
+def test_sd_is_no_further_from_fp32_than_diffusers(dtype, shape):
+    wide = seeded_vae().cuda()
+    vae = nn.Module.to(copy.deepcopy(wide), dtype)
+    latent = torch.randn(shape[0], 4, *shape[1:], device="cuda", dtype=dtype)
+    exact, decoder = wide.decode(latent.float()).sample, labkit.Decoder(vae)
+    own_error = relative_error(vae.decode(latent).sample, exact)
+    for _ in range(3):
+        assert relative_error(decoder(latent), exact) <= own_error
+
+
+def test_an_activation_of_more_than_two_billion_elements():
+    if torch.cuda.mem_get_info()[0] < 50 * 2**30:
+        pytest.skip("needs 50 GiB on the card")
+    vae = nn.Module.to(seeded_vae(), "cuda", torch.float16)
+    latent = torch.randn(1, 4, 384, 384, device="cuda").half()  # 3072² × 256 channels
+    image, expected = labkit.Decoder(vae)(latent), vae.decode(latent).sample
+    assert relative_error(image, expected) < 0.01
+    assert relative_error(image[..., -64:, :], expected[..., -64:, :]) < 0.01

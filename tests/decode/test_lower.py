@@ -1,0 +1,76 @@
+"""What the engine cannot honour goes to the host's own decode, and never gives another picture."""
+
+import diffusers
+import pytest
+import torch
+from helpers import relative_error, small_vae
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import labkit
+from labkit.decode import _work
+from labkit.decode._execute import execute
+from labkit.decode._lower import lower
+from labkit.decode._pack import pack
+
+
+class Doubled(nn.Conv2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def tile(vae):
+    vae.enable_tiling()
+    vae.tile_latent_min_size, vae.tile_sample_min_size = 4, 8
+
+
+CHANGES = {
+    "circular padding": lambda vae: setattr(vae.decoder.conv_in, "padding_mode", "circular"),
+    "forward hook": lambda vae: vae.decoder.mid_block.register_forward_hook(lambda m, x, y: -y),
+    "Doubled": lambda vae: setattr(vae.decoder, "conv_out", Doubled(16, 3, 3, padding=1)),
+    "ReLU": lambda vae: setattr(vae.decoder, "conv_act", nn.ReLU()),
+    "forward has been replaced": lambda vae: setattr(vae.decoder.conv_act, "forward", torch.tanh),
+    "scales": lambda vae: setattr(vae.decoder.mid_block.resnets[0], "output_scale_factor", 2),
+    "single plain head": lambda vae: setattr(vae.decoder.mid_block.attentions[0], "heads", 2),
+    "no bias": lambda vae: setattr(vae.decoder.conv_in, "bias", None),
+    "Fused": lambda vae: vae.fuse_qkv_projections(),
+    "tiling": tile,
+}
+
+
+@pytest.mark.parametrize("cause", CHANGES)
+def test_a_change_after_the_first_call_falls_back_with_one_notice(cause):
+    vae, latent = small_vae(), torch.randn(1, 4, 6, 6)
+    decoder = labkit.Decoder(vae)
+    decoder(latent)
+    CHANGES[cause](vae)
+    with pytest.warns(UserWarning, match=cause) as notices:
+        images = [decoder(latent), decoder(latent)]
+    assert len(notices) == 1 and cause in decoder.stats()["fallback"]
+    assert torch.equal(images[1], vae.decode(latent).sample)
+
+
+@pytest.mark.filterwarnings("ignore:labkit is using")
+def test_gradients_flow_and_the_engine_returns_afterwards():
+    decoder, latent = labkit.Decoder(small_vae()), torch.randn(1, 4, 2, 2, requires_grad=True)
+    decoder(latent).sum().backward()
+    assert latent.grad.any() and "gradients" in decoder.stats()["fallback"]
+    with torch.no_grad():
+        decoder(latent)
+    assert decoder.stats()["fallback"] is None
+
+
+def test_an_unknown_family():
+    vae, latent = diffusers.AutoencoderTiny(), torch.randn(1, 4, 2, 2)
+    with pytest.warns(UserWarning, match="no lowering for AutoencoderTiny"):
+        assert relative_error(labkit.Decoder(vae)(latent), vae.decode(latent).sample) == 0
+
+
+def test_the_counted_work_is_what_pytorch_counts():
+    steps = lower(small_vae((16, 32, 32)))
+    packed = pack(steps, torch.float32)
+    with FlopCounterMode(display=False) as counter:
+        image = execute(packed, torch.randn(1, 4, 4, 4))
+    # The counter misses the two in-place products, which are small.
+    assert _work.flops(steps, 16) == pytest.approx(counter.get_total_flops(), rel=0.02)
+    assert image.shape[-1] == 4 * _work.scale(steps)

@@ -1,0 +1,69 @@
+"""Run as a script: compile every kernel that a decode launches, for a GPU that is not there.
+
+Triton's own launcher does the specializing and caching, against a driver that only names its
+target. Prints how many kernels had been compiled after each decode, by dtype.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+import labkit
+from labkit import _device
+from labkit.decode._models import seeded_vae
+
+TARGETS = {
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+    "gfx1151": GPUTarget("hip", "gfx1151", 32),
+}
+# Sides and pixel counts of 1, of multiples of 16 and of neither: what Triton specializes on.
+SHAPES = [(1, 4, 6, 5), (1, 4, 1, 1), (2, 4, 16, 16), (3, 4, 7, 1), (1, 4, 1, 32)]
+
+
+class AbsentDriver:
+    def __init__(self, target):
+        self.target = target
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def main(target, *dtypes):
+    triton.runtime.driver.set_active(AbsentDriver(TARGETS[target]))
+    _device.runs_triton = lambda device: True
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        assert kernel.asm["cubin" if target == "sm_90" else "hsaco"]
+        compiled[kernel.hash] = kernel
+
+    JITFunction.run = compile_only
+    counts = {}
+    for dtype in dtypes:
+        vae = seeded_vae((32, 64), layers_per_block=1).to(_device.DTYPES[dtype])
+        decoder = labkit.Decoder(vae)
+        for shape in SHAPES:
+            decoder(torch.randn(shape))
+            counts.setdefault(dtype, []).append(len(compiled))
+    if target == "sm_90":
+        from labkit.timing._stamps_triton import _stamp_kernel
+
+        _stamp_kernel[(1,)](torch.zeros(3, dtype=torch.int64), num_warps=1)
+    print(json.dumps({"counts": counts, "kernels": sorted({k.name for k in compiled.values()})}))
+    return compiled
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,22 @@
+import json
+import os
+import re
+import sys
+
+import pytest
+from helpers import ROOT, run
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942", "gfx1151"])
+def test_every_kernel_compiles_and_a_new_size_compiles_nothing(target):
+    pytest.importorskip("triton")
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    script = [sys.executable, ROOT / "tests/ops/compile_kernels.py"]
+    done = run(target, "bf16", "fp16", "fp32", command=script, env=environment)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout.splitlines()[-1])
+
+    sources = [path.read_text() for path in (ROOT / "labkit/ops").glob("*_triton.py")]
+    assert set(re.findall(r"def (\w+_kernel)\(", "".join(sources))) <= set(result["kernels"])
+    for counts in result["counts"].values():
+        assert len(set(counts)) == 1
