@@ -1,0 +1,1 @@
+"""Cases × variants, and their runner. Use it through `labkit.Suite`."""

@@ -1,0 +1,38 @@
+"""`labkit.Suite`."""
+
+import warnings
+
+import pandas as pd
+
+from labkit.bench._definition import Definition
+from labkit.bench._run import Run, table
+from labkit.results._store import StoreLike, as_store
+
+
+class Suite(Definition):
+    """Cases × variants.
+
+    `inputs(**case)` builds the arguments of every variant: a tuple, a dict of keywords, or a single
+    value. Speed-ups are against `baseline`, by default the first variant.
+
+    Outputs are checked against `reference(*arguments)`, by default the baseline, within
+    `tolerance`: a relative error, or a function of the case that gives one. `work(**case)` gives
+    the FLOP, the bytes moved and the dtype, for the roofline. `metric` is "device" or "wall".
+    `note` is shown with the results. The other options are those of `measure`.
+    """
+
+    def run(self, *, store: StoreLike = None, profile: bool = False) -> pd.DataFrame:
+        """Measure every case, record each as it ends, and return a row per case and variant.
+
+        With `profile`, each variant is then profiled, and `Store.profiles` has the profiles.
+        """
+        run = Run(self, as_store(store))
+        measured = [run.measure(case) for case in self.cases]
+        # After all the timing: a profiler may leave hooks in the GPU's driver.
+        for rows in measured if profile else []:
+            for failure in run.profile(rows):
+                warnings.warn(failure, stacklevel=2)
+        return table([row for rows in measured for row in rows])
+
+    def __repr__(self) -> str:
+        return f"<Suite {self.name!r}: {len(self.cases)} cases × {list(self.variants)}>"

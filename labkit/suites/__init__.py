@@ -1,0 +1,7 @@
+"""The studies that come with labkit. Each function builds a Suite that fits the device."""
+
+from labkit.suites._decode import decode
+from labkit.suites._matmul import matmul
+from labkit.suites._memory import memory
+
+__all__ = ["decode", "matmul", "memory"]

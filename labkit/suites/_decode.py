@@ -1,0 +1,183 @@
+"""The `decode` suite: diffusers, `torch.compile` and labkit on one VAE."""
+
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from labkit import _device
+from labkit._errors import InputError, switch
+from labkit.bench._definition import Work
+from labkit.bench._suite import Suite
+from labkit.decode import _work
+from labkit.decode._decoder import Decoder
+from labkit.decode._lower import Unsupported, lower
+from labkit.decode._models import load_vae, seeded_vae
+from labkit.decode._steps import flatten, latent_channels
+from labkit.suites import _options
+
+_SIZES = {"cpu": "64x64 96x64 128x128", "cuda": "512x512 1024x1024 1216x832 2048x2048"}
+_QUICK_SIZES = {"cpu": "32x32 48x32", "cuda": "256x256"}
+# Two to three times diffusers' own error. cuDNN's fp32 convolutions are tf32 by default.
+_TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 6e-2}
+_SEEDED = "The SD decoder's architecture with seeded random weights, not a trained checkpoint."
+_NO_COMPILE = " torch.compile is left out; compile=True adds it."
+
+
+def decode(
+    *,
+    sizes: _options.Shapes | None = None,
+    dtype: str | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    compile: bool | None = None,
+    device: _device.DeviceLike = None,
+    quick: bool = False,
+) -> Suite:
+    """Wall time per decode, at image sizes such as "1024x1024 1216x832" (width first).
+
+    `checkpoint` is a diffusers folder or hub id. `compile` adds `torch.compile`, which needs about
+    a minute for each size; by default it is on for a GPU, unless `quick`.
+    """
+    where, quick = _device.resolve(device), switch("quick", quick)
+    like: dict[str, Any] = {"width": 512, "height": 512, "dtype": _options.dtype_name(dtype, where)}
+    if checkpoint is not None:
+        like["checkpoint"] = os.fspath(checkpoint)  # another checkpoint is another case
+    default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
+    cases = _options.cases_from(default_sizes if sizes is None else sizes, like)
+    by_default = where.type == "cuda" and not quick
+    compile = by_default if compile is None else switch("compile", compile)
+    model = functools.lru_cache(maxsize=1)(lambda source: _Model(source, where))
+    if checkpoint is not None:
+        model(like["checkpoint"])  # a wrong path is refused now, not in every row
+
+    def inputs(
+        width: int, height: int, dtype: str, batch: int = 1, checkpoint: str | None = None
+    ) -> tuple[_Peers, Tensor]:
+        shape = model(checkpoint).latent_shape(batch, height, width)
+        latent = torch.randn(shape, device=where).to(_options.torch_dtype(dtype))
+        return _Peers(model(checkpoint), latent.dtype), latent
+
+    def work(
+        width: int, height: int, dtype: str, batch: int = 1, checkpoint: str | None = None
+    ) -> Work:
+        return model(checkpoint).work(batch, height, width, _options.torch_dtype(dtype))
+
+    def tolerance(dtype: str, **_: object) -> float:
+        return _TOLERANCES["tf32" if (dtype, where.type) == ("fp32", "cuda") else dtype]
+
+    variants = {"diffusers": _diffusers, "torch.compile": _compiled, "labkit": _labkit}
+    if not compile:
+        del variants["torch.compile"]
+    weights = _SEEDED if checkpoint is None else f"Weights from {os.fspath(checkpoint)}."
+    return Suite(
+        "decode",
+        cases,
+        inputs,
+        variants,
+        reference=_reference,
+        tolerance=tolerance,
+        work=work,
+        metric="wall",
+        note=f"{weights} Errors are against diffusers in fp32.{'' if compile else _NO_COMPILE}",
+        device=where,
+        max_time_s=_options.max_time_s(quick),
+    )
+
+
+class _Model:
+    """One VAE, with the copies that the variants need. They outlast a case: compiling is slow."""
+
+    def __init__(self, checkpoint: str | None, device: torch.device) -> None:
+        vae = seeded_vae() if checkpoint is None else load_vae(checkpoint)
+        try:
+            lower(vae)
+        except Unsupported as reason:
+            raise InputError(f"cannot study {checkpoint}: {reason}") from None
+        vae.encoder = None
+        # nn.Module's own `to`, since diffusers' logs a warning at every cast.
+        self.wide = nn.Module.to(vae, device, torch.float32).requires_grad_(False)
+        self._steps = lower(self.wide)
+        self.cast = functools.cache(self._cast)
+        self.compiled = functools.cache(self._compile)
+
+    def latent_shape(self, batch: int, height: int, width: int) -> tuple[int, ...]:
+        scale = _work.scale(self._steps)
+        if height % scale or width % scale:
+            raise InputError(f"an image's sides must be multiples of {scale}, not {width}×{height}")
+        return batch, latent_channels(self._steps), height // scale, width // scale
+
+    def work(self, batch: int, height: int, width: int, dtype: torch.dtype) -> Work:
+        *_, rows, columns = self.latent_shape(batch, height, width)
+        tensors = flatten(self._steps)[1]
+        moved_bytes = (sum(map(torch.numel, tensors)) + batch * 3 * height * width) * dtype.itemsize
+        flops = batch * _work.flops(self._steps, rows * columns)
+        if dtype == torch.float32 and tensors[0].is_cuda and not _device.is_rocm():
+            return 2 * flops, moved_bytes, torch.float16  # tf32 runs at half the fp16 rate
+        return flops, moved_bytes, dtype
+
+    def _cast(self, dtype: torch.dtype) -> Any:
+        return (
+            self.wide if dtype == torch.float32 else nn.Module.to(copy.deepcopy(self.wide), dtype)
+        )
+
+    def _compile(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        vae = copy.deepcopy(self.cast(dtype)).to(memory_format=torch.channels_last)
+        # Static shapes are its fastest, at the price of a compilation for each size.
+        return torch.compile(lambda z: vae.decode(z).sample, dynamic=False, fullgraph=True)
+
+
+class _Peers:
+    """One case's decoders. labkit's is new, so its first call and its memory are the case's."""
+
+    def __init__(self, model: _Model, dtype: torch.dtype) -> None:
+        self.model = model
+        self.vae = model.cast(dtype)
+        self.decoder = Decoder(self.vae)
+        self.compiled: Callable[[Tensor], Tensor] | None = None
+
+
+@torch.no_grad()
+def _diffusers(peers: _Peers, latent: Tensor) -> Tensor:
+    return peers.vae.decode(latent).sample
+
+
+@torch.no_grad()
+def _compiled(peers: _Peers, latent: Tensor) -> Tensor:
+    latent = latent.contiguous(memory_format=torch.channels_last)
+    if peers.compiled is not None:
+        return peers.compiled(latent)
+    # Past dynamo's default of 8 sizes, it would refuse to compile another.
+    with torch._dynamo.config.patch(recompile_limit=256):
+        peers.compiled = peers.model.compiled(latent.dtype)
+        return peers.compiled(latent)
+
+
+def _labkit(peers: _Peers, latent: Tensor) -> Tensor:
+    image = peers.decoder(latent)
+    if reason := peers.decoder.stats()["fallback"]:  # that would time diffusers under our name
+        raise RuntimeError(f"labkit fell back: {reason}")
+    return image
+
+
+@torch.no_grad()
+def _reference(peers: _Peers, latent: Tensor) -> Tensor:
+    with _true_fp32():
+        return peers.model.wide.decode(latent.float()).sample
+
+
+@contextlib.contextmanager
+def _true_fp32() -> Iterator[None]:
+    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision

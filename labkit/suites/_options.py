@@ -1,0 +1,60 @@
+"""Options that the shipped suites share, as notebooks and command lines give them."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from labkit import _device, _shipped, _text
+from labkit._errors import InputError, require_choice
+from labkit.bench._cases import Case, case_id, parse
+from labkit.memory._read import read_trace
+from labkit.timing._timer import Settings
+
+Shapes = str | Sequence[str | Sequence[int]]
+Traces = _text.PathLike | Sequence[_text.PathLike]
+
+_QUICK_TRACE = "mobilenetv2"
+
+
+def cases_from(shapes: Shapes, like: Case) -> list[Case]:
+    """From "64x64 128x96", or from a list of such strings or of sizes."""
+    if isinstance(shapes, str):
+        shapes = _split(shapes)
+    elif not isinstance(shapes, Sequence):
+        raise InputError(f'shapes are a list, or a string like "64x64 128x96", not {shapes!r}')
+    cases = [parse(str(shape), like) for shape in shapes]
+    return list({case_id(case): case for case in cases}.values())
+
+
+def _split(text: str) -> list[str]:
+    joined = "x".join(part.strip() for part in text.lower().replace("×", "x").split("x"))
+    return joined.replace(",", " ").replace(";", " ").split()
+
+
+def trace_names(traces: Traces | None, *, quick: bool) -> list[str]:
+    """Each is read, so that a wrong one is refused before the others are timed."""
+    if traces is None:
+        return [_QUICK_TRACE] if quick else list(_shipped.traces())
+    if isinstance(traces, str | os.PathLike):
+        traces = [traces]
+    if not isinstance(traces, Sequence) or not traces:
+        raise InputError(f"traces are a name, a path, or a list of them, not {traces!r}")
+    for name in traces:
+        read_trace(name)
+    return list(dict.fromkeys(os.fspath(name) for name in traces))
+
+
+def dtype_name(dtype: str | None, device: torch.device) -> str:
+    name = _device.fast_dtype(device) if dtype is None else dtype
+    torch_dtype(name)
+    return name
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    require_choice("dtype", name, _device.DTYPES)
+    return _device.DTYPES[name]
+
+
+def max_time_s(quick: bool) -> float:
+    return 0.2 if quick else Settings.max_time_s
