@@ -1,0 +1,3 @@
+from labkit.cli import _main
+
+_main()

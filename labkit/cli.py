@@ -1,0 +1,136 @@
+"""The `labkit` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from labkit._errors import InputError, one_line
+
+__all__: list[str] = []
+
+_app = typer.Typer(
+    help="A Jupyter performance lab for PyTorch.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@_app.command("lab", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def _lab(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Option("--dir", help="Where the working copy lives.")] = Path(
+        "labkit-notebooks"
+    ),
+) -> None:
+    """Open JupyterLab on a working copy of the notebooks. Other options go to JupyterLab."""
+    from labkit.ui._launch import launch
+
+    launch(folder, context.args)
+
+
+@_app.command("run")
+def _run(
+    suite: Annotated[
+        str, typer.Argument(help="decode, matmul, memory, or a .py file with a Suite.")
+    ],
+    case: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Only this case. May be repeated.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Few, small cases.")] = False,
+    store: Annotated[Path | None, typer.Option(help="The SQLite file to record in.")] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Store profiles too.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False,
+) -> None:
+    """Measure a suite and record it."""
+    from labkit._terminal._run import run_suite
+
+    run_suite(suite, case or [], store, quick=quick, profile=profile, as_json=json)
+
+
+@_app.command("report")
+def _report(
+    notebook: Annotated[str, typer.Argument(help="decode, matmul, memory, or a notebook's path.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")],
+    parameter: Annotated[
+        list[str] | None,
+        typer.Option("-p", metavar="NAME VALUE", help="A notebook parameter. May be repeated."),
+    ] = None,
+) -> None:
+    """Run a notebook headless, and write one page that works offline."""
+    from labkit.reports._report import report
+
+    parameters = {
+        name: value for name, _, value in (pair.partition("=") for pair in parameter or [])
+    }
+    failure = report(notebook, parameters, output)
+    if failure is not None:
+        _fail(f"a cell failed: {failure} (see {output})", 1)
+    typer.echo(f"Wrote {output}")
+
+
+@_app.command("flame")
+def _flame(
+    file: Annotated[Path, typer.Argument(help="A PyTorch or Chrome trace, or folded stacks.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="A file to write: .html, .json (speedscope), .folded."),
+    ] = None,
+    by: Annotated[str | None, typer.Option(help="Weigh by device, host or bytes.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print every frame as JSON.")] = False,
+) -> None:
+    """Show a trace's top frames, and write its flame graph."""
+    from labkit._terminal._flame import flame
+
+    flame(file, output, by, as_json=json)
+
+
+@_app.command("replay")
+def _replay(
+    file: Annotated[
+        str, typer.Argument(help="A minimalloc CSV, a GPGMM capture, or a shipped trace's name.")
+    ],
+    device: Annotated[str | None, typer.Option(help="By default the GPU, if any.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Few rounds.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Replay an allocation trace against the pool's policies and PyTorch's allocator."""
+    from labkit._terminal._replay import replay
+
+    replay(file, device, quick=quick, as_json=json)
+
+
+def _main() -> NoReturn:
+    try:
+        arguments = _join_parameters(sys.argv[1:]) or ["--help"]
+        sys.exit(_app(arguments, prog_name="labkit", standalone_mode=False))
+    except InputError as error:
+        _fail(one_line(error), 2)
+    except ModuleNotFoundError as error:
+        _fail(f"this command needs {error.name}, which is not installed", 2)
+    except Exception as error:
+        # Usage errors. Their base class is click's or typer's own, depending on typer's version.
+        if hasattr(error, "format_message"):
+            _fail(error.format_message(), 2)
+        raise
+
+
+def _join_parameters(arguments: list[str]) -> list[str]:
+    """papermill's `-p NAME VALUE` as `-p NAME=VALUE`: typer cannot repeat a two-valued option."""
+    if arguments[:1] != ["report"]:
+        return arguments
+    joined, rest = [], iter(arguments)
+    for argument in rest:
+        joined.append(argument)
+        if argument == "-p":
+            name, value = next(rest, ""), next(rest, None)
+            if not name.isidentifier() or value is None or value in ("-p", "-o", "--output"):
+                raise InputError("-p takes a name and a value, such as: -p quick True")
+            joined.append(f"{name}={value}")
+    return joined
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    typer.echo(f"labkit: {' '.join(message.split())}", err=True)
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""Notebooks as offline pages. Use it through `labkit report`."""

@@ -1,0 +1,118 @@
+"""`labkit report`: run a notebook through papermill, and write it as one page."""
+
+import json
+import logging
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from jupyter_client.kernelspec import NATIVE_KERNEL_NAME, KernelSpecManager
+from nbclient.exceptions import DeadKernelError
+from traitlets.config import Config
+
+from labkit import _shipped, _text
+from labkit._errors import InputError, one_line
+from labkit.reports._page import page
+
+_MAX_NOTEBOOK_BYTES = 2**28
+_MAX_SOCKET_FOLDER_BYTES = 80  # a socket's whole path has about 100
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def report(name: str, parameters: dict[str, str], output: Path) -> str | None:
+    """Returns why a cell failed, if one did. The page is written then too, and shows where."""
+    path = _find(name)
+    notebook = _read(path)
+    _check_output(output)
+    kernel = notebook.metadata.get("kernelspec", {}).get("name")
+    if kernel not in KernelSpecManager().find_kernel_specs():  # saved on another machine
+        kernel = NATIVE_KERNEL_NAME
+    notebook.metadata["kernelspec"] = {"name": kernel, "display_name": kernel, "language": "python"}
+    logging.getLogger("papermill").setLevel(logging.ERROR)
+
+    failure = None
+    with tempfile.TemporaryDirectory() as scratch:
+        source, executed = Path(scratch, "in.ipynb"), Path(scratch, "out.ipynb")
+        nbformat.write(notebook, source)
+        if parameters:
+            _check_parameters(parameters, papermill.inspect_notebook(str(source)), path)
+        try:
+            papermill.execute_notebook(
+                str(source),
+                str(executed),
+                {key: _typed(value) for key, value in parameters.items()},
+                request_save_on_cell_execute=False,
+                progress_bar=os.isatty(2),
+                config=_kernel_config(scratch),
+            )
+        except papermill.PapermillExecutionError as error:
+            failure = f"{error.ename}: {error.evalue}"
+        except DeadKernelError:
+            failure = "the kernel died"
+        finished = nbformat.read(executed, as_version=4) if executed.exists() else notebook
+    _text.write(output, [page(finished, path.stem, failure)])
+    return failure
+
+
+def _kernel_config(scratch: str) -> Config:
+    """Socket files in a private folder, where possible: any local user can listen in on TCP."""
+    if os.name != "posix" or len(os.fsencode(scratch)) > _MAX_SOCKET_FOLDER_BYTES:
+        return Config()
+    return Config({"KernelManager": {"transport": "ipc", "ip": f"{scratch}/kernel"}})
+
+
+def _find(name: str) -> Path:
+    shipped = _shipped.notebooks()
+    path = shipped.get(name) or Path(name)
+    if not os.path.isfile(path):
+        raise InputError(f"there is no notebook {name!r}: give {', '.join(shipped)} or a path")
+    return path
+
+
+def _read(path: Path) -> Any:
+    try:
+        if path.stat().st_size > _MAX_NOTEBOOK_BYTES:
+            raise ValueError(f"it is larger than {_MAX_NOTEBOOK_BYTES >> 20} MiB")
+        # From bytes, json detects UTF-16 and byte order marks, which Windows tools write.
+        text = json.dumps(json.loads(path.read_bytes()))
+        notebook = nbformat.convert(nbformat.reader.reads(text), 4)
+        for cell in notebook.cells:
+            if cell.cell_type == "code":  # after a failure, old outputs would pass for new ones
+                cell.update(outputs=[], execution_count=None)
+        notebook = nbformat.validator.normalize(notebook, strip_invalid_metadata=True)[1]
+        nbformat.validate(notebook, relax_add_props=True)
+    except Exception as error:  # nbformat raises whatever a malformed file happens to cause
+        raise InputError(f"cannot read {path} as a notebook: {one_line(error)}") from error
+    return notebook
+
+
+def _check_output(output: Path) -> None:
+    """Before the run, which may take long."""
+    if output.suffix.lower() not in (".html", ".htm") or os.path.isdir(output):
+        raise InputError(f"the report is an .html file, and {output} is not one")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output.parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from error
+
+
+def _check_parameters(given: dict[str, str], declared: dict[str, Any], path: Path) -> None:
+    if unknown := [name for name in given if name not in declared]:
+        takes = ", ".join(declared) or "none (no cell is tagged 'parameters')"
+        raise InputError(f"{path.name} has no parameter {unknown[0]!r}; it takes {takes}")
+
+
+def _typed(text: str) -> object:
+    """As papermill's -p reads a value, except that "false" is not a true string."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return text

@@ -1,0 +1,1 @@
+"""Widgets, tables and figures. Use them through `labkit.Lab`."""

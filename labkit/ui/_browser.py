@@ -1,0 +1,65 @@
+"""The table as a widget: selecting a row shows its samples and its profiles."""
+
+import ipywidgets as widgets
+
+from labkit.bench._cases import label
+from labkit.ui import _figures, _html, _worker
+from labkit.ui._board import Board
+from labkit.ui._flames import flames
+
+
+class Browser:
+    """After construction, call its methods only on the worker."""
+
+    _ACTIONS: tuple[str, ...] = ()  # each row's buttons
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._rows: dict[str, tuple[widgets.HBox, widgets.HTML]] = {}
+        self._selected: str | None = None
+        self._about = widgets.HTML()
+        self._table = widgets.VBox()
+        self._details = widgets.HTML()
+        self._plot = widgets.Output()
+        self._flames = widgets.HTML()
+        head = widgets.HTML(_html.style() + _html.head(board, actions=len(self._ACTIONS)))
+        below = [self._details, self._plot, self._flames]
+        parts = [self._about, *self._controls(), head, self._table, *below]
+        self.widget = widgets.VBox(parts, layout={"max_width": "1100px"}).add_class("lk")
+        for key in board.entries:
+            self._draw_row(key)
+        if measured := [key for key, entry in board.entries.items() if entry.latest]:
+            self._select(measured[0])
+
+    def _controls(self) -> list[widgets.Widget]:
+        return []
+
+    def _actions(self, key: str) -> list[widgets.Widget]:
+        return []
+
+    def _draw_row(self, key: str) -> None:
+        entry = self._board.entries[key]
+        if key not in self._rows:
+            name = widgets.Button(description=label(entry.case), tooltip="Plot its samples")
+            name.on_click(lambda _: _worker.submit(lambda: self._select(key)))
+            cells = widgets.HTML().add_class("lk-grow")
+            row = widgets.HBox([name.add_class("lk-case"), cells, *self._actions(key)])
+            self._rows[key] = row.add_class("lk-row"), cells
+            self._table.children += (row,)
+        self._rows[key][1].value = _html.cells(self._board, entry)
+        self._about.value = _html.about(self._board)
+
+    def _select(self, key: str) -> None:
+        if self._selected is not None:
+            self._rows[self._selected][0].remove_class("lk-selected")
+        self._selected = key
+        self._rows[key][0].add_class("lk-selected")
+        entry = self._board.entries[key]
+        self._details.value = _html.details(self._board, entry)
+        self._flames.value = flames(self._board, entry)
+        figure = _figures.samples(self._board, entry)
+        # Assigned whole: capturing with `with output:` does not work from a thread.
+        self._plot.outputs = tuple(
+            {"output_type": "display_data", "data": _figures.bundle(shown), "metadata": {}}
+            for shown in ([] if figure is None else [figure])
+        )

@@ -1,0 +1,150 @@
+"""Plotly figures. Plotly reads tags in its labels, so names are escaped here too."""
+
+import functools
+import html
+import json
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from labkit import _units
+from labkit.memory._play import ALL_CURES, BASELINE, POLICIES, PYTORCH
+from labkit.ui._board import Board, Entry
+from labkit.ui._html import colour
+
+MIME_TYPE = "application/vnd.plotly.v1+json"
+# Without the first, every chart has a button that uploads it to plotly's cloud.
+CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
+
+_FLAGGED = "#e8590c"
+_TEXT, _GRID = "#7a8394", "rgba(128,128,128,0.18)"  # legible on light and on dark
+_LEAST_CLOCK_SPAN = 0.02  # so that a steady clock looks steady, not like magnified noise
+_MOST_POINTS = 1600  # in a line: more than a screen has pixels for
+_LOG_AXIS_RATIO = 5  # past this, a few outliers would flatten all other samples into a line
+
+_escape = functools.partial(html.escape, quote=False)
+
+
+def bundle(figure: go.Figure) -> dict[str, Any]:
+    """The figure as a notebook output. Unlike a FigureWidget, this survives reloading the page."""
+    return {MIME_TYPE: {**json.loads(figure.to_json()), "config": CONFIG}}
+
+
+def samples(board: Board, entry: Entry) -> go.Figure | None:
+    """A column for each variant: its samples in order, and beneath them the clock."""
+    rows = board.timed(entry)
+    if not rows:
+        return None
+    figure = make_subplots(
+        rows=2,
+        cols=len(rows),
+        shared_xaxes=True,
+        row_heights=[0.68, 0.32],
+        vertical_spacing=0.06,
+        horizontal_spacing=min(0.075, 0.5 / len(rows)),
+        column_titles=[_escape(row["variant"]) for row in rows],
+    )
+    clocks = [clock for row in rows for clock in row["clocks"] if _units.known(clock)]
+    for column, row in enumerate(rows, 1):
+        shade = colour(board.variants.index(row["variant"]))
+        unit, per_second = _units.time_unit(row["median_s"])
+        order = list(range(1, row["n"] + 1))
+        times = go.Scatter(
+            x=order,
+            y=[time_s * per_second for time_s in row["samples_s"]],
+            text=[_escape(f"flagged: {flag}") if flag else "" for flag in row["flags"]],
+            mode="markers",
+            marker={
+                "size": 7 if row["n"] < 40 else 4,
+                "color": [_FLAGGED if flag else shade for flag in row["flags"]],
+                "symbol": ["x" if flag else "circle" for flag in row["flags"]],
+            },
+            hovertemplate=f"%{{y:.4g}} {unit} %{{text}}<extra></extra>",
+        )
+        clock = go.Scatter(
+            x=order,
+            y=row["clocks"],
+            mode="lines",
+            line={"color": shade, "width": 1.5},
+            hovertemplate=f"%{{y:.4g}} {_escape(row['clock_unit'])}<extra></extra>",
+        )
+        figure.add_traces([times, clock], rows=[1, 2], cols=[column, column])
+        wide = row["min_s"] > 0 and row["max_s"] > _LOG_AXIS_RATIO * row["min_s"]
+        ticks = "D2" if row["max_s"] < 100 * row["min_s"] else 1  # at 1, 2, 5; or at decades
+        scale = {"type": "log", "dtick": ticks, "minorloglabels": "complete"} if wide else {}
+        figure.update_yaxes(scale, ticksuffix=f" {unit}", row=1, col=column)
+        figure.update_xaxes(tickformat="d", dtick=1 if row["n"] < 9 else None, col=column)
+    if clocks:
+        margin = _LEAST_CLOCK_SPAN * max(clocks)
+        figure.update_yaxes(range=[min(clocks) - margin, max(clocks) + margin], nticks=4, row=2)
+    figure.update_yaxes(title_text=f"{_escape(rows[0]['metric'])} time", row=1, col=1)
+    figure.update_yaxes(title_text=f"clock, {_escape(rows[0]['clock_unit'])}", row=2, col=1)
+    figure.update_xaxes(
+        title_text="sample (× marks a disturbed one)", row=2, col=(len(rows) + 1) // 2
+    )
+    figure.update_annotations(font_size=12)
+    return _styled(figure, height=330, showlegend=False)
+
+
+def steadiness(table: pd.DataFrame) -> go.Figure:
+    """Each rerun's distance from its method's median: a steady method is a tight cluster."""
+    middle = table.groupby(["case", "method"])["median_s"].transform("median")
+    table = table.assign(offset=table["median_s"] / middle - 1)
+    figure = go.Figure()
+    for index, (method, reruns) in enumerate(table.groupby("method", sort=False)):
+        shade = colour({0: 1, 1: 0}.get(index, index))  # the first method is not a baseline
+        figure.add_scatter(
+            x=[_escape(case) for case in reruns["case"]],
+            y=list(reruns["offset"]),
+            name=_escape(method),
+            offsetgroup=str(index),
+            mode="markers",
+            marker={"color": shade, "size": 7, "opacity": 0.7},
+        )
+    figure.update_yaxes(title_text="rerun against the median", tickformat="+.1~%")
+    legend = {"orientation": "h", "y": 1.12}
+    return _styled(figure, height=320, scattermode="group", scattergap=0.45, legend=legend)
+
+
+def reserved(timelines: dict[str, list[tuple[int, float]]]) -> go.Figure:
+    """Live bytes as an area, and above it what each policy had reserved."""
+    figure = go.Figure()
+
+    def add(name: str, sizes: np.ndarray, **style: Any) -> None:
+        # Each point is the highest of those it stands for, so that no peak is lost.
+        starts = np.arange(0, len(sizes), -(-len(sizes) // _MOST_POINTS))
+        peaks = (np.maximum.reduceat(sizes, starts) / 2**20).round(3)
+        hover = "%{y:.4g} MiB"
+        figure.add_scatter(x=starts.tolist(), y=peaks.tolist(), name=name, hovertemplate=hover)
+        figure.data[-1].update(mode="lines", line_shape="hv", **style)
+
+    live = np.array(next(iter(timelines.values())))[:, 0]
+    add("live", live, fill="tozeroy", fillcolor=_GRID, line_width=0)
+    for index, policy in enumerate(POLICIES):
+        if policy in timelines and _units.known(timelines[policy][0][1]):
+            # Each cure alone is a click away. Drawn at once, they would hide each other.
+            visible = policy in (BASELINE, ALL_CURES, PYTORCH) or "legendonly"
+            line = {"color": colour(index), "width": 2}
+            add(policy, np.array(timelines[policy])[:, 1], line=line, visible=visible)
+    figure.update_xaxes(title_text="allocations and frees, in order")
+    figure.update_yaxes(title_text="live, and reserved", ticksuffix=" MiB", rangemode="tozero")
+    return _styled(
+        figure, height=280, hovermode="x unified", legend={"orientation": "h", "y": 1.15}
+    )
+
+
+def _styled(figure: go.Figure, **layout: Any) -> go.Figure:
+    axis = {"gridcolor": _GRID, "zeroline": False, "automargin": True, "title_font_size": 11}
+    figure.update_xaxes(**axis, showgrid=False, showline=True, linecolor=_GRID)
+    figure.update_yaxes(**axis, title_standoff=8)
+    return figure.update_layout(
+        template="none",
+        font={"family": "system-ui, sans-serif", "size": 11, "color": _TEXT},
+        paper_bgcolor="rgba(0,0,0,0)",
+        plot_bgcolor="rgba(0,0,0,0)",
+        margin={"l": 60, "r": 12, "t": 34, "b": 40},
+        **layout,
+    )

@@ -1,0 +1,161 @@
+"""`labkit.Lab`: a suite in a notebook, live or headless."""
+
+import itertools
+from typing import Any
+
+import pandas as pd
+from IPython import get_ipython
+from IPython.display import HTML, display
+
+from labkit import _device, _shipped
+from labkit._errors import InputError, switch
+from labkit.bench import _steadiness
+from labkit.bench._code_hash import code_hash
+from labkit.bench._replay import Replay
+from labkit.bench._suite import Suite
+from labkit.results._store import Store, StoreLike, as_store
+from labkit.suites import _options
+from labkit.timing._timer import QUIET
+from labkit.ui import _figures, _html, _replay, _worker
+from labkit.ui._board import Board
+from labkit.ui._browser import Browser
+from labkit.ui._flames import flames
+from labkit.ui._live import Live
+
+
+class Lab:
+    """A table of a suite's results, with a button to rerun each case.
+
+    It opens on the latest results that `store` holds for this device. Where nobody can click, as
+    under papermill, it measures every case at once, and shows static tables and figures instead.
+    `headless` overrides that choice. There it also profiles every case, unless `profile` is False.
+    """
+
+    def __init__(
+        self,
+        suite: Suite,
+        *,
+        store: StoreLike = None,
+        headless: bool | None = None,
+        profile: bool = True,
+    ) -> None:
+        if not isinstance(suite, Suite):
+            raise InputError(f"Lab takes a labkit.Suite, not {type(suite).__name__}")
+        self._suite, self._headless, store = suite, _is_headless(headless), as_store(store)
+        self._board = Board(store, list(suite.variants), suite.baseline, suite._note)
+        self._board.add_cases(suite.cases)
+        results = store.results(suite.name)
+        here = results["device"] == _device.name(suite._device)
+        self._board.add_results(results[here & (results["baseline"] == suite.baseline)])
+        for entry in self._board.entries.values():
+            if any(
+                name in entry.latest and entry.latest[name]["code_hash"] != code_hash(fn)
+                for name, fn in suite.variants.items()
+            ):
+                entry.problem = "The code has changed since this was measured."
+        self._live: Live | None = None
+        # Here, not when it is shown: IPython would swallow an error there, and the cell would pass.
+        if self._headless:
+            self._board.add_results(suite.run(store=store, profile=profile))
+
+    @staticmethod
+    def recorded(name: str) -> "Recorded":
+        """A shipped suite's run on a GPU, to browse on any machine."""
+        return Recorded(name)
+
+    @staticmethod
+    def replay(
+        traces: _options.Traces | None = None,
+        *,
+        device: _device.DeviceLike = None,
+        quick: bool = False,
+    ) -> None:
+        """Show allocation traces against the pool's policies: by default, the shipped ones."""
+        quick = switch("quick", quick)
+        names = _options.trace_names(traces, quick=quick)
+        progress = None if _is_headless(None) else display(HTML(""), display_id=True)
+        with QUIET:
+            # All the timing first, since both profiling and drawing would disturb it.
+            replays = []
+            for number, name in enumerate(names, 1):
+                if progress is not None:
+                    progress.update(
+                        HTML(_html.soft(f"Replaying {name} ({number} of {len(names)})"))
+                    )
+                    _worker.let_browser_draw()
+                replays.append(Replay(name, device, quick=quick))
+            if progress is not None:
+                progress.update(HTML(""))
+            shown = [_replay.outputs(replay, opened=replay is replays[0]) for replay in replays]
+            for output in itertools.chain(*shown):
+                display(output, raw=True)
+
+    def steadiness(self, reruns: int = 5) -> None:
+        """Show how well reruns of the baseline agree, with and without stabilization."""
+        if not self._headless:
+            _worker.let_browser_draw()
+        _show_steadiness(_steadiness.rerun(self._suite, reruns), recorded=False)
+
+    def _ipython_display_(self) -> None:
+        with QUIET:
+            if self._headless:
+                _show_static(self._board)
+            else:
+                self._live = self._live or Live(self._board, self._suite)
+                display(self._live.widget)
+
+
+class Recorded:
+    """What `Lab.recorded` gives."""
+
+    def __init__(self, name: str) -> None:
+        store = Store(_shipped.RECORDED / "gpu.sqlite")
+        results = store.results(str(name))
+        if results.empty:
+            raise InputError(f"no run of {name!r} comes with labkit")
+        self._name, last = name, results.iloc[-1]
+        variants = list(results["variant"].unique())
+        self._board = Board(store, variants, last["baseline"], last["note"], True)
+        self._board.add_cases(results["params"])
+        self._board.add_results(results)
+
+    def steadiness(self) -> None:
+        """Show the recorded reruns, with and without stabilization."""
+        path = _shipped.RECORDED / f"{self._name}-steadiness.csv"
+        if not path.exists():
+            raise InputError(f"no reruns of {self._name} were recorded")
+        _show_steadiness(pd.read_csv(path), recorded=True)
+
+    def _ipython_display_(self) -> None:
+        with QUIET:
+            if _is_headless(None):
+                _show_static(self._board)
+            else:
+                display(Browser(self._board).widget)
+
+
+def _show_static(board: Board) -> None:
+    display(HTML(_html.table(board)))
+    opened = True  # only the first, so that the page stays short
+    for entry in board.entries.values():
+        if (figure := _figures.samples(board, entry)) is not None:
+            display(HTML(_html.details(board, entry)))
+            display(_figures.bundle(figure), raw=True)
+        if graph := flames(board, entry):
+            display({"text/html": _html.folded("Flame graphs", graph, opened=opened)}, raw=True)
+            opened = False
+
+
+def _show_steadiness(table: pd.DataFrame, *, recorded: bool) -> None:
+    heading = f"{table['device'].iloc[0]} · {table['rerun'].nunique()} reruns of each"
+    with QUIET:
+        display(HTML(_html.steadiness(_steadiness.summarize(table), heading, recorded=recorded)))
+        display(_figures.bundle(_figures.steadiness(table)), raw=True)
+
+
+def _is_headless(choice: bool | None) -> bool:
+    if choice is not None:
+        return choice
+    kernel: Any = getattr(get_ipython(), "kernel", None)
+    # A front end with a person at it offers to answer input(). papermill and nbconvert do not.
+    return kernel is None or not kernel.get_parent().get("content", {}).get("allow_stdin", False)

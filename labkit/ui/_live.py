@@ -1,0 +1,138 @@
+"""The browser with buttons that measure. Clicks only queue work; the worker does it."""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import ipywidgets as widgets
+
+from labkit._errors import InputError, one_line
+from labkit.bench._cases import case_id, label, parse, shape_hint
+from labkit.bench._run import Run, table
+from labkit.bench._suite import Suite
+from labkit.ui import _html, _worker
+from labkit.ui._board import Board, Entry
+from labkit.ui._browser import Browser
+
+_RERUN, _PROFILE = "Rerun", "Profile"
+
+
+class _Stopped(BaseException):
+    """Not an Exception, which the runner would record as a variant's failure."""
+
+
+class Live(Browser):
+    _ACTIONS = (_RERUN, _PROFILE)
+
+    def __init__(self, board: Board, suite: Suite) -> None:
+        self._suite = suite
+        self._waiting: deque[tuple[str, str]] = deque()  # a case's id, and an action
+        self._run: Run | None = None
+        self._done = 0
+        self._stop = threading.Event()
+        super().__init__(board)
+
+    def _controls(self) -> list[widgets.Widget]:
+        run_all = _button("Run all", lambda: self._enqueue(self._board.entries), "primary")
+        self._stop_button = widgets.Button(
+            description="Stop", disabled=True, layout={"width": "84px"}
+        )
+        self._stop_button.on_click(lambda _: self._stop.set())  # at once, ahead of the queue
+        self._progress = widgets.IntProgress(layout={"width": "120px", "visibility": "hidden"})
+        self._status = widgets.HTML().add_class("lk-grow")
+        hint = shape_hint(self._suite.cases[0]) or "name=value"
+        self._field = widgets.Text(
+            placeholder=hint, continuous_update=False, layout={"width": "170px"}
+        )
+        # The field reports on Enter, and on losing focus, which a click on the button causes.
+        self._field.observe(lambda _: _worker.submit(self._add), "value")
+        add = _button("Add shape", self._add)
+        self._field_problem = widgets.HTML(layout={"align_self": "flex-end"})
+        bar = [run_all, self._stop_button, self._progress, self._status, self._field, add]
+        return [widgets.HBox(bar).add_class("lk-toolbar"), self._field_problem]
+
+    def _actions(self, key: str) -> list[widgets.Widget]:
+        buttons = [
+            _button(action, functools.partial(self._enqueue, [key], action))
+            for action in self._ACTIONS
+        ]
+        for button in buttons:
+            button.add_class("lk-action").layout.width = None
+        return buttons
+
+    def _add(self) -> None:
+        if not self._field.value.strip():
+            return
+        try:
+            case = parse(self._field.value, self._suite.cases[0])
+        except InputError as error:
+            self._field_problem.value = _html.problem(one_line(error))
+            return
+        self._field.value = self._field_problem.value = ""
+        self._board.add_cases([case])
+        self._draw_row(case_id(case))
+        self._enqueue([case_id(case)])
+
+    def _enqueue(self, keys: Iterable[str], action: str = _RERUN) -> None:
+        idle = not self._waiting
+        self._waiting.extend([(key, action) for key in keys if (key, action) not in self._waiting])
+        if idle:
+            self._run, self._done = None, 0
+            self._stop.clear()
+            _worker.submit(self._measure_next)
+
+    def _measure_next(self) -> None:
+        """One case a job, so that clicks made meanwhile are served between cases."""
+        (key, action), total = self._waiting[0], self._done + len(self._waiting)
+        entry = self._board.entries[key]
+        doing = "Profiling" if action == _PROFILE else "Measuring"
+        self._show_progress(f"{doing} {label(entry.case)} ({self._done + 1} of {total})", total)
+        _worker.let_browser_draw()
+        try:
+            self._check_stop()
+            self._act(entry, action)
+        except _Stopped:
+            self._waiting.clear()
+            self._draw_row(key)  # it may have been measured for a profile
+            self._show_progress(f"Stopped after {self._done} of {total}", total)
+            return
+        except BaseException as error:  # such as a full disk, or a variant that calls exit()
+            entry.problem = one_line(error)
+        self._waiting.popleft()
+        self._done += 1
+        if self._waiting:
+            _worker.submit(self._measure_next)
+        self._draw_row(key)
+        if not self._waiting:
+            self._select(key)
+            self._show_progress(f"Finished {self._done} of {total}", total)
+        elif self._selected == key:
+            self._select(key)
+
+    def _act(self, entry: Entry, action: str) -> None:
+        run = self._run = self._run or Run(self._suite, self._board.store)
+        # A profile is stored with a result, which must be of the same code.
+        if action == _RERUN or entry.problem or set(self._suite.variants) - set(entry.latest):
+            self._board.add_results(table(run.measure(entry.case, self._check_stop)))
+            entry.problem = ""
+        if action == _PROFILE:
+            rows = self._board.timed(entry)
+            failures = run.profile(rows, self._check_stop) if rows else ["Nothing ran to profile."]
+            entry.problem = " ".join(failures)
+
+    def _check_stop(self) -> None:
+        if self._stop.is_set():
+            raise _Stopped
+
+    def _show_progress(self, text: str, total: int) -> None:
+        self._stop_button.disabled = not self._waiting
+        self._progress.max, self._progress.value = total, self._done
+        self._progress.layout.visibility = "visible"
+        self._status.value = _html.soft(text)
+
+
+def _button(text: str, job: Callable[[], None], style: str = "") -> widgets.Button:
+    button = widgets.Button(description=text, button_style=style, layout={"width": "92px"})
+    button.on_click(lambda _: _worker.submit(job))
+    return button

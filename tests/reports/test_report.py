@@ -1,0 +1,109 @@
+import json
+import sys
+
+import pytest
+from helpers import ROOT, run, write_notebook
+
+import labkit
+from labkit.reports._report import report
+from labkit.ui._figures import MIME_TYPE
+
+SHIPPED = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def test_the_matmul_report_draws_offline(tmp_path, page):
+    from playwright.sync_api import expect
+
+    output, store = tmp_path / "matmul.html", tmp_path / "own.sqlite"
+    parameters = ["-p", "quick", "true", "-p", "reruns", "2", "-p", "store", store]
+    done = run("report", "matmul", *parameters, "-o", output)
+    assert done.returncode == 0, done.stderr
+    assert len(labkit.Store(store).results()) == 4
+
+    problems = []  # the page's own policy would report a request here, before it was made
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("pageerror", problems.append)
+    page.goto(output.as_uri(), wait_until="networkidle")
+    recorded_cases = len(labkit.Lab.recorded("matmul")._board.entries)
+    plots = page.locator(".js-plotly-plot")
+    expect(plots).to_have_count((2 + 1) + (recorded_cases + 1))  # one a case, one of the reruns
+    for plot in plots.all():
+        expect(plot.locator(".point").first).to_be_attached()
+    assert page.locator(".lk-time").count() == 2 * (2 + recorded_cases)
+    page.get_by_text("Flame graphs").nth(1).click()  # only the first is open at the start
+    for flame in page.locator("iframe.lk-flame").all()[:2]:
+        flame.scroll_into_view_if_needed()
+        expect(flame.content_frame.locator(".frame", has_text="aten::matmul")).to_be_visible()
+    assert not page.locator("[data-title*='Share']").count()
+    assert not page.blocked and not problems
+
+
+def test_the_decode_notebook_under_plain_papermill(tmp_path):
+    output = tmp_path / "out.ipynb"
+    papermill = [sys.executable, "-m", "papermill"]
+    done = run(ROOT / "notebooks/decode.ipynb", output, "-p", "quick", "True", command=papermill)
+    assert done.returncode == 0, done.stderr
+    assert set(labkit.Store().results("decode")["status"]) == {"ok"}
+    text = output.read_text()
+    assert MIME_TYPE in text and "seeded random weights" in text
+    assert "widget-view" not in text and '"output_type": "error"' not in text
+
+
+def test_the_memory_report_draws_offline(tmp_path, page):
+    from playwright.sync_api import expect
+
+    done = run("report", "memory", "-p", "quick", "true", "-o", tmp_path / "memory.html")
+    assert done.returncode == 0, done.stderr
+    page.goto((tmp_path / "memory.html").as_uri())
+    expect(page.locator(".lk-remarks li")).to_have_count(4)
+    expect(page.locator(".js-plotly-plot").first.locator(".legendtext").first).to_have_text("live")
+    flame = page.frame_locator("iframe.lk-flame")
+    flame.get_by_role("button", name="naive → all three").click()
+    expect(flame.locator("tbody")).to_contain_text("_pool.py")
+    assert set(labkit.Store().results("memory")["status"]) == {"ok"} and not page.blocked
+
+
+def test_a_failed_cell_exits_1_and_the_page_says_where(tmp_path):
+    notebook = write_notebook(tmp_path / "n.ipynb", "x = 1", "print('first', x)", "1 / x")
+    done = run("report", notebook, "-p", "x", "0", "-o", tmp_path / "n.html")
+    assert done.returncode == 1 and done.stderr.startswith("labkit: a cell failed: ZeroDivision")
+    html = (tmp_path / "n.html").read_text()
+    assert "first 0" in html and "A cell failed: ZeroDivisionError" in html
+
+
+def test_a_dead_kernel_is_a_failure(tmp_path):
+    notebook = write_notebook(tmp_path / "n.ipynb", "", "import os; os._exit(1)")
+    assert report(str(notebook), {}, tmp_path / "n.html") == "the kernel died"
+
+
+def test_a_parameter_stays_text(tmp_path):
+    notebook = write_notebook(tmp_path / "n.ipynb", "x = y = None\nx = None", "print(x)")
+    assert report(str(notebook), {"x": '"; 1 / 0 #<b>\n='}, tmp_path / "n.html") is None
+    assert "1 / 0 #&lt;b&gt;\n=" in (tmp_path / "n.html").read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_notebook_saved_on_another_machine(tmp_path, encoding):
+    notebook = write_notebook(tmp_path / "n.ipynb", "", "print('µ' * 3)")
+    text = notebook.read_text().replace('"python3"', '"their-kernel"')
+    notebook.write_text(text, encoding=encoding, newline="\r\n")
+    assert report(str(notebook), {}, tmp_path / "n.html") is None
+    assert "µµµ" in (tmp_path / "n.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "content", ["", "[]", "{}", '{"nbformat": 4, "cells": 3}', pytest.param("[" * 10**5, id="deep")]
+)
+def test_files_that_are_no_notebook(tmp_path, content):
+    (tmp_path / "n.ipynb").write_text(content)
+    with pytest.raises(ValueError, match="as a notebook"):
+        report(str(tmp_path / "n.ipynb"), {}, tmp_path / "n.html")
+    assert not (tmp_path / "n.html").exists()
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_shipped_notebooks_take_quick_and_have_no_outputs(path):
+    cells = json.loads(path.read_text())["cells"]
+    (parameters,) = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
+    assert parameters["source"][0].startswith("quick = False")
+    assert not any(cell.get("outputs") for cell in cells)

@@ -1,0 +1,134 @@
+import json
+import sys
+
+import pytest
+from helpers import run
+
+import labkit
+from labkit import cli
+
+SUITE = """
+import os, torch, labkit
+print("from Python"); os.write(1, b"from C")
+mine = labkit.Suite(
+    "mine", [{"n": 4}, {"n": 8}, {"n": 9}], lambda n: torch.randn(n),
+    {"[/b] :x:": torch.relu, "abs": torch.abs}, device="cpu", filler="none", max_time_s=0.01,
+)
+"""
+WITHOUT_JUPYTER = """
+import sys
+for name in "IPython ipykernel ipywidgets jupyterlab nbconvert nbformat papermill plotly".split():
+    sys.modules[name] = None
+from labkit.cli import _main
+_main()
+"""
+
+
+@pytest.fixture
+def main(tmp_path, monkeypatch, capfd):
+    """Runs the command in this process, beside mine.py. Gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "mine.py").write_text(SUITE)
+    (tmp_path / "broken.py").write_text("\n1 / 0")
+    (tmp_path / "empty.py").touch()
+    (tmp_path / "t.folded").write_text("main;[b]\x1b[2J 3\nmain 1\n")
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["labkit", *line.split()])
+        with pytest.raises(SystemExit) as stopped:
+            cli._main()
+        return stopped.value.code or 0, *capfd.readouterr()
+
+    return call
+
+
+def test_json_is_all_that_standard_output_holds(main):
+    status, out, err = main("run mine.py --case n=8 --store s.db --json")
+    right, wrong = json.loads(out, parse_constant=pytest.fail)
+    assert (status, right["case"], right["status"]) == (0, "n=8", "ok") and "[1/1] n=8" in err
+    assert (wrong["status"], wrong["median_s"], wrong["speedup"]) == ("wrong", None, None)
+    assert labkit.Store("s.db").results()["median_s"][0] == right["median_s"]
+
+
+def test_flame(main, tmp_path):
+    status, out, _ = main("flame t.folded --json -o t.html")
+    frames = [
+        {"name": "[b]\x1b[2J", "self": 3, "total": 3},
+        {"name": "main", "self": 1, "total": 4},
+    ]
+    assert (status, json.loads(out)["unit"], json.loads(out)["frames"]) == (0, "samples", frames)
+    assert (tmp_path / "t.html").read_text().startswith("<!DOCTYPE html>")
+    assert "[b]\\x1b[2J" in main("flame t.folded")[1]
+
+
+def test_replay(main, tmp_path):
+    (tmp_path / "t.csv").write_text("id,lower,upper,size\na,0,2,100\nb,1,3,20\nc,2,4,90\n")
+    status, out, _ = main("replay t.csv --quick --json")
+    facts = json.loads(out, parse_constant=pytest.fail)
+    assert [facts[key] for key in ("allocations", "peak_live_bytes", "planned_bytes")] == [
+        3,
+        120,
+        120,
+    ]
+    assert status == 0 and [row["status"] for row in facts["policies"]] == ["ok"] * 6
+    assert "a static plan needs 120 B" in main("replay t.csv --quick")[1]
+
+
+def test_run_stores_profiles_when_asked(main):
+    assert main("run mine.py --case n=8 --profile")[0] == 0
+    assert list(labkit.Store().profiles()["variant"]) == ["[/b] :x:"]
+
+
+def test_the_table(main):
+    status, out, _ = main("run mine.py --quick")
+    assert status == 0 and "[/b] :x:" in out and "n=8, abs: its relative error" in out
+    assert "n=9" not in out
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("run nothing", "give decode, matmul, memory or a .py file"),
+        ("run absent.py", "no file absent.py"),
+        ("run broken.py", "broken.py, line 2: ZeroDivisionError"),
+        ("run empty.py", "no labkit.Suite"),
+        ("run matmul --quick --case n=5", "no case 'n=5'; it has dtype="),
+        ("run matmul --store mine.py", "not a database"),
+        ("run matmul --fast", "--fast"),
+        ("run", "argument"),
+        ("walk", "walk"),
+        ("report nothing -o r.html", "no notebook 'nothing'"),
+        ("report matmul -o mine.py", "an .html file"),
+        ("report matmul -o mine.py/r.html", "cannot write"),
+        ("report matmul -p quik 1 -o r.html", "no parameter 'quik'; it takes quick"),
+        ("report matmul -p quick -o r.html", "a name and a value"),
+        ("flame absent.json", "no file absent.json"),
+        ("flame .", "not a regular file"),
+        ("flame mine.py", "line 2 is not a folded stack"),
+        ("flame t.folded --by device", "weighed by samples"),
+        ("flame t.folded -o t.svg", "ends in .html"),
+        ("flame t.folded -o ./t.folded", "overwrite the trace"),
+        ("flame t.folded -o mine.py/t.html", "cannot write"),
+        ("replay mobilenet", "the shipped traces are esrgan, mobilenetv2"),
+        ("replay mine.py", "neither a GPGMM capture nor a CSV"),
+        ("replay esrgan --device tpu", "not a device"),
+        ("lab --dir mine.py", "cannot put the notebooks"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(main, line, cause):
+    status, out, err = main(line)
+    assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
+
+
+@pytest.mark.parametrize("suite", labkit.suites.__all__)
+def test_run_needs_neither_jupyter_nor_plotly(suite):
+    done = run("run", suite, "--quick", "--json", command=[sys.executable, "-c", WITHOUT_JUPYTER])
+    assert done.returncode == 0, done.stderr
+    assert {row["status"] for row in json.loads(done.stdout)} == {"ok"}
+
+
+@pytest.mark.parametrize("line", ["lab", "report matmul -o r.html"])
+def test_the_other_commands_name_what_is_missing(tmp_path, line):
+    done = run(*line.split(), command=[sys.executable, "-c", WITHOUT_JUPYTER], cwd=tmp_path)
+    assert done.returncode == 2 and "not installed" in done.stderr

@@ -1,0 +1,70 @@
+"""Real JupyterLab, started by `labkit lab` and driven in Chromium."""
+
+import urllib.error
+import urllib.request
+
+import pytest
+from helpers import ROOT, jupyter_lab, open_and_run
+
+import labkit
+
+
+def test_clicking_through_the_matmul_notebook(tmp_path, page):
+    from playwright.sync_api import expect
+
+    edited = tmp_path / "labkit-notebooks" / "matmul.ipynb"
+    edited.parent.mkdir()
+    source = (ROOT / "notebooks/matmul.ipynb").read_text()
+    edited.write_text(source.replace("quick = False", "quick = True").replace("= 5 ", "= 2 "))
+    store = labkit.Store()
+    first, second = labkit.suites.matmul(quick=True).run(store=store)["case"].unique()
+
+    with jupyter_lab(tmp_path) as (address, token):
+        assert "quick = True" in edited.read_text() and edited.with_name("decode.ipynb").exists()
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            urllib.request.urlopen(f"{address}/api/contents")
+
+        open_and_run(page, address, token, "matmul.ipynb")
+        live, recorded = (page.locator(".widget-vbox.lk").nth(index) for index in (0, 1))
+        expect(recorded).to_contain_text("Recorded")
+        assert recorded.get_by_role("button", name="Rerun").count() == 0
+        before = store.results()
+        assert len(before) == 4  # running the cells recorded nothing
+
+        live.get_by_role("button", name="Rerun").nth(1).click()
+        expect(live).to_contain_text("Finished 1 of 1")
+        added = store.results().iloc[len(before) :]
+        assert list(added["case"]) == [second] * 2 and list(added["variant"]) == [
+            "matmul",
+            "linear",
+        ]
+        rows = live.locator(".widget-hbox.lk-row")
+        expect(rows.nth(1)).to_contain_text("earlier")
+        expect(rows.nth(0)).not_to_contain_text("earlier")
+
+        live.get_by_role("button", name="16×512×16").click()
+        expect(live.locator(".lk-title")).to_contain_text("16×512×16")
+        samples = int(before[before["case"] == first]["n"].sum())
+        expect(live.locator(".scatterlayer .point")).to_have_count(samples)
+        expect(live.locator(".scatterlayer .js-line")).to_have_count(2)  # the clock traces
+
+        live.get_by_role("button", name="Profile").first.click()
+        flame = live.frame_locator("iframe.lk-flame")
+        flame.locator(".frame", has_text="aten::matmul").click()
+        expect(flame.get_by_role("button", name="Reset zoom")).to_be_enabled()
+        flame.get_by_role("searchbox").fill("aten::mm")
+        expect(flame.locator(".frame.match")).to_have_count(1)
+        flame.get_by_role("button", name="matmul → linear").click()
+        expect(flame.locator("thead")).to_contain_text("change in self")
+        assert list(store.profiles()["result"]) == list(before["id"][:2])
+
+        for typed, shown in [
+            ("<b>8x8", "cannot read '<b>8x8'"),
+            ("8x8x8 dtype=int3", "not 'int3'"),
+        ]:
+            live.get_by_placeholder("m×k×n").fill(typed)
+            live.get_by_role("button", name="Add shape").click()
+            expect(live).to_contain_text(shown)
+        expect(rows.nth(2)).to_contain_text("failed")
+        assert list(store.results()["status"][6:]) == ["error"] * 2
+    assert not page.blocked
