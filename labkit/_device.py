@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import math
 import platform
 import warnings
 from pathlib import Path
@@ -64,6 +65,42 @@ def runs_triton(device: torch.device) -> bool:
         warnings.warn(f"labkit is running without Triton: {one_line(error)}", stacklevel=1)
         return False
     return True
+
+
+def rounds_fp32(device: torch.device, op: str) -> bool:
+    """Whether PyTorch's switches let this device's "conv" or "matmul" round fp32 operands."""
+    backends: Any = torch.backends
+    if device.type == "cuda":
+        return (
+            backends.cudnn.conv if op == "conv" else backends.cuda.matmul
+        ).fp32_precision == "tf32"
+    # Many programs ask for tf32 with a GPU in mind, and most CPUs then do nothing different.
+    precision = getattr(backends.mkldnn, op).fp32_precision
+    if precision == "tf32":
+        return torch.cpu._is_amx_fp16_supported()
+    return precision == "bf16" and _onednn_takes(torch.bfloat16)
+
+
+@functools.cache
+def cpu_has_arithmetic(dtype: torch.dtype) -> bool:
+    """Without it, PyTorch convolves half precision many times slower than fp32."""
+    return dtype.itemsize > 2 or _onednn_takes(dtype)
+
+
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    kind = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return getattr(torch.ops.mkldnn, f"_is_mkldnn_{kind}_supported")()
+
+
+@functools.cache
+def shared_bytes(device: torch.device) -> float:
+    """The shared memory that one Triton program may have. Its interpreter sets no limit."""
+    if device.type != "cuda":
+        return math.inf
+    card = torch.cuda.get_device_properties(device)
+    return getattr(card, "shared_memory_per_block_optin", 0) or card.shared_memory_per_block
 
 
 def fast_dtype(device: torch.device) -> str:

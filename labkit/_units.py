@@ -1,8 +1,14 @@
 """Numbers as people read them. What is missing is a dash."""
 
 import math
+import numbers
+import re
+
+from labkit._errors import InputError
 
 MISSING = "–"
+
+_TYPED_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE)
 
 
 def known(value: float | None) -> bool:
@@ -37,6 +43,20 @@ def size(size_bytes: float) -> str:
         if size_bytes >= unit_bytes:
             return f"{digits(size_bytes / unit_bytes)} {unit}"
     return f"{size_bytes:.0f} B"
+
+
+def parse_size(name: str, value: object) -> int:
+    """Bytes, from a number or from text such as "64MiB" or "1.5 GB"."""
+    if isinstance(value, str) and (match := _TYPED_SIZE.fullmatch(value)):
+        power = " kmgt".index((match[2] or " ").lower())
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    if (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and 0 <= float(value) < math.inf
+    ):
+        return int(float(value))
+    raise InputError(f'{name} is a number of bytes, or text such as "64MiB", not {value!r}')
 
 
 def percent(share: float) -> str:

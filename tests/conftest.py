@@ -28,6 +28,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("LABKIT_STORE", str(tmp_path / "default.sqlite"))
+    monkeypatch.setenv("LABKIT_SOLVERS", str(tmp_path / "solvers.sqlite"))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # so that fp32 means fp32
     torch.manual_seed(0)
 

@@ -13,6 +13,11 @@ import torch
 
 import labkit
 from labkit.decode._models import seeded_vae
+from labkit.ops.conv._convolver import Convolver
+from labkit.ops.conv._database import Database
+from labkit.ops.conv._problem import Problem
+from labkit.ops.conv._registry import SOLVERS
+from labkit.ops.conv._select import immediate
 
 ROOT = Path(__file__).resolve().parents[1]
 LABKIT = [sys.executable, "-m", "labkit"]
@@ -35,6 +40,17 @@ def relative_error(actual, expected):
 
 def small_vae(widths=(16, 32), **config):
     return seeded_vae(widths, **{"layers_per_block": 1, "norm_num_groups": 4, **config})
+
+
+def convolver(preferred="vendor"):
+    """It takes the named solver wherever that is applicable."""
+    solver = SOLVERS[preferred]
+    return Convolver(lambda p: solver if solver.is_applicable(p) else immediate(p, Database(None)))
+
+
+def small_problem(**changes):
+    sizes = {"height": 6, "width": 5, "inputs": 8, "outputs": 4}
+    return Problem(**{"device": torch.device("cpu"), "dtype": torch.float32, **sizes, **changes})
 
 
 def small_suite(variants=None, cases=({"n": 8}, {"n": 16}), **options):

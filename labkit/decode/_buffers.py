@@ -41,7 +41,7 @@ def plan_buffers(steps: Steps, latent_shape: torch.Size, dtype: torch.dtype) -> 
                 channels = weight.shape[0]
                 x = new()
             case Upsample(Conv(weight, _)):
-                height, width, channels = 2 * height, 2 * width, weight.shape[1]
+                height, width, channels = 2 * height, 2 * width, weight.shape[0]
                 x = new()
             case Residual(_, conv1, _, conv2, shortcut):
                 normed, channels = new(), conv1.weight.shape[0]

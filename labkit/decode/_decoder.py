@@ -1,23 +1,29 @@
 """`labkit.Decoder`: checks the call, keeps the engine current, and falls back to the host."""
 
 import contextlib
+import math
 import os
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from labkit import _device
-from labkit._errors import InputError, require_choice
+from labkit import _device, _units
+from labkit._errors import InputError, require_choice, switch
 from labkit.decode._engine import Engine, Identity
 from labkit.decode._lower import Unsupported, lower
 from labkit.decode._models import families_with, load_vae
+from labkit.decode._problems import planned_problems
 from labkit.decode._steps import flatten, latent_channels
 from labkit.memory._pool import Pool
 from labkit.ops._fingerprint import fingerprint
+from labkit.ops.conv._database import Database, default_path
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Decoder:
@@ -48,6 +54,7 @@ class Decoder:
         self._graphs = graphs
         self._engine: Engine | None = None
         self._pool = Pool("cpu")  # only decodes on the CPU are pooled
+        self._database = Database(default_path())
         self._lock = threading.Lock()  # calls share the graphs' buffers
         self._calls = 0
         self._fallback: str | None = None
@@ -55,9 +62,7 @@ class Decoder:
 
     def __call__(self, latent: Tensor) -> Tensor:
         """Decode a latent whose scale and shift have been undone, as `vae.decode` expects."""
-        if not isinstance(latent, Tensor) or not latent.is_floating_point():
-            kind = latent.dtype if isinstance(latent, Tensor) else type(latent).__name__
-            raise InputError(f"a latent is a floating-point tensor, not {kind}")
+        _check_kind(latent)
         with self._lock:
             try:
                 image, reason = self._decode(latent), None
@@ -68,6 +73,43 @@ class Decoder:
             self._calls += 1
             self._fallback = reason
             return image
+
+    def tune(
+        self,
+        latent: Tensor,
+        *,
+        mode: str = "hybrid",
+        workspace_limit: int | str | None = None,
+        progress: bool = True,
+    ) -> "pd.DataFrame":
+        """Time the solvers on each convolution of this latent's decode, and remember the fastest.
+
+        "hybrid" keeps what was tuned before, and tries only solvers that compile nothing for a new
+        size. "find" times them all afresh. `workspace_limit` is bytes, or text such as "64MiB".
+        Gives a row for each shape of convolution.
+        """
+        # Here, since a program that only decodes should not wait for pandas and SciPy to load.
+        from labkit.decode._tune import tune
+        from labkit.ops.conv._find import MODES
+        from labkit.timing._timer import QUIET
+
+        _check_kind(latent)
+        require_choice("mode", mode, MODES)
+        progress, limit_bytes = switch("progress", progress), math.inf
+        if workspace_limit is not None:
+            limit_bytes = _units.parse_size("workspace_limit", workspace_limit)
+        with QUIET, self._lock:  # in the order of a Lab that times this decoder
+            try:
+                self._check_call_is_supported(latent.detach())
+                steps = lower(self._vae)
+                device, dtype, _ = self._placement(flatten(steps)[1])
+            except Unsupported as reason:
+                raise InputError(f"there is nothing to tune, since {reason}") from None
+            _check_shape(latent, latent_channels(steps))
+            self._engine = None  # its graphs and packed weights belong to the old choices
+            with _plain_mode(device):
+                problems = planned_problems(steps, latent.shape, device, dtype)
+                return tune(problems, self._database, mode, limit_bytes, progress)
 
     def stats(self) -> dict[str, Any]:
         """`calls` so far, and `fallback`: why the host decoded the last one, or None.
@@ -91,7 +133,9 @@ class Decoder:
             identity = Identity(device, dtype, image_dtype, structure, fingerprint(tensors))
             if self._engine is None or self._engine.identity != identity:
                 image = self._engine = None  # free the old weights before packing the new
-                self._engine = Engine(steps, identity, self._pool, graphs=self._graphs)
+                self._engine = Engine(
+                    steps, identity, self._pool, self._database, graphs=self._graphs
+                )
             if image is None:
                 image = self._engine.decode(latent)
                 if device.type == "cuda":  # the next call may come on another stream
@@ -142,6 +186,12 @@ class Decoder:
         with torch.set_grad_enabled(torch.is_grad_enabled() and latent.requires_grad):
             result = self._vae.decode(latent)
         return getattr(result, "sample", result)
+
+
+def _check_kind(latent: object) -> None:
+    if not isinstance(latent, Tensor) or not latent.is_floating_point():
+        kind = latent.dtype if isinstance(latent, Tensor) else type(latent).__name__
+        raise InputError(f"a latent is a floating-point tensor, not {kind}")
 
 
 def _check_shape(latent: Tensor, channels: int) -> None:

@@ -14,6 +14,9 @@ from labkit.decode._pack import pack
 from labkit.decode._plan import plan
 from labkit.decode._steps import Steps, latent_channels
 from labkit.memory._pool import Pool
+from labkit.ops.conv._convolver import Convolver
+from labkit.ops.conv._database import Database
+from labkit.ops.conv._select import immediate
 
 _MAX_SHAPES = 64
 
@@ -29,11 +32,14 @@ class Identity(NamedTuple):
 
 
 class Engine:
-    def __init__(self, steps: Steps, identity: Identity, pool: Pool, *, graphs: bool) -> None:
+    def __init__(
+        self, steps: Steps, identity: Identity, pool: Pool, database: Database, *, graphs: bool
+    ) -> None:
         self.identity = identity
         self.latent_channels = latent_channels(steps)
         packed, self._pool = pack(steps, identity.dtype), pool
-        self._execute = functools.partial(execute, packed)
+        conv = Convolver(functools.partial(immediate, database=database))
+        self._execute = functools.partial(execute, packed, conv)
         self._replay = Graphs(self._execute) if graphs else self._execute
         self._buffers = functools.lru_cache(_MAX_SHAPES)(functools.partial(plan_buffers, packed))
 

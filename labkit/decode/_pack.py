@@ -18,7 +18,6 @@ from labkit.decode._steps import (
     ToImage,
     Upsample,
 )
-from labkit.ops._conv import fold_upsample
 
 
 def pack(steps: Steps, dtype: torch.dtype) -> Steps:
@@ -37,8 +36,8 @@ def _pack(step: Step, dtype: torch.dtype) -> Step:
             )
         case Attention():
             return _fold_attention(step, dtype)
-        case Upsample(Conv(weight, bias)):
-            return Upsample(_conv(Conv(fold_upsample(weight.float()), bias), dtype))
+        case Upsample(conv):  # its solver folds it, and rounds then
+            return Upsample(_conv(conv, conv.weight.dtype))
         case ToImage(norm, conv):
             return ToImage(_norm(norm), _conv(conv, dtype))
     raise AssertionError(f"{type(step).__name__} is packed already")

@@ -56,7 +56,7 @@ class FoldedAttention(NamedTuple):
 
 
 class Upsample(NamedTuple):
-    """Nearest 2×, then a 3×3 convolution. Packing folds the two into a transposed convolution."""
+    """Nearest 2×, then a 3×3 convolution. Solvers fold the two into one."""
 
     conv: Conv
 
@@ -88,6 +88,11 @@ def flatten(steps: Steps) -> tuple[list[Hashable], list[Tensor]]:
         else:
             structure.append(node)
     return structure, tensors
+
+
+def is_normed(steps: Steps, index: int) -> bool:
+    """Whether a step's output goes straight into a norm."""
+    return index + 1 < len(steps) and not isinstance(steps[index + 1], Conv | Upsample)
 
 
 def latent_channels(steps: Steps) -> int:

@@ -4,22 +4,13 @@ Both are bound by memory bandwidth, so each does all else that needs the same by
 adds the residual, the second applies SiLU, and a convolution's bias never gets a pass at all.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from labkit import _device
 from labkit.ops import _strips
-
-
-class Sum(NamedTuple):
-    """An activation whose value is `x + bias + addend`, with the additions still owed."""
-
-    x: Tensor  # [batch, height, width, channels]
-    bias: Tensor | None = None  # [channels], fp32; always given with an addend
-    addend: Tensor | None = None  # like x
+from labkit.ops._sum import Sum
 
 
 def gather(value: Sum, weight: Tensor, bias: Tensor, groups: int, eps: float) -> tuple[Sum, Tensor]:
@@ -32,7 +23,7 @@ def gather(value: Sum, weight: Tensor, bias: Tensor, groups: int, eps: float) ->
     if _device.runs_triton(value.x.device):
         from labkit.ops import _norm_triton
 
-        moments = _norm_triton.add_and_measure(*value)
+        moments = value.moments or _norm_triton.add_and_measure(value.x, value.bias, value.addend)
         affine = _norm_triton.affine(moments, owed, weight, bias, groups, eps)
         return Sum(value.x, owed), affine
 
@@ -69,7 +60,7 @@ def apply(x: Tensor, affine: Tensor, *, silu: bool, out: Tensor | None = None) -
 
 def settle(value: Sum) -> Tensor:
     """Do the additions that `value` owes, in place."""
-    x, bias, addend = value
+    x, bias, addend, _ = value
     if bias is None:
         return x
     if addend is None:

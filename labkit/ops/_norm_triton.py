@@ -4,12 +4,12 @@ A program takes a run of consecutive pixels and a block of channels. No size tha
 image is a compile-time constant or is specialized on, so a new size compiles nothing.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from labkit.ops._sum import Moments
 
 # 128 half-precision channels are two whole cache lines, and the narrowest SD layer.
 _BLOCK_C = 128
@@ -20,14 +20,6 @@ _MEASURE_PROGRAMS = 528
 _MEASURE_BLOCK_P = 16
 _MEASURE_STAGES = 4
 _APPLY_BLOCK_P = 32
-
-
-class Moments(NamedTuple):
-    """Each run's mean and sum of squared deviations, by channel."""
-
-    values: Tensor  # [batch, 2, channels, runs], fp32
-    pixels: int
-    run_pixels: int
 
 
 def add_and_measure(x: Tensor, bias: Tensor | None, addend: Tensor | None) -> Moments:
@@ -134,6 +126,7 @@ def _affine_kernel(
     channels = tl.num_programs(0) * group_channels
     first_c, item = tl.program_id(0) * group_channels, tl.program_id(1).to(tl.int64)
     means_ptr = moments_ptr + (item * 2 * channels + first_c) * runs
+    series_runs = tl.cdiv(pixels, run_pixels)
 
     # Each lane merges the runs that it loads by Chan's update, and then the lanes are merged.
     count = tl.zeros((BLOCK,), tl.float32)
@@ -142,7 +135,7 @@ def _affine_kernel(
     for start in range(0, group_channels * runs, BLOCK):
         i = start + tl.arange(0, BLOCK)
         inside = i < group_channels * runs
-        n = tl.where(inside, tl.minimum(run_pixels, pixels - i % runs * run_pixels), 0)
+        n = tl.where(inside, tl.minimum(run_pixels, pixels - i % series_runs * run_pixels), 0)
         step = tl.load(means_ptr + i, inside, 0.0) - mean
         if owed_ptr is not None:
             step += tl.load(owed_ptr + first_c + i // runs, inside, 0.0)

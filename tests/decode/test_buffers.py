@@ -2,7 +2,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import relative_error, small_vae
+from helpers import convolver, relative_error, small_vae
 
 import labkit
 from labkit.decode._buffers import plan_buffers
@@ -36,8 +36,8 @@ def test_the_plan_has_the_executors_own_lifetimes(config):
         weakref.finalize(tensor.untyped_storage(), live.pop, index)
         return tensor
 
-    image = execute(steps, latent, map(fresh, range(len(specs))))
-    assert relative_error(image, execute(steps, latent)) < 1e-5
+    image = execute(steps, convolver(), latent, map(fresh, range(len(specs))))
+    assert relative_error(image, execute(steps, convolver(), latent)) < 1e-5
     assert len(peaks) == len(specs) and max(peaks) == layout.peak_live_bytes and not live
 
 

@@ -1,4 +1,4 @@
-"""Run as a script: compile every kernel that a decode launches, for a GPU that is not there.
+"""Run as a script: compile every kernel that a decode can launch, for a GPU that is not there.
 
 Triton's own launcher does the specializing and caching, against a driver that only names its
 target. Prints how many kernels had been compiled after each decode, by dtype.
@@ -15,14 +15,23 @@ from triton.runtime.jit import JITFunction
 import labkit
 from labkit import _device
 from labkit.decode._models import seeded_vae
+from labkit.ops.conv._operands import Operands
+from labkit.ops.conv._problem import Problem
+from labkit.ops.conv._registry import SOLVERS
 
 TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
     "gfx1151": GPUTarget("hip", "gfx1151", 32),
 }
+SHARED_BYTES = {"sm_90": 227 * 1024, "gfx942": 64 * 1024, "gfx1151": 64 * 1024}
 # Sides and pixel counts of 1, of multiples of 16 and of neither: what Triton specializes on.
 SHAPES = [(1, 4, 6, 5), (1, 4, 1, 1), (2, 4, 16, 16), (3, 4, 7, 1), (1, 4, 1, 32)]
+LAYERS = [
+    {"inputs": 96, "outputs": 3},
+    {"inputs": 128, "outputs": 128, "epilogue": "residual"},
+    {"inputs": 32, "outputs": 32, "epilogue": "norm", "upsample": True},
+]
 
 
 class AbsentDriver:
@@ -39,14 +48,23 @@ class AbsentDriver:
         return 0
 
 
+def convolve(solver, dtype, shape, **layer):
+    batch, _, height, width = shape
+    sizes = {"batch": batch, "height": height, "width": width}
+    problem = Problem(device=torch.device("cpu"), dtype=_device.DTYPES[dtype], **sizes, **layer)
+    Operands(problem).bind(SOLVERS[solver])()
+
+
 def main(target, *dtypes):
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[target]))
     _device.runs_triton = lambda device: True
+    _device.is_rocm = lambda: target != "sm_90"
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
         assert kernel.asm["cubin" if target == "sm_90" else "hsaco"]
+        assert kernel.metadata.shared <= SHARED_BYTES[target]
         compiled[kernel.hash] = kernel
 
     JITFunction.run = compile_only
@@ -56,7 +74,11 @@ def main(target, *dtypes):
         decoder = labkit.Decoder(vae)
         for shape in SHAPES:
             decoder(torch.randn(shape))
+            for layer in LAYERS:
+                convolve("triton", dtype, shape, **layer)
             counts.setdefault(dtype, []).append(len(compiled))
+    for name in ("triton, tall", "triton, wide", "triton, one size"):
+        convolve(name, dtypes[0], SHAPES[0], inputs=256, outputs=256, epilogue="residual")
     if target == "sm_90":
         from labkit.timing._stamps_triton import _stamp_kernel
 

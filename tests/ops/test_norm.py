@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from labkit.ops import _norm
+from labkit.ops._sum import Sum
 
 
 def normalized(value, groups):
@@ -35,29 +36,29 @@ def test_matches_float64(device, dtype, size, groups, group_channels, owed):
         torch.randn(*size, groups * group_channels, device=device, dtype=dtype) for _ in range(2)
     )
     bias = torch.randn(x.shape[-1], device=device)
-    value = _norm.Sum(*(x, bias, addend)[: owed + 1])
+    value = Sum(*(x, bias, addend)[: owed + 1])
     assert relative_error(*normalized(value, groups)) < TOLERANCES[dtype]
 
 
 def test_a_large_mean_does_not_cancel_the_variance(device):
     x = torch.randn(1, 40, 40, 8, device=device) + 3000
     # fp32 resolves these inputs to 2e-4. E[x²] − E[x]² would be wrong by the variance itself.
-    assert relative_error(*normalized(_norm.Sum(x), 2)) < 1e-3
+    assert relative_error(*normalized(Sum(x), 2)) < 1e-3
 
 
 def test_long_runs_and_many_of_them(device, monkeypatch):
     kernels = pytest.importorskip("labkit.ops._norm_triton")
     monkeypatch.setattr(kernels, "_MEASURE_PROGRAMS", 20)
     x = torch.randn(1, 37, 41, 128, device=device) + torch.arange(37, device=device)[:, None, None]
-    assert relative_error(*normalized(_norm.Sum(x), 1)) < 1e-5
+    assert relative_error(*normalized(Sum(x), 1)) < 1e-5
 
 
 def test_squares_past_the_fp16_range(device):
     x = (torch.randn(1, 9, 9, 16, device=device) * 8000).half()
-    assert relative_error(*normalized(_norm.Sum(x), 4)) < TOLERANCES[torch.float16]
+    assert relative_error(*normalized(Sum(x), 4)) < TOLERANCES[torch.float16]
 
 
 def test_a_constant_image_gives_the_bias(device):
     x, ones = torch.full((1, 5, 5, 4), 0.5, device=device), torch.ones(4, device=device)
-    value, affine = _norm.gather(_norm.Sum(x), ones, 3 * ones, 2, 1e-6)
+    value, affine = _norm.gather(Sum(x), ones, 3 * ones, 2, 1e-6)
     torch.testing.assert_close(_norm.apply(value.x, affine, silu=False), 6 * x, atol=1e-4, rtol=0)

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from labkit.ops._norm_triton import load_normalized
 
-MAX_OUT_CHANNELS = 7  # 9 taps each must fit a 64-wide accumulator
 _TAPS_BLOCK_P = 128
 _TAPS_BLOCK_C = 32  # wider tiles take so many registers that too few programs run at once
 _SUM_BLOCK_P = 512
 
 
-def norm_silu_conv_to_image(x: Tensor, affine: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def to_image(x: Tensor, affine: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     batch, height, width, channels = x.shape
     pixels, outputs = height * width, weight.shape[0]
     taps = x.new_empty((batch, outputs * 9, pixels), dtype=torch.float32)

@@ -1,0 +1,25 @@
+"""The end of a decode: norm, SiLU and a 3×3 convolution to a few channels."""
+
+import torch
+from torch import Tensor
+
+from labkit import _device
+from labkit.ops import _norm
+from labkit.ops.conv._convolver import Convolver
+
+_MAX_FUSED_OUTPUTS = 7  # 9 taps each must fit a 64-wide accumulator
+
+
+def is_fused(device: torch.device, outputs: int) -> bool:
+    """Whether it has kernels of its own, and so needs no solver."""
+    return _device.runs_triton(device) and outputs <= _MAX_FUSED_OUTPUTS
+
+
+def to_image(x: Tensor, affine: Tensor, weight: Tensor, bias: Tensor, conv: Convolver) -> Tensor:
+    """Gives [batch, channels, height, width]. May overwrite `x`."""
+    if is_fused(x.device, len(weight)):
+        from labkit.ops import _to_image_triton
+
+        return _to_image_triton.to_image(x, affine, weight, bias)
+    y = conv(_norm.apply(x, affine, silu=True, out=x), weight, bias).x.permute(0, 3, 1, 2)
+    return torch.add(y, bias[:, None, None], out=y.new_empty(y.shape))

@@ -1,0 +1,1 @@
+"""Convolutions: a library of solvers, and the choice among them."""

@@ -1,0 +1,129 @@
+"""The solver that Find chose for each problem, by device and library versions, in an SQLite file.
+
+It only saves time, so whatever is wrong with the file is a warning, and the file is left as it is.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import sqlite3
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+import torch
+
+from labkit import _device
+from labkit.ops.conv._problem import Problem
+
+_APPLICATION_ID = int.from_bytes(b"LABS")
+_FORMAT = 1
+_BUSY_TIMEOUT_S = 1.0  # a write takes milliseconds, and a decode may be waiting
+_SCHEMA = (
+    """CREATE TABLE winners (
+        device TEXT, libraries TEXT, problem TEXT, solver TEXT, time_s REAL,
+        PRIMARY KEY (device, libraries, problem))""",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {_FORMAT}",
+)
+
+
+def default_path() -> Path:
+    path = (
+        os.environ.get("LABKIT_SOLVERS")
+        or platformdirs.user_cache_path("labkit") / "solvers.sqlite"
+    )
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+class Database:
+    """Read once for each device, so that a lookup never touches the disk. No path, no file."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._winners: dict[torch.device, dict[str, str]] = {}
+        self._warned: set[str] = set()
+
+    def winner(self, problem: Problem) -> str | None:
+        return self._of(problem.device).get(problem.key)
+
+    def record(self, problem: Problem, solver: str, time_s: float) -> None:
+        self._of(problem.device)[problem.key] = solver
+        if self._path is None:
+            return
+        with self._warning("write to", "What was tuned lasts only as long as this decoder."):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with _connected(self._path, "rwc") as db, db:
+                db.execute("BEGIN IMMEDIATE")
+                for statement in () if _has_schema(db) else _SCHEMA:
+                    db.execute(statement)
+                row = *_setting(problem.device), problem.key, solver, time_s
+                db.execute("INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?, ?)", row)
+
+    def _of(self, device: torch.device) -> dict[str, str]:
+        winners = self._winners.get(device)
+        if winners is None:
+            winners = self._winners[device] = self._read(device)
+        return winners
+
+    def _read(self, device: torch.device) -> dict[str, str]:
+        if self._path is not None and os.path.exists(self._path):
+            with (
+                self._warning("read", "Solvers are chosen by rule instead."),
+                _connected(self._path, "rw") as db,  # so that it can undo a write that was cut off
+            ):
+                query = "SELECT problem, solver FROM winners WHERE (device, libraries) = (?, ?)"
+                return dict(db.execute(query, _setting(device))) if _has_schema(db) else {}
+        return {}
+
+    @contextlib.contextmanager
+    def _warning(self, verb: str, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError, UnicodeError) as error:
+            if verb not in self._warned:
+                self._warned.add(verb)
+                warnings.warn(
+                    f"labkit cannot {verb} its solver database {self._path}: "
+                    f"{getattr(error, 'strerror', None) or error}. {consequence} "
+                    "If it is damaged, delete it; or name another file in LABKIT_SOLVERS.",
+                    stacklevel=1,
+                )
+
+
+def _connected(path: Path, mode: str) -> contextlib.closing[sqlite3.Connection]:
+    if path.exists() and not path.is_file():  # a pipe would block for ever
+        raise OSError("it is not a regular file")
+    uri = f"{path.as_uri()}?mode={mode}"
+    return contextlib.closing(sqlite3.connect(uri, _BUSY_TIMEOUT_S, isolation_level=None, uri=True))
+
+
+def _has_schema(db: sqlite3.Connection) -> bool:
+    # One statement, since another process may be creating it just now.
+    application, version, tables = db.execute(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if not application and not tables:
+        return False
+    if application != _APPLICATION_ID:
+        raise sqlite3.DatabaseError("it is a database of another kind")
+    if version > _FORMAT:
+        raise sqlite3.DatabaseError(f"a newer labkit wrote it, in format {version}")
+    return True
+
+
+@functools.cache
+def _setting(device: torch.device) -> tuple[str, str]:
+    """The device, and the libraries whose kernels were timed. oneDNN and MKL come with torch."""
+    libraries = [f"torch {torch.__version__}"]
+    if device.type == "cpu":  # virtual machines give many generations one name
+        return f"{_device.name(device)}, {torch.backends.cpu.get_cpu_capability()}", libraries[0]
+    libraries.append(
+        f"{'MIOpen' if _device.is_rocm() else 'cuDNN'} {torch.backends.cudnn.version()}"
+    )
+    if _device.runs_triton(device):
+        libraries.append(f"Triton {importlib.import_module('triton').__version__}")
+    return _device.name(device), ", ".join(libraries)

@@ -1,0 +1,65 @@
+"""Random data for a problem, and the whole job that a solver is timed on."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from labkit.ops import _norm
+from labkit.ops.conv._problem import Problem
+from labkit.ops.conv._solver import Solver
+
+Result = tuple[Tensor, Tensor | None]  # the output, and the next norm's affine if there is one
+
+EPS = 1e-6
+
+
+class Operands:
+    """Scaled so that the output's variance is near 1."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        generator = torch.Generator(problem.device).manual_seed(0)
+
+        def random(tensor: Tensor, std: float = 1.0) -> Tensor:
+            return tensor.normal_(0, std, generator=generator)
+
+        self.x = random(problem.empty(problem.batch, problem.height, problem.width, problem.inputs))
+        filters = problem.empty(problem.outputs, *problem.filter, problem.inputs // problem.groups)
+        self.weight = random(filters, problem.depth**-0.5).permute(0, 3, 1, 2)
+        self.bias = random(self.x.new_empty(problem.outputs, dtype=torch.float32))
+        self.addend = random(problem.output()) if problem.epilogue == "residual" else None
+        self.groups = math.gcd(32, problem.outputs)
+        self.out = problem.output() if problem.into else None
+
+    def bind(self, solver: Solver) -> Callable[[], Result]:
+        """With the epilogue, fused or not, so that all solvers are timed to the same point."""
+        problem, packed = self.problem, solver.pack(self.problem, self.weight)
+        if problem.epilogue == "none":
+            return lambda: (solver.run(problem, self.x, packed, self.out), None)
+        ones, zeros = torch.ones_like(self.bias), torch.zeros_like(self.bias)
+
+        def call() -> Result:
+            value = solver.run_and_add(problem, self.x, packed, self.bias, self.addend, self.out)
+            value, affine = _norm.gather(value, ones, zeros, self.groups, EPS)
+            return value.x, affine
+
+        return call
+
+    def exact_affine(self, y: Tensor) -> Tensor:
+        """The norm of the output `y`, in float64. A bias without an addend is still owed."""
+        pixels = y.flatten(1, 2)
+        strips = pixels.split(max(1, 2**22 // (len(y) * y.shape[-1])), 1)
+        owed = self.bias.double() * (self.addend is None)
+        sums = [
+            sum((strip.double() + owed).pow(power).sum(1) for strip in strips) for power in (1, 2)
+        ]
+        mean, square = (
+            torch.as_tensor(total).unflatten(1, (self.groups, -1)).mean(2, keepdim=True)
+            / pixels.shape[1]
+            for total in sums
+        )
+        scale = (square - mean.square() + EPS).rsqrt()
+        shift = (owed.view(self.groups, -1) - mean) * scale
+        return torch.stack([scale.expand_as(shift).flatten(1), shift.flatten(1)], dim=1)

@@ -1,0 +1,52 @@
+"""What a solver is."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor
+
+from labkit.ops._sum import Sum
+from labkit.ops.conv._problem import Problem
+
+
+class Solver(ABC):
+    name: str  # stored in databases and results, so it never changes
+    dynamic: bool  # whether it needs no compilation for a new size
+    may_need_workspace: bool  # False promises that no problem needs any; a test holds it to that
+
+    @abstractmethod
+    def is_applicable(self, problem: Problem) -> bool: ...
+
+    def workspace_bytes(self, problem: Problem) -> int:
+        """The most that `run` holds in temporary tensors.
+
+        Scratch memory inside a vendor's library is not known ahead. Find measures that.
+        """
+        return 0
+
+    @abstractmethod
+    def cost(self, problem: Problem) -> float:
+        """A guess at its time, where the vendor's direct convolution takes 1."""
+
+    @abstractmethod
+    def pack(self, problem: Problem, weight: Tensor) -> Any:
+        """The weight as `run` wants it, for any batch and image size. It may share its memory."""
+
+    @abstractmethod
+    def run(self, problem: Problem, x: Tensor, packed: Any, out: Tensor | None) -> Tensor:
+        """The bare convolution. `out` is given if and only if `problem.into`."""
+
+    def run_and_add(
+        self,
+        problem: Problem,
+        x: Tensor,
+        packed: Any,
+        bias: Tensor,
+        addend: Tensor | None,
+        out: Tensor | None,
+    ) -> Sum:
+        """Whatever of the epilogue a solver does not fuse is left to the next pass."""
+        return Sum(self.run(problem, x, packed, out), bias, addend)
+
+    def __repr__(self) -> str:
+        return f"<solver {self.name!r}>"

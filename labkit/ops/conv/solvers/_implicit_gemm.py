@@ -1,0 +1,91 @@
+"""Triton's implicit GEMM: a matmul that gathers its rows from the image as it goes.
+
+Its tiles narrow to the channels that there are, and it fuses the whole epilogue.
+"""
+
+import torch
+from torch import Tensor
+
+from labkit import _device
+from labkit.ops._sum import Sum
+from labkit.ops.conv._fold import fold_upsample
+from labkit.ops.conv._problem import Problem
+from labkit.ops.conv._solver import Solver
+from labkit.ops.conv._tile import Tile, fitted
+
+_MAX_PIXELS = 2**30  # they are counted in 32 bits, though addresses have 64
+_MAX_BATCH = 65_535  # a grid's second dimension
+
+
+class ImplicitGemm(Solver):
+    may_need_workspace = False
+
+    def __init__(self, name: str, pixels: int, outputs: int, *, dynamic: bool = True) -> None:
+        self.name, self.dynamic = name, dynamic
+        self._pixels, self._outputs = pixels, outputs
+
+    def is_applicable(self, problem: Problem) -> bool:
+        return (
+            _device.runs_triton(problem.device)
+            and problem.groups == 1
+            and not problem.channels_first
+            and problem.batch <= _MAX_BATCH
+            and problem.in_elements // problem.inputs <= _MAX_PIXELS
+            and problem.out_elements // problem.outputs <= _MAX_PIXELS
+            and (self._outputs == 128 or problem.outputs > 128)  # else it is the plain one again
+            and self._tile(problem).shared_bytes <= _device.shared_bytes(problem.device)
+        )
+
+    def cost(self, problem: Problem) -> float:
+        # Behind the vendor until Find shows otherwise, and the plain tile first.
+        larger = self._pixels * self._outputs > 128 * 128
+        return (1.3 + 0.1 * larger) * (4 / 9 if problem.upsample else 1)
+
+    def pack(self, problem: Problem, weight: Tensor) -> Tensor:
+        """[phases, out, down, across, in]. Each phase of an upsampling is a 2×2 convolution."""
+        if problem.upsample:
+            taps = fold_upsample(weight).flip(2, 3).permute(1, 2, 3, 0)
+            taps = torch.stack([taps[:, y::2, x::2] for y in (0, 1) for x in (0, 1)])
+        else:
+            taps = weight.permute(0, 2, 3, 1)[None]
+        return taps.to(problem.dtype).contiguous()
+
+    def run(self, problem: Problem, x: Tensor, packed: Tensor, out: Tensor | None) -> Tensor:
+        from labkit.ops.conv._gemm_triton import convolve
+
+        out = problem.output(out)
+        convolve(problem, self._tile(problem), x, packed, out, fixed=not self.dynamic)
+        return out
+
+    def run_and_add(
+        self,
+        problem: Problem,
+        x: Tensor,
+        packed: Tensor,
+        bias: Tensor,
+        addend: Tensor | None,
+        out: Tensor | None,
+    ) -> Sum:
+        from labkit.ops.conv._gemm_triton import convolve
+
+        if problem.epilogue == "none":
+            return super().run_and_add(problem, x, packed, bias, addend, out)
+        out, tile = problem.output(out), self._tile(problem)
+        # A bias alone stays owed: the norm takes it for nothing, and rounds once less.
+        added, owed = (None, bias) if addend is None else (bias, None)
+        moments = convolve(
+            problem, tile, x, packed, out, added, addend, measure=True, fixed=not self.dynamic
+        )
+        return Sum(out, owed, moments=moments)
+
+    def _tile(self, problem: Problem) -> Tile:
+        return fitted(problem, self._pixels, self._outputs)
+
+
+# Which tile is best depends on the card's registers and shared memory, so Find tries each.
+SOLVERS = (
+    ImplicitGemm("triton", 128, 128),
+    ImplicitGemm("triton, tall", 256, 128),
+    ImplicitGemm("triton, wide", 128, 256),
+    ImplicitGemm("triton, one size", 128, 128, dynamic=False),
+)

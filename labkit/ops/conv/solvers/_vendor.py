@@ -1,0 +1,42 @@
+"""The vendor's library, in the tensors' own layout: what `F.conv2d` does."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from labkit.ops.conv import _library
+from labkit.ops.conv._problem import Problem
+from labkit.ops.conv._solver import Solver
+
+
+class Vendor(Solver):
+    name = "vendor"
+    dynamic = _library.DYNAMIC
+    may_need_workspace = True
+
+    def is_applicable(self, problem: Problem) -> bool:
+        return not problem.upsample or 4 * problem.in_elements <= _library.MAX_ELEMENTS
+
+    def workspace_bytes(self, problem: Problem) -> int:
+        upsampled = 4 * problem.in_elements * problem.dtype.itemsize if problem.upsample else 0
+        return upsampled + _library.workspace_bytes(problem, 1)
+
+    def cost(self, problem: Problem) -> float:
+        return 1.0
+
+    def pack(self, problem: Problem, weight: Tensor) -> Tensor:
+        layout = _library.memory_format(problem.channels_first)
+        return weight.to(problem.dtype, memory_format=layout)
+
+    def run(self, problem: Problem, x: Tensor, packed: Tensor, out: Tensor | None) -> Tensor:
+        if problem.upsample:
+            x = F.interpolate(x.permute(0, 3, 1, 2), scale_factor=2).permute(0, 2, 3, 1)
+        return _library.run(
+            problem,
+            lambda part, has_halo: _library.conv(problem, part, packed, has_halo),
+            x,
+            out,
+            1,
+        )
+
+
+SOLVERS = (Vendor(),)

@@ -1,0 +1,145 @@
+import os
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import convolver, relative_error, small_vae
+
+import labkit
+from labkit.decode import _plan
+from labkit.decode._execute import execute
+from labkit.decode._lower import lower
+from labkit.decode._pack import pack
+from labkit.decode._problems import planned_problems
+from labkit.ops.conv import _find
+from labkit.ops.conv._database import Database, default_path
+from labkit.ops.conv._registry import SOLVERS
+from labkit.timing import _timer
+
+
+@pytest.fixture(autouse=True)
+def _brief(monkeypatch):
+    monkeypatch.setattr(_find, "_SETTINGS", _timer.Settings("none", max_time_s=0.001))
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """Counts each call of a solver, by its problem and its name."""
+    calls = Counter()
+    for solver in SOLVERS.values():
+
+        def counted(problem, *arguments, name=solver.name, real=solver.run_and_add):
+            calls[problem, name] += 1
+            return real(problem, *arguments)
+
+        monkeypatch.setattr(solver, "run_and_add", counted)
+    return calls
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_a_decode_through_each_solver(device, name, ran):
+    vae = small_vae((16, 136) if "wide" in name else (16, 32)).to(device)
+    latent = torch.randn(2, 4, 3, 5, device=device)
+    if "triton" in name and not labkit._device.runs_triton(device):
+        pytest.skip("a Triton solver")
+    image = execute(pack(lower(vae), torch.float32), convolver(name), latent)
+    assert relative_error(image, vae.decode(latent).sample) < 2e-5
+    assert name in {solver for _, solver in ran}
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"use_post_quant_conv": False, "out_channels": 12}], ids=str
+)
+def test_the_listed_problems_are_those_of_a_decode(device, config, ran, monkeypatch):
+    monkeypatch.setattr(_plan, "_BATCH_LATENT_PIXELS", 12)  # so a batch of two, and one of one
+    vae, latent = small_vae(**config).to(device), torch.randn(3, 4, 2, 3, device=device)
+    labkit.Decoder(vae, graphs=False)(latent)
+    listed = planned_problems(lower(vae), latent.shape, latent.device, latent.dtype)
+    assert listed == {problem: count for (problem, _), count in ran.items()}
+
+
+def test_a_decode_times_nothing_and_writes_nothing(monkeypatch):
+    monkeypatch.setattr(_timer, "alternate", None)
+    vae, latent = small_vae(), torch.randn(1, 4, 3, 3)
+    assert relative_error(labkit.Decoder(vae)(latent), vae.decode(latent).sample) < 1e-5
+    assert not default_path().exists()
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_what_is_tuned_is_used_by_this_decoder_and_the_next(where, ran, capsys):
+    vae, latent = small_vae().to(where), torch.randn(1, 4, 4, 4, device=where)
+    decoder = labkit.Decoder(vae)
+    for _ in range(3):
+        decoder(latent)
+    table = decoder.tune(latent, mode="find")
+    assert f"{len(table)}/{len(table)}" in capsys.readouterr().err
+    assert (table["time_s"] <= table["before_s"]).all() and not any(table["rejected"])
+    tuned = {(row.shape, row.solver): row.calls for row in table.itertuples()}
+    for each in (decoder, labkit.Decoder(vae)):
+        ran.clear()
+        images = [each(latent)]
+        assert {(str(problem), name): count for (problem, name), count in ran.items()} == tuned
+        images += [each(latent), each(latent)]
+        assert all(relative_error(image, vae.decode(latent).sample) < 1e-4 for image in images)
+
+    again = labkit.Decoder(vae).tune(latent, progress=False)
+    assert again["time_s"].isna().all() and list(again["solver"]) == list(table["solver"])
+    assert not capsys.readouterr().err
+
+
+def test_a_workspace_limit_overrides_an_earlier_winner(ran):
+    vae, latent = small_vae((16,)), torch.randn(1, 4, 1, 1)
+    database = Database(default_path())
+    for problem in planned_problems(lower(vae), latent.shape, latent.device, latent.dtype):
+        database.record(problem, "winograd", 1.0)
+    decoder = labkit.Decoder(vae)
+    decoder(latent)
+    assert "winograd" in {name for _, name in ran}
+    table = decoder.tune(latent, workspace_limit="2 KiB", progress=False)
+    ran.clear()
+    decoder(latent)
+    assert table["workspace_bytes"].max() <= 2048 and "winograd" not in {name for _, name in ran}
+
+
+def test_a_damaged_database_stops_neither_decoding_nor_tuning():
+    Path(os.environ["LABKIT_SOLVERS"]).write_text("damaged " * 100)
+    vae, latent = small_vae((16,)), torch.randn(1, 4, 2, 2)
+    decoder = labkit.Decoder(vae)
+    with pytest.warns(UserWarning, match="cannot read its solver database"):
+        assert relative_error(decoder(latent), vae.decode(latent).sample) < 1e-5
+    with pytest.warns(UserWarning, match="cannot write to its solver database"):
+        assert decoder.tune(latent, progress=False)["time_s"].notna().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"mode": "fast"}, "hybrid, find, not 'fast'"),
+        ({"workspace_limit": "a lot"}, "number of bytes"),
+        ({"workspace_limit": -1}, "number of bytes"),
+        ({"workspace_limit": 0}, "the least is"),
+        ({"progress": "no"}, "True or False"),
+        ({"latent": torch.zeros(1, 16, 2, 2)}, "16 channels"),
+        ({"latent": (1, 4, 2, 2)}, "not tuple"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_is_timed(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        labkit.Decoder(small_vae()).tune(**{"latent": torch.zeros(1, 4, 2, 2), **options})
+    assert not default_path().exists()
+
+
+def test_a_vae_that_falls_back_cannot_be_tuned():
+    vae = small_vae()
+    vae.decoder.conv_in.padding_mode = "circular"
+    with pytest.raises(ValueError, match="nothing to tune, since a convolution has circular"):
+        labkit.Decoder(vae).tune(torch.zeros(1, 4, 2, 2))
+
+
+@pytest.mark.parametrize(
+    ("typed", "size_bytes"),
+    [("64MiB", 2**26), (" 1.5 gb ", 1_500_000_000), ("12", 12), ("12 B", 12), (2e3, 2000), (0, 0)],
+)
+def test_sizes_as_typed(typed, size_bytes):
+    assert labkit._units.parse_size("limit", typed) == size_bytes

@@ -1,0 +1,214 @@
+"""Every solver, whichever there are, against float64 and against what it says of itself."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import TOLERANCES, relative_error, small_problem
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from labkit import _device
+from labkit.ops import _strips
+from labkit.ops.conv import _library, _pieces
+from labkit.ops.conv._operands import Operands
+from labkit.ops.conv._registry import SOLVERS
+from labkit.ops.conv.solvers import _winograd
+from labkit.profiles._peak import peak_call
+
+# Their allocations inside the library are not theirs to state.
+LIBRARY_CALLS = ("conv2d", "conv_transpose2d")
+ROUNDING_BYTES = 3 * 512  # PyTorch's GPU allocator rounds each tensor up
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+GEOMETRIES = st.one_of(
+    st.just({}),
+    st.just({"upsample": True}),
+    st.just({"filter": (1, 1), "padding": (0, 0)}),
+    st.fixed_dictionaries({"padding": pairs(0, 4)}),
+    st.fixed_dictionaries(
+        {
+            "filter": pairs(1, 4),
+            "padding": pairs(0, 3),
+            "stride": pairs(1, 3),
+            "dilation": pairs(1, 2),
+            "groups": st.integers(1, 2),
+        }
+    ),
+)
+
+
+@st.composite
+def problems(draw, device):
+    geometry = draw(GEOMETRIES)
+    inputs, outputs = (geometry.get("groups", 1) * size for size in draw(pairs(1, 9)))
+    height, width = draw(pairs(1, 13))
+    problem = small_problem(
+        device=device, batch=draw(st.integers(1, 3)), height=height, width=width, inputs=inputs,
+        outputs=outputs, channels_first=draw(st.booleans()), into=draw(st.booleans()), **geometry,
+    )  # fmt: skip
+    assume(problem.out_height > 0 and problem.out_width > 0)
+    return problem
+
+
+@contextlib.contextmanager
+def pieces_of(elements):
+    with (
+        mock.patch.object(_strips, "CPU_ELEMENTS", elements),
+        mock.patch.object(_pieces, "_GPU_ELEMENTS", elements),
+        mock.patch.multiple(_winograd, _CPU_TILES=elements // 100, _GPU_TILES=elements // 100),
+    ):
+        yield
+
+
+def exact(operands):
+    p, x = operands.problem, operands.x.permute(0, 3, 1, 2).double()
+    x = F.interpolate(x, scale_factor=p.scale)
+    y = F.conv2d(x, operands.weight.double(), None, p.stride, p.padding, p.dilation, p.groups)
+    return y.permute(0, 2, 3, 1)
+
+
+def applicable(problem):
+    return [solver for solver in SOLVERS.values() if solver.is_applicable(problem)]
+
+
+@settings(max_examples=120)
+@given(st.data(), st.sampled_from([1, 300, 900, 10**6]))
+def test_any_problem_in_pieces_of_any_size(device, data, elements):
+    operands = Operands(data.draw(problems(device)))
+    problem, expected, original = operands.problem, exact(operands), operands.x.clone()
+    for solver in applicable(problem):
+        if problem.into:
+            operands.out.fill_(torch.nan)
+        with pieces_of(elements):
+            y, _ = operands.bind(solver)()
+        assert (y - expected).abs().max() < 3e-5, solver
+        assert y is operands.out or not problem.into
+        assert (y.permute(0, 3, 1, 2) if problem.channels_first else y).is_contiguous(), solver
+        assert torch.equal(operands.x, original)
+
+
+def workspace_used_bytes(solver, operands):
+    """By the allocator's own record. The library gives a result and allocates nothing else."""
+    problem, packed = operands.problem, solver.pack(operands.problem, operands.weight)
+
+    def bare(name):
+        def call(x, weight, *args, real=getattr(F, name), **options):
+            shape = real(x.to("meta"), weight.to("meta"), *args, **options).shape
+            channels_first = problem.channels_first != (solver.name == "vendor, other layout")
+            layout = _library.memory_format(channels_first)
+            return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+
+        return call
+
+    def run():
+        return solver.run(problem, operands.x, packed, operands.out)
+
+    run()  # a GPU's matmul library keeps what its first call allocates
+    with mock.patch.multiple(F, **{name: bare(name) for name in LIBRARY_CALLS}):
+        y, peak_bytes = peak_call(run, problem.device)
+    return peak_bytes - (0 if problem.into else y.nbytes)
+
+
+@settings(max_examples=120)
+@given(st.data(), st.sampled_from([1, 300, 900, 10**6]))
+def test_the_flag_and_the_stated_workspace_are_true(device, data, elements):
+    operands = Operands(data.draw(problems(device)))
+    slack_bytes = ROUNDING_BYTES if device.type == "cuda" else 0
+    for solver in applicable(operands.problem):
+        with pieces_of(elements):
+            stated_bytes = solver.workspace_bytes(operands.problem)
+            used_bytes = workspace_used_bytes(solver, operands)
+        assert used_bytes <= stated_bytes + slack_bytes, solver
+        assert solver.may_need_workspace or stated_bytes == 0, solver
+
+
+@pytest.mark.parametrize("name", [name for name in SOLVERS if SOLVERS[name].may_need_workspace])
+def test_a_solver_that_may_need_workspace_uses_all_that_it_states(name):
+    sizes = {"height": 20, "width": 20, "into": True}
+    solver, problem = SOLVERS[name], small_problem(**sizes, upsample=name == "folded upsample")
+    with pieces_of(1000):
+        assert (
+            workspace_used_bytes(solver, Operands(problem)) == solver.workspace_bytes(problem) > 0
+        )
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {"inputs": 96, "outputs": 96},
+        {"inputs": 128, "outputs": 3},
+        {"inputs": 4, "outputs": 264},
+        {"inputs": 72, "outputs": 40, "upsample": True},
+        {"inputs": 40, "outputs": 24, "filter": (1, 1), "padding": (0, 0)},
+    ],
+    ids=str,
+)
+def test_each_precision(device, dtype, layer):
+    operands = Operands(small_problem(device=device, dtype=dtype, batch=2, height=13, **layer))
+    for solver in applicable(operands.problem):
+        y, _ = operands.bind(solver)()
+        assert y.dtype == dtype and relative_error(y, exact(operands)) < TOLERANCES[dtype], solver
+
+
+@pytest.mark.parametrize("upsample", [False, True])
+@pytest.mark.parametrize("epilogue", ["norm", "residual"])
+@pytest.mark.parametrize("size", [(1, 1), (8, 16), (11, 13)], ids=str)
+def test_the_epilogue_gives_the_next_norm_despite_a_large_mean(device, upsample, epilogue, size):
+    problem = small_problem(
+        device=device, batch=2, height=size[0], width=size[1], outputs=136, upsample=upsample,
+        epilogue=epilogue,
+    )  # fmt: skip
+    operands = Operands(problem)
+    operands.bias += 100
+    value = exact(operands) + operands.bias + (0 if epilogue == "norm" else operands.addend)
+    expected = F.group_norm(value.permute(0, 3, 1, 2), operands.groups, eps=1e-6)
+    for solver in applicable(problem):
+        y, affine = operands.bind(solver)()
+        scale, shift = affine.double()[..., None, None].unbind(1)
+        assert relative_error(y.permute(0, 3, 1, 2) * scale + shift, expected) < 3e-5, solver
+
+
+@pytest.mark.parametrize("name", ["vendor", "folded upsample"])
+def test_a_result_too_large_for_the_library_is_made_in_pieces(monkeypatch, name):
+    monkeypatch.setattr(_library, "MAX_ELEMENTS", 200)
+    operands = Operands(small_problem(batch=2, upsample=name != "vendor"))
+    with pieces_of(100), mock.patch.object(F, "conv2d", wraps=F.conv2d) as conv2d:
+        y, _ = operands.bind(SOLVERS[name])()
+    assert all(call.args[0].numel() <= 200 for call in conv2d.call_args_list)
+    assert relative_error(y, exact(operands)) < 1e-6
+
+
+def test_nan_stays_within_its_item(device):
+    operands = Operands(small_problem(device=device, batch=3))
+    expected = exact(operands)
+    operands.x[1] = torch.nan
+    for solver in applicable(operands.problem):
+        assert relative_error(operands.bind(solver)()[0][::2], expected[::2]) < 1e-5, solver
+
+
+def test_no_matmul_stands_in_for_a_convolution_that_is_more_exact(monkeypatch):
+    def names(**changes):
+        return {solver.name for solver in applicable(small_problem(**changes))}
+
+    monkeypatch.setattr(_device, "rounds_fp32", lambda device, op: op == "matmul")
+    assert names() == names(filter=(1, 1), padding=(0, 0)) == {"vendor", "vendor, other layout"}
+    monkeypatch.setattr(_device, "rounds_fp32", lambda device, op: True)
+    assert "im2col" in names() and "winograd" not in names()
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_whether_this_cpu_rounds_a_matmul_is_known(precision):
+    switches, (a, b) = torch.backends.mkldnn.matmul, torch.randn(2, 256, 256)
+    before, switches.fp32_precision = switches.fp32_precision, precision
+    try:
+        rounded = relative_error(a @ b, a.double() @ b.double()) > 1e-5
+        assert rounded <= _device.rounds_fp32(torch.device("cpu"), "matmul")
+    finally:
+        switches.fp32_precision = before
