@@ -39,11 +39,24 @@ def reading(path: Path, max_bytes: int) -> Iterator[Text]:
     if not os.path.isfile(path):  # a pipe could not be measured first
         exists = os.path.exists(path)
         raise InputError(f"{path} is not a regular file" if exists else f"there is no file {path}")
+    with _naming(path), open(path, "rb") as file:
+        yield _text(file, max_bytes)
+
+
+@contextlib.contextmanager
+def reading_bytes(content: bytes, name: str, max_bytes: int) -> Iterator[Text]:
+    """As `reading`, for what was uploaded or pasted."""
+    with _naming(name):
+        yield _text(io.BufferedReader(io.BytesIO(content)), max_bytes)
+
+
+@contextlib.contextmanager
+def _naming(source: object) -> Iterator[None]:
     try:
-        with open(path, "rb") as file:
-            yield _text(file, max_bytes)
+        yield
     except (OSError, zlib.error, InputError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {source}: {reason}") from None
 
 
 def quoted(value: object) -> str:
@@ -68,7 +81,8 @@ def write(path: Path, pieces: Iterable[str]) -> None:
 
 def _text(file: io.BufferedReader, max_bytes: int) -> Text:
     gzipped = file.peek().startswith(_GZIP_MAGIC)
-    size_bytes, cut_off = os.fstat(file.fileno()).st_size, False
+    size_bytes, cut_off = file.seek(0, os.SEEK_END), False
+    file.seek(0)
     if gzipped and size_bytes <= max_bytes:
         # The size in gzip's trailer may lie, and unpacking is quick beside parsing.
         unpacked, size_bytes = _Unpacked(file), 0

@@ -89,7 +89,7 @@ def test_the_table(main):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("run nothing", "give decode, matmul, memory or a .py file"),
+        ("run nothing", "give conv, decode, matmul, memory or a .py file"),
         ("run absent.py", "no file absent.py"),
         ("run broken.py", "broken.py, line 2: ZeroDivisionError"),
         ("run empty.py", "no labkit.Suite"),
@@ -125,7 +125,7 @@ def test_bad_input_exits_2_with_one_line(main, line, cause):
 def test_run_needs_neither_jupyter_nor_plotly(suite):
     done = run("run", suite, "--quick", "--json", command=[sys.executable, "-c", WITHOUT_JUPYTER])
     assert done.returncode == 0, done.stderr
-    assert {row["status"] for row in json.loads(done.stdout)} == {"ok"}
+    assert {row["status"] for row in json.loads(done.stdout)} - {"skipped"} == {"ok"}
 
 
 @pytest.mark.parametrize("line", ["lab", "report matmul -o r.html"])

@@ -41,12 +41,12 @@ def run_suite(
             for failure in run.profile(case_rows):
                 print(failure)
         print(f"Recorded in {store.path}")
-    rows = table(itertools.chain(*measured)).to_dict("records")
+    rows = suite._extended(table(itertools.chain(*measured))).to_dict("records")
     if as_json:
         summaries = [{key: row[key] for key in row if key not in _rows.SAMPLES} for row in rows]
         print(json.dumps(_rows.without_nan(summaries), indent=1))
     else:
-        _print(rows)
+        _print([row for row in rows if row["status"] != "skipped"])
 
 
 def _select(suite: Suite, ids: list[str]) -> list[Case]:
@@ -59,7 +59,9 @@ def _select(suite: Suite, ids: list[str]) -> list[Case]:
 
 def _print(rows: list[Row]) -> None:
     figures = ("time", "95%", "speed-up", "error", "memory", "roofline", "first call", "regime")
-    console, grid = open_console(), new_table(("case", "variant"), figures)
+    contest = "winner" in rows[0]
+    more = ("workspace", "") if contest else ()
+    console, grid = open_console(), new_table(("case", "variant"), (*figures, *more))
     for row in rows:
         verdict = (
             _words.STATUS.get(row["status"]) or f"{_units.times(row['speedup'])} {row['verdict']}"
@@ -76,6 +78,7 @@ def _print(rows: list[Row]) -> None:
             _words.roofline(row),
             _units.seconds(row["first_call_s"]),
             row["regime"],
+            *((_units.size(row["workspace_bytes"]), "winner" * row["winner"]) if contest else ()),
         )
     caches = {f"{row['cache']} cache" for row in rows if row["n"]}
     console.print(" · ".join([_words.conditions(rows[0]), *caches]), style="bold", soft_wrap=True)

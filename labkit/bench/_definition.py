@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import pandas as pd
 import torch
 
 from labkit import _device
@@ -11,6 +12,10 @@ from labkit.bench._cases import Case, case_id, checked
 from labkit.timing._timer import Settings
 
 Work = tuple[float, float, torch.dtype]  # FLOP, bytes that must move, and the dtype of the FLOP
+
+
+class NotApplicable(Exception):
+    """A variant is not meant for this case. Its row is skipped, not failed."""
 
 
 class Definition:
@@ -63,6 +68,11 @@ class Definition:
         self._note = str(note)
         self._device = _device.resolve(device)
         self._settings = Settings(filler, cache, max_time_s)
+        self._like = self.cases[0]  # what a typed shape leaves unsaid
+
+    def _extended(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Results, with any columns that follow from them in this suite. They are not stored."""
+        return table
 
 
 def _is_tolerance(value: object) -> bool:

@@ -32,7 +32,7 @@ class Suite(Definition):
         for rows in measured if profile else []:
             for failure in run.profile(rows):
                 warnings.warn(failure, stacklevel=2)
-        return table([row for rows in measured for row in rows])
+        return self._extended(table([row for rows in measured for row in rows]))
 
     def __repr__(self) -> str:
         return f"<Suite {self.name!r}: {len(self.cases)} cases × {list(self.variants)}>"

@@ -13,7 +13,7 @@ from labkit._errors import one_line
 from labkit.bench import _check, _peak
 from labkit.bench._arguments import Arguments
 from labkit.bench._cases import Case
-from labkit.bench._definition import Definition
+from labkit.bench._definition import Definition, NotApplicable
 from labkit.profiles._capture import profile
 from labkit.profiles._profile import Profile
 from labkit.results import _rows
@@ -153,6 +153,8 @@ class _Trial:
 
 
 def failure(error: Exception) -> Row:
+    if isinstance(error, NotApplicable):
+        return {"status": "skipped"}
     # The CPU allocator raises a plain RuntimeError.
     out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
         words in str(error) for words in ("can't allocate memory", "out of memory")

@@ -1,6 +1,15 @@
 """The least arithmetic that a decode needs: with the upsampling folded, and matmuls alone."""
 
-from labkit.decode._steps import Attention, Conv, Residual, Steps, ToImage, Upsample
+from labkit._errors import InputError
+from labkit.decode._steps import (
+    Attention,
+    Conv,
+    Residual,
+    Steps,
+    ToImage,
+    Upsample,
+    latent_channels,
+)
 
 
 def flops(steps: Steps, latent_pixels: int) -> float:
@@ -19,6 +28,14 @@ def flops(steps: Steps, latent_pixels: int) -> float:
                 pixels *= 4
                 products += pixels * weight.numel() * 4 / 9
     return 2 * products
+
+
+def latent_shape(steps: Steps, batch: int, height: int, width: int) -> tuple[int, ...]:
+    """For images of this size."""
+    side = scale(steps)
+    if height % side or width % side:
+        raise InputError(f"an image's sides must be multiples of {side}, not {width}×{height}")
+    return batch, latent_channels(steps), height // side, width // side
 
 
 def scale(steps: Steps) -> int:

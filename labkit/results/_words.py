@@ -3,7 +3,13 @@
 from labkit import _units
 from labkit.results._rows import Row
 
-STATUS = {"wrong": "wrong", "error": "failed", "oom": "out of memory", "unchecked": "unchecked"}
+STATUS = {
+    "wrong": "wrong",
+    "error": "failed",
+    "oom": "out of memory",
+    "unchecked": "unchecked",
+    "skipped": "skipped",
+}
 POOL_FIGURES = ("peak reserved", "efficiency", "fragmentation", "hit rate", "heaps")
 
 

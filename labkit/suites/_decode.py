@@ -18,7 +18,7 @@ from labkit.decode import _work
 from labkit.decode._decoder import Decoder
 from labkit.decode._lower import Unsupported, lower
 from labkit.decode._models import load_vae, seeded_vae
-from labkit.decode._steps import flatten, latent_channels
+from labkit.decode._steps import flatten
 from labkit.suites import _options
 
 _SIZES = {"cpu": "64x64 96x64 128x128", "cuda": "512x512 1024x1024 1216x832 2048x2048"}
@@ -58,7 +58,7 @@ def decode(
     def inputs(
         width: int, height: int, dtype: str, batch: int = 1, checkpoint: str | None = None
     ) -> tuple[_Peers, Tensor]:
-        shape = model(checkpoint).latent_shape(batch, height, width)
+        shape = _work.latent_shape(model(checkpoint).steps, batch, height, width)
         latent = torch.randn(shape, device=where).to(_options.torch_dtype(dtype))
         return _Peers(model(checkpoint), latent.dtype), latent
 
@@ -101,24 +101,16 @@ class _Model:
         vae.encoder = None
         # nn.Module's own `to`, since diffusers' logs a warning at every cast.
         self.wide = nn.Module.to(vae, device, torch.float32).requires_grad_(False)
-        self._steps = lower(self.wide)
+        self.steps = lower(self.wide)
         self.cast = functools.cache(self._cast)
         self.compiled = functools.cache(self._compile)
 
-    def latent_shape(self, batch: int, height: int, width: int) -> tuple[int, ...]:
-        scale = _work.scale(self._steps)
-        if height % scale or width % scale:
-            raise InputError(f"an image's sides must be multiples of {scale}, not {width}×{height}")
-        return batch, latent_channels(self._steps), height // scale, width // scale
-
     def work(self, batch: int, height: int, width: int, dtype: torch.dtype) -> Work:
-        *_, rows, columns = self.latent_shape(batch, height, width)
-        tensors = flatten(self._steps)[1]
-        moved_bytes = (sum(map(torch.numel, tensors)) + batch * 3 * height * width) * dtype.itemsize
-        flops = batch * _work.flops(self._steps, rows * columns)
-        if dtype == torch.float32 and tensors[0].is_cuda and not _device.is_rocm():
-            return 2 * flops, moved_bytes, torch.float16  # tf32 runs at half the fp16 rate
-        return flops, moved_bytes, dtype
+        *_, rows, columns = _work.latent_shape(self.steps, batch, height, width)
+        tensors = flatten(self.steps)[1]
+        elements = sum(map(torch.numel, tensors)) + batch * 3 * height * width
+        flops = batch * _work.flops(self.steps, rows * columns)
+        return _options.conv_work(flops, elements, dtype, tensors[0].device)
 
     def _cast(self, dtype: torch.dtype) -> Any:
         return (

@@ -8,6 +8,7 @@ import torch
 from labkit import _device, _shipped, _text
 from labkit._errors import InputError, require_choice
 from labkit.bench._cases import Case, case_id, parse
+from labkit.bench._definition import Work
 from labkit.memory._read import read_trace
 from labkit.timing._timer import Settings
 
@@ -54,6 +55,13 @@ def dtype_name(dtype: str | None, device: torch.device) -> str:
 def torch_dtype(name: str) -> torch.dtype:
     require_choice("dtype", name, _device.DTYPES)
     return _device.DTYPES[name]
+
+
+def conv_work(flops: float, elements: int, dtype: torch.dtype, device: torch.device) -> Work:
+    moved_bytes = elements * dtype.itemsize
+    if dtype == torch.float32 and device.type == "cuda" and not _device.is_rocm():
+        return 2 * flops, moved_bytes, torch.float16  # tf32 runs at half the fp16 rate
+    return flops, moved_bytes, dtype
 
 
 def max_time_s(quick: bool) -> float:

@@ -27,6 +27,9 @@ class Board:
     recorded: bool = False
     entries: dict[str, Entry] = field(default_factory=dict)  # by case id
     newest: Row | None = None
+    # A contest among many variants is shown as a matrix, whose rows have a workspace and a winner.
+    contest: bool = False
+    skipped: list[str] = field(default_factory=list)  # command lines that gave no case
 
     def add_cases(self, cases: Iterable[Case]) -> None:
         for case in cases:

@@ -3,7 +3,7 @@
 import ipywidgets as widgets
 
 from labkit.bench._cases import label
-from labkit.ui import _figures, _html, _worker
+from labkit.ui import _contest, _figures, _html, _table, _worker
 from labkit.ui._board import Board
 from labkit.ui._flames import flames
 
@@ -19,11 +19,12 @@ class Browser:
         self._selected: str | None = None
         self._about = widgets.HTML()
         self._table = widgets.VBox()
+        self._skipped = widgets.HTML()
         self._details = widgets.HTML()
         self._plot = widgets.Output()
         self._flames = widgets.HTML()
-        head = widgets.HTML(_html.style() + _html.head(board, actions=len(self._ACTIONS)))
-        below = [self._details, self._plot, self._flames]
+        head = widgets.HTML(_html.style() + _table.head(board, actions=len(self._ACTIONS)))
+        below = [self._skipped, self._details, self._plot, self._flames]
         parts = [self._about, *self._controls(), head, self._table, *below]
         self.widget = widgets.VBox(parts, layout={"max_width": "1100px"}).add_class("lk")
         for key in board.entries:
@@ -46,8 +47,9 @@ class Browser:
             row = widgets.HBox([name.add_class("lk-case"), cells, *self._actions(key)])
             self._rows[key] = row.add_class("lk-row"), cells
             self._table.children += (row,)
-        self._rows[key][1].value = _html.cells(self._board, entry)
-        self._about.value = _html.about(self._board)
+        self._rows[key][1].value = _table.cells(self._board, entry)
+        self._about.value = _table.about(self._board)
+        self._skipped.value = _contest.skipped(self._board)
 
     def _select(self, key: str) -> None:
         if self._selected is not None:
@@ -55,7 +57,7 @@ class Browser:
         self._selected = key
         self._rows[key][0].add_class("lk-selected")
         entry = self._board.entries[key]
-        self._details.value = _html.details(self._board, entry)
+        self._details.value = _table.details(self._board, entry)
         self._flames.value = flames(self._board, entry)
         figure = _figures.samples(self._board, entry)
         # Assigned whole: capturing with `with output:` does not work from a thread.

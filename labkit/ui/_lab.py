@@ -10,13 +10,15 @@ from IPython.display import HTML, display
 from labkit import _device, _shipped
 from labkit._errors import InputError, switch
 from labkit.bench import _steadiness
+from labkit.bench._cases import label
 from labkit.bench._code_hash import code_hash
 from labkit.bench._replay import Replay
 from labkit.bench._suite import Suite
 from labkit.results._store import Store, StoreLike, as_store
-from labkit.suites import _options
+from labkit.suites import _conv_query, _options
+from labkit.suites._conv import ConvSuite
 from labkit.timing._timer import QUIET
-from labkit.ui import _figures, _html, _replay, _worker
+from labkit.ui import _figures, _html, _query, _replay, _table, _worker
 from labkit.ui._board import Board
 from labkit.ui._browser import Browser
 from labkit.ui._flames import flames
@@ -44,9 +46,12 @@ class Lab:
         self._suite, self._headless, store = suite, _is_headless(headless), as_store(store)
         self._board = Board(store, list(suite.variants), suite.baseline, suite._note)
         self._board.add_cases(suite.cases)
+        if isinstance(suite, ConvSuite):
+            self._board.contest, self._board.skipped = True, suite._skipped
         results = store.results(suite.name)
         here = results["device"] == _device.name(suite._device)
-        self._board.add_results(results[here & (results["baseline"] == suite.baseline)])
+        wanted = results["case"].isin(self._board.entries) & (results["baseline"] == suite.baseline)
+        self._board.add_results(suite._extended(results[here & wanted]))
         for entry in self._board.entries.values():
             if any(
                 name in entry.latest and entry.latest[name]["code_hash"] != code_hash(fn)
@@ -96,6 +101,17 @@ class Lab:
             _worker.let_browser_draw()
         _show_steadiness(_steadiness.rerun(self._suite, reruns), recorded=False)
 
+    def workspace_query(self) -> None:
+        """For the conv suite: show what the query's skip saves, in itself and of a whole call."""
+        suite = self._suite
+        if not isinstance(suite, ConvSuite):
+            raise InputError(f"only labkit.suites.conv has a workspace query, not {suite.name!r}")
+        if not self._headless:
+            _worker.let_browser_draw()
+        with QUIET:
+            table = _conv_query.study(suite.cases, suite._device, suite._settings.max_time_s)
+            display(HTML(_query.table(table, _device.name(suite._device))))
+
     def _ipython_display_(self) -> None:
         with QUIET:
             if self._headless:
@@ -135,21 +151,25 @@ class Recorded:
 
 
 def _show_static(board: Board) -> None:
-    display(HTML(_html.table(board)))
+    display(HTML(_table.table(board)))
+    if board.contest:  # its many shapes would bury what follows
+        details = "".join(_table.details(board, entry) for entry in board.entries.values())
+        display(HTML(_html.folded("Each shape in full", details)))
     opened = True  # only the first, so that the page stays short
     for entry in board.entries.values():
-        if (figure := _figures.samples(board, entry)) is not None:
-            display(HTML(_html.details(board, entry)))
+        if not board.contest and (figure := _figures.samples(board, entry)) is not None:
+            display(HTML(_table.details(board, entry)))
             display(_figures.bundle(figure), raw=True)
         if graph := flames(board, entry):
-            display({"text/html": _html.folded("Flame graphs", graph, opened=opened)}, raw=True)
+            title = "Flame graphs" + f" of {label(entry.case)}" * board.contest
+            display({"text/html": _html.folded(title, graph, opened=opened)}, raw=True)
             opened = False
 
 
 def _show_steadiness(table: pd.DataFrame, *, recorded: bool) -> None:
     heading = f"{table['device'].iloc[0]} · {table['rerun'].nunique()} reruns of each"
     with QUIET:
-        display(HTML(_html.steadiness(_steadiness.summarize(table), heading, recorded=recorded)))
+        display(HTML(_table.steadiness(_steadiness.summarize(table), heading, recorded=recorded)))
         display(_figures.bundle(_figures.steadiness(table)), raw=True)
 
 

@@ -11,9 +11,11 @@ from labkit._errors import InputError, one_line
 from labkit.bench._cases import case_id, label, parse, shape_hint
 from labkit.bench._run import Run, table
 from labkit.bench._suite import Suite
+from labkit.suites._conv import ConvSuite
 from labkit.ui import _html, _worker
 from labkit.ui._board import Board, Entry
 from labkit.ui._browser import Browser
+from labkit.ui._commands import Commands
 
 _RERUN, _PROFILE = "Rerun", "Profile"
 
@@ -41,7 +43,7 @@ class Live(Browser):
         self._stop_button.on_click(lambda _: self._stop.set())  # at once, ahead of the queue
         self._progress = widgets.IntProgress(layout={"width": "120px", "visibility": "hidden"})
         self._status = widgets.HTML().add_class("lk-grow")
-        hint = shape_hint(self._suite.cases[0]) or "name=value"
+        hint = shape_hint(self._suite._like) or "name=value"
         self._field = widgets.Text(
             placeholder=hint, continuous_update=False, layout={"width": "170px"}
         )
@@ -50,7 +52,19 @@ class Live(Browser):
         add = _button("Add shape", self._add)
         self._field_problem = widgets.HTML(layout={"align_self": "flex-end"})
         bar = [run_all, self._stop_button, self._progress, self._status, self._field, add]
-        return [widgets.HBox(bar).add_class("lk-toolbar"), self._field_problem]
+        controls = [widgets.HBox(bar).add_class("lk-toolbar"), self._field_problem]
+        if isinstance(self._suite, ConvSuite):
+            controls.append(Commands(self._add_commands).widget)
+        return controls
+
+    def _add_commands(self, content: bytes, name: str) -> int:
+        """They wait to be run, since a model's lines may take long. Gives the number of shapes."""
+        assert isinstance(self._suite, ConvSuite)
+        cases, self._board.skipped = self._suite._pasted(content, name)
+        self._board.add_cases(cases)
+        for case in cases:
+            self._draw_row(case_id(case))
+        return len(cases)
 
     def _actions(self, key: str) -> list[widgets.Widget]:
         buttons = [
@@ -65,7 +79,7 @@ class Live(Browser):
         if not self._field.value.strip():
             return
         try:
-            case = parse(self._field.value, self._suite.cases[0])
+            case = parse(self._field.value, self._suite._like)
         except InputError as error:
             self._field_problem.value = _html.problem(one_line(error))
             return
@@ -114,7 +128,8 @@ class Live(Browser):
         run = self._run = self._run or Run(self._suite, self._board.store)
         # A profile is stored with a result, which must be of the same code.
         if action == _RERUN or entry.problem or set(self._suite.variants) - set(entry.latest):
-            self._board.add_results(table(run.measure(entry.case, self._check_stop)))
+            rows = run.measure(entry.case, self._check_stop)
+            self._board.add_results(self._suite._extended(table(rows)))
             entry.problem = ""
         if action == _PROFILE:
             rows = self._board.timed(entry)

@@ -70,7 +70,7 @@ def test_the_counted_work_is_what_pytorch_counts():
     steps = lower(small_vae((16, 32, 32)))
     packed = pack(steps, torch.float32)
     with FlopCounterMode(display=False) as counter:
-        image = execute(packed, convolver(), torch.randn(1, 4, 4, 4))
+        image = execute(packed, convolver("folded upsample"), torch.randn(1, 4, 4, 4))
     # The counter misses the two in-place products, which are small.
     assert _work.flops(steps, 16) == pytest.approx(counter.get_total_flops(), rel=0.02)
     assert image.shape[-1] == 4 * _work.scale(steps)

@@ -49,6 +49,22 @@ def test_the_decode_notebook_under_plain_papermill(tmp_path):
     assert "widget-view" not in text and '"output_type": "error"' not in text
 
 
+def test_the_conv_report_of_a_file_of_commands(tmp_path, page):
+    from playwright.sync_api import expect
+
+    commands, output = tmp_path / "my model.txt", tmp_path / "conv.html"
+    line = "./bin/MIOpenDriver conv -n 2 -c 8 -H 9 -W 7 -k 4"
+    commands.write_text(f"{line} -F 1\n{line} -F 4\n{line} -y 1 -x 1 -F 1\n")
+    done = run("report", "conv", "-p", "quick", "true", "-p", "commands", commands, "-o", output)
+    assert done.returncode == 0, done.stderr
+    page.goto(output.as_uri())
+    expect(page.locator(".lk-winner")).to_have_count(2)
+    expect(page.locator(".lk-remarks")).to_have_text("backward weights: line 2")
+    expect(page.locator("body")).to_contain_text("of a whole call")
+    expect(page.locator("body")).to_contain_text("The answers are the same")
+    assert not page.blocked
+
+
 def test_the_memory_report_draws_offline(tmp_path, page):
     from playwright.sync_api import expect
 

@@ -68,3 +68,38 @@ def test_clicking_through_the_matmul_notebook(tmp_path, page):
         expect(rows.nth(2)).to_contain_text("failed")
         assert list(store.results()["status"][6:]) == ["error"] * 2
     assert not page.blocked
+
+
+def test_pasting_and_uploading_command_lines(tmp_path, page):
+    from playwright.sync_api import expect
+
+    edited = tmp_path / "labkit-notebooks" / "conv.ipynb"
+    edited.parent.mkdir()
+    source = (ROOT / "notebooks/conv.ipynb").read_text()
+    edited.write_text(source.replace("quick = False", "quick = True"))
+    line = "MIOpenDriver conv -n 1 -c 8 -H 9 -W 7 -k 4"
+    upload = tmp_path / "log.txt"
+    upload.write_text(f"{line} -u 2 -v 2 -F 1\r\n{line} -F 2\r\n", encoding="utf-16")
+
+    with jupyter_lab(tmp_path) as (address, token):
+        open_and_run(page, address, token, "conv.ipynb")
+        expect(page.get_by_text("The answers are the same")).to_be_visible()
+        live = page.locator(".widget-vbox.lk")
+        rows, box = live.locator(".widget-hbox.lk-row"), live.locator("textarea")
+        for typed, shown in [(f"{line} --<b>x 1", "line 1: '--'"), (line, "Read 1 shape")]:
+            box.fill(typed)
+            live.get_by_role("button", name="Add lines").click()
+            expect(live).to_contain_text(shown)
+        with page.expect_file_chooser() as chooser:
+            live.get_by_role("button", name="Upload").click()
+        chooser.value.set_files(upload)
+        expect(live).to_contain_text("backward data: line 2")
+        expect(rows).to_have_count(4 + 2)
+
+        rows.last.get_by_role("button", name="Rerun").click()
+        expect(live).to_contain_text("Finished 1 of 1")
+        expect(rows.last.locator(".lk-winner")).to_have_count(1)
+        results = labkit.Store().results("conv")
+        assert {params["stride"] for params in results["params"]} == {2}
+        assert set(results["status"]) == {"ok", "skipped"}
+    assert not page.blocked

@@ -67,10 +67,10 @@ def workspace_bytes(problem: Problem, scale: int) -> int:
 
 def _split(problem: Problem, scale: int) -> Pair | None:
     """None for a single call that gives the output itself."""
-    largest = max(problem.in_elements * (problem.scale // scale) ** 2, problem.out_elements)
-    if not problem.into and largest <= MAX_ELEMENTS:
+    inputs = problem.in_elements if scale == problem.scale else 4 * problem.in_elements
+    if not problem.into and inputs <= MAX_ELEMENTS and problem.out_elements <= MAX_ELEMENTS:
         return None
-    height = problem.out_height // scale
+    height, largest = problem.out_height // scale, max(inputs, problem.out_elements)
     most_rows = _pieces.most_elements(problem) * problem.batch * height // largest
     return _pieces.split(problem.batch, height, most_rows)
 

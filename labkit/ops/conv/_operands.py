@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from labkit.ops import _norm
@@ -46,6 +47,16 @@ class Operands:
             return value.x, affine
 
         return call
+
+    def exact_convolution(self) -> Tensor:
+        """In float64. An item at a time, since PyTorch unfolds all that it is given at once."""
+        problem, weight = self.problem, self.weight.double()
+        geometry = problem.stride, problem.padding, problem.dilation, problem.groups
+        outputs = [
+            F.conv2d(F.interpolate(x.double(), scale_factor=problem.scale), weight, None, *geometry)
+            for x in self.x.permute(0, 3, 1, 2).split(1)
+        ]
+        return torch.cat(outputs).permute(0, 2, 3, 1)
 
     def exact_affine(self, y: Tensor) -> Tensor:
         """The norm of the output `y`, in float64. A bias without an addend is still owed."""

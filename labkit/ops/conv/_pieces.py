@@ -17,7 +17,7 @@ def most_elements(problem: Problem) -> int:
 def split(batch: int, height: int, most_rows: int) -> Pair:
     """The items and rows of a piece. Strips are of about one height, so that none is a sliver."""
     if most_rows >= height:
-        return min(batch, most_rows // height), height
+        return batch if batch * height <= most_rows else most_rows // height, height
     strips = -(-height // (most_rows or 1))
     return 1, -(-height // strips)
 

@@ -40,7 +40,7 @@ def candidates(problem: Problem, limit_bytes: float, *, prefer_dynamic: bool) ->
 
 
 def workspace_bytes(problem: Problem, database: Database, mode: str, *, skip: bool = True) -> int:
-    """The most that a solver open to this mode needs. The cheapest tests come first.
+    """The most that a solver open to this mode needs.
 
     `skip=False` asks the solvers that never need workspace too, to measure what the skip saves.
     """
@@ -48,8 +48,9 @@ def workspace_bytes(problem: Problem, database: Database, mode: str, *, skip: bo
     for solver in SOLVERS.values():
         if skip and not solver.may_need_workspace:
             continue
-        is_open = every or solver.dynamic or _is_open_anyway(solver, problem, database)
-        if is_open and solver.is_applicable(problem):
+        if solver.is_applicable(problem) and (
+            every or solver.dynamic or _is_open_anyway(solver, problem, database)
+        ):
             most_bytes = max(most_bytes, solver.workspace_bytes(problem))
     return most_bytes
 

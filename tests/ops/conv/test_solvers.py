@@ -67,13 +67,6 @@ def pieces_of(elements):
         yield
 
 
-def exact(operands):
-    p, x = operands.problem, operands.x.permute(0, 3, 1, 2).double()
-    x = F.interpolate(x, scale_factor=p.scale)
-    y = F.conv2d(x, operands.weight.double(), None, p.stride, p.padding, p.dilation, p.groups)
-    return y.permute(0, 2, 3, 1)
-
-
 def applicable(problem):
     return [solver for solver in SOLVERS.values() if solver.is_applicable(problem)]
 
@@ -82,7 +75,7 @@ def applicable(problem):
 @given(st.data(), st.sampled_from([1, 300, 900, 10**6]))
 def test_any_problem_in_pieces_of_any_size(device, data, elements):
     operands = Operands(data.draw(problems(device)))
-    problem, expected, original = operands.problem, exact(operands), operands.x.clone()
+    problem, expected, original = operands.problem, operands.exact_convolution(), operands.x.clone()
     for solver in applicable(problem):
         if problem.into:
             operands.out.fill_(torch.nan)
@@ -99,7 +92,9 @@ def workspace_used_bytes(solver, operands):
     problem, packed = operands.problem, solver.pack(operands.problem, operands.weight)
 
     def bare(name):
-        def call(x, weight, *args, real=getattr(F, name), **options):
+        real = getattr(F, name)
+
+        def call(x, weight, *args, **options):
             shape = real(x.to("meta"), weight.to("meta"), *args, **options).shape
             channels_first = problem.channels_first != (solver.name == "vendor, other layout")
             layout = _library.memory_format(channels_first)
@@ -154,7 +149,9 @@ def test_each_precision(device, dtype, layer):
     operands = Operands(small_problem(device=device, dtype=dtype, batch=2, height=13, **layer))
     for solver in applicable(operands.problem):
         y, _ = operands.bind(solver)()
-        assert y.dtype == dtype and relative_error(y, exact(operands)) < TOLERANCES[dtype], solver
+        assert (
+            y.dtype == dtype and relative_error(y, operands.exact_convolution()) < TOLERANCES[dtype]
+        ), solver
 
 
 @pytest.mark.parametrize("upsample", [False, True])
@@ -167,7 +164,11 @@ def test_the_epilogue_gives_the_next_norm_despite_a_large_mean(device, upsample,
     )  # fmt: skip
     operands = Operands(problem)
     operands.bias += 100
-    value = exact(operands) + operands.bias + (0 if epilogue == "norm" else operands.addend)
+    value = (
+        operands.exact_convolution()
+        + operands.bias
+        + (0 if epilogue == "norm" else operands.addend)
+    )
     expected = F.group_norm(value.permute(0, 3, 1, 2), operands.groups, eps=1e-6)
     for solver in applicable(problem):
         y, affine = operands.bind(solver)()
@@ -182,12 +183,12 @@ def test_a_result_too_large_for_the_library_is_made_in_pieces(monkeypatch, name)
     with pieces_of(100), mock.patch.object(F, "conv2d", wraps=F.conv2d) as conv2d:
         y, _ = operands.bind(SOLVERS[name])()
     assert all(call.args[0].numel() <= 200 for call in conv2d.call_args_list)
-    assert relative_error(y, exact(operands)) < 1e-6
+    assert relative_error(y, operands.exact_convolution()) < 1e-6
 
 
 def test_nan_stays_within_its_item(device):
     operands = Operands(small_problem(device=device, batch=3))
-    expected = exact(operands)
+    expected = operands.exact_convolution()
     operands.x[1] = torch.nan
     for solver in applicable(operands.problem):
         assert relative_error(operands.bind(solver)()[0][::2], expected[::2]) < 1e-5, solver

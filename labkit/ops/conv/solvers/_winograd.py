@@ -14,7 +14,7 @@ from torch import Tensor
 
 from labkit import _device
 from labkit.ops.conv import _pieces
-from labkit.ops.conv._problem import Pair, Problem
+from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._solver import Solver
 
 # And infinity. The upsampling's zero needs −1, 0, 1 and a pair of opposite sign.
@@ -47,7 +47,7 @@ class Winograd(Solver):
         )
 
     def workspace_bytes(self, problem: Problem) -> int:
-        return 2 * 4 * _buffer_elements(problem, *_split(problem))
+        return 2 * 4 * _split(problem)[2]
 
     def cost(self, problem: Problem) -> float:
         if problem.on_gpu:  # fp32 leaves the matrix units idle
@@ -73,8 +73,8 @@ class Winograd(Solver):
         return _Packed(weights.view(-1, problem.inputs, problem.outputs), forward, back)
 
     def run(self, problem: Problem, x: Tensor, packed: _Packed, out: Tensor | None) -> Tensor:
-        out, split = problem.output(out), _split(problem)
-        buffers = [packed.weights.new_empty(_buffer_elements(problem, *split)) for _ in range(2)]
+        out, (*split, elements) = problem.output(out), _split(problem)
+        buffers = [packed.weights.new_empty(elements) for _ in range(2)]
         for items, top, end in _pieces.pieces(problem.batch, _tiles(problem.out_height), *split):
             _strip(
                 problem, x[items], top, end, packed, out[items, top * _SIDE : end * _SIDE], *buffers
@@ -136,14 +136,12 @@ def _tiles(size: int) -> int:
     return -(-size // _SIDE)
 
 
-def _split(problem: Problem) -> Pair:
-    most_rows = (_GPU_TILES if problem.on_gpu else _CPU_TILES) // _tiles(problem.out_width)
-    return _pieces.split(problem.batch, _tiles(problem.out_height), most_rows)
-
-
-def _buffer_elements(problem: Problem, items: int, rows: int) -> int:
-    tiles = items * rows * _tiles(problem.out_width)
-    return (25 if problem.upsample else 36) * tiles * max(problem.inputs, problem.outputs)
+def _split(problem: Problem) -> tuple[int, int, int]:
+    """The items and tile rows of a strip, and the elements of each of its two buffers."""
+    across, most_tiles = _tiles(problem.out_width), _GPU_TILES if problem.on_gpu else _CPU_TILES
+    items, rows = _pieces.split(problem.batch, _tiles(problem.out_height), most_tiles // across)
+    tile_elements = (25 if problem.upsample else 36) * max(problem.inputs, problem.outputs)
+    return items, rows, items * rows * across * tile_elements
 
 
 def _view(buffer: Tensor, *shape: int) -> Tensor:

@@ -1,0 +1,166 @@
+"""A board as HTML, for widgets and reports alike. All that users named is escaped."""
+
+from html import escape
+
+import pandas as pd
+
+from labkit import _units
+from labkit.bench._cases import label, shape_hint
+from labkit.results import _words
+from labkit.results._rows import Row
+from labkit.ui import _contest
+from labkit.ui._board import Board, Entry
+from labkit.ui._html import colour, dot, grid, problem, soft, style, tag, warning
+
+_MOST_COLUMNS = 4  # with more variants, a case takes several lines, and each cell is named
+
+
+def about(board: Board) -> str:
+    row, lines = board.newest, []
+    if row is not None:
+        badge = tag(f"Recorded {row['measured_at'][:10]}", "recorded") if board.recorded else ""
+        lines.append(f"{badge}<b>{escape(_words.conditions(row))}</b>")
+    if board.note:
+        lines.append(soft(board.note))
+    if board.contest:
+        lines.append(soft(_contest.LEGEND))
+    return f'<div class="lk-about">{"<br>".join(lines)}</div>'
+
+
+def head(board: Board, *, actions: int = 0) -> str:
+    hint = shape_hint(next(iter(board.entries.values())).case)
+    names = "".join(f"<div>{_heading(board, name)}</div>" for name in board.variants)
+    names = "" if _is_wrapped(board) else names
+    kind = "lk-cells" + " lk-matrix" * board.contest
+    hint = hint if "×" in hint else "case"
+    return (
+        f'<div class="lk-row lk-head"><div class="lk-case">{escape(hint)}'
+        f'</div><div class="lk-grow"><div class="{kind}">{names}</div></div>'
+        + '<div class="lk-action"></div>' * actions
+        + "</div>"
+    )
+
+
+def cells(board: Board, entry: Entry) -> str:
+    if board.contest:
+        return _contest.cells(board, entry)
+    slowest_s = max((row["median_s"] for row in board.timed(entry)), default=0.0)
+    wrapped, inner = _is_wrapped(board), ""
+    for index, name in enumerate(board.variants):
+        cell = _cell(entry.latest.get(name), entry.earlier.get(name), slowest_s, colour(index))
+        inner += f"<div>{f'<div>{_heading(board, name)}</div>' * wrapped}{cell}</div>"
+    return f'<div class="lk-cells{" lk-wrapped" * wrapped}">{inner}</div>{problem(entry.problem)}'
+
+
+def table(board: Board) -> str:
+    """The whole table, with no buttons."""
+    rows = "".join(
+        f'<div class="lk-row"><div class="lk-case">{escape(label(entry.case))}</div>'
+        f'<div class="lk-grow">{cells(board, entry)}</div></div>'
+        for entry in board.entries.values()
+    )
+    return (
+        f'{style()}<div class="lk">{about(board)}{head(board)}{rows}{_contest.skipped(board)}</div>'
+    )
+
+
+def details(board: Board, entry: Entry) -> str:
+    rows = board.timed(entry)
+    title = escape(label(entry.case))
+    if not rows:
+        return f'<div class="lk"><div class="lk-title">{title}</div>{soft("No samples.")}</div>'
+    times = ("median", "mean", "min", "max", "std", "wall", "first_call")
+    more = ("error", "peak memory") if board.contest else ()  # a matrix has no room for them
+    figures = grid(
+        ["", "n", *(name.replace("_", " ") for name in times), "speed-up, 95%", *more, "taken as"],
+        (
+            [
+                _variant(board, row["variant"]),
+                str(row["n"]),
+                *(_units.seconds(row[f"{name}_s"]) for name in times),
+                _words.speedup_spread(row) or _units.MISSING,
+                *(_units.error(row["error"]), _units.size(row["peak_bytes"]))[: len(more)],
+                escape(f"{row['regime']} · {row['cache']} cache · {row['filler']} filler"),
+            ]
+            for row in rows
+        ),
+    )
+    warnings = "".join(map(warning, _words.remarks(rows)))
+    when = soft(f"measured {rows[0]['measured_at'][:16].replace('T', ' ')} UTC")
+    return f'<div class="lk"><div class="lk-title">{title} {when}</div>{figures}{warnings}</div>'
+
+
+def steadiness(summary: pd.DataFrame, heading: str, *, recorded: bool) -> str:
+    methods = summary.index.unique("method")
+    figures = grid(
+        ["", *methods],
+        (
+            [
+                f"<b>{escape(case)}</b>",
+                *(
+                    f"{_units.seconds(median_s)} · <b>{_units.percent(share)}</b>"
+                    for median_s, share in summary.loc[case].loc[methods].to_numpy()
+                ),
+            ]
+            for case in summary.index.unique("case")
+        ),
+    )
+    badge = tag("Recorded", "recorded") if recorded else ""
+    legend = soft("Each cell: the median, and the range of the reruns as a share of it.")
+    top = f'<div class="lk-about">{badge}<b>{escape(heading)}</b><br>{legend}</div>'
+    return f'{style()}<div class="lk">{top}{figures}</div>'
+
+
+def _is_wrapped(board: Board) -> bool:
+    return len(board.variants) > _MOST_COLUMNS and not board.contest
+
+
+def _cell(row: Row | None, earlier: Row | None, slowest_s: float, bar_colour: str) -> str:
+    if row is None:
+        return soft("not measured")
+    if row["status"] == "ok":
+        verdict = row["verdict"]
+        badge = verdict and tag(f"{_units.times(row['speedup'])} {verdict}", verdict)
+    else:
+        badge = tag(_words.STATUS.get(row["status"], "failed"), "bad")
+    if not row["n"]:
+        return badge + problem(row["reason"]) + _earlier(row, earlier)
+
+    hint = escape(" ".join(row["warnings"]))
+    sign = f'<span class="lk-warning" title="{hint}">⚠</span>' if hint else ""
+    facts = [
+        f"error {_units.error(row['error'])}",
+        _units.size(row["peak_bytes"]),
+        f"{_words.roofline(row)} of roofline",
+    ]
+    facts = [
+        fact.replace(" ", "\N{NO-BREAK SPACE}") for fact in facts if _units.MISSING not in fact
+    ]
+    share = row["median_s"] / slowest_s if slowest_s else 0
+    return (
+        f'<div class="lk-top"><span class="lk-time">{_units.seconds(row["median_s"])}</span>'
+        f"{soft(_words.spread(row))}{sign}{badge}</div>"
+        f'<div class="lk-bar" style="width:{share:.1%};background:{bar_colour}"></div>'
+        f"<div>{soft(' · '.join(facts))}</div>{problem(row['reason'])}{_earlier(row, earlier)}"
+    )
+
+
+def _earlier(row: Row, earlier: Row | None) -> str:
+    if earlier is None:
+        return ""
+    if not earlier["n"]:
+        return f"<div>{soft('earlier: ' + _words.STATUS.get(earlier['status'], ''))}</div>"
+    text = f"earlier {_units.seconds(earlier['median_s'])}"
+    if row["n"] and earlier["median_s"]:
+        text += f", now {row['median_s'] / earlier['median_s'] - 1:+.1%}"
+    if earlier["code_hash"] != row["code_hash"]:
+        text += ", code changed"
+    return f"<div>{soft(text)}</div>"
+
+
+def _heading(board: Board, name: str) -> str:
+    return f"{_variant(board, name)} {soft('baseline') if name == board.baseline else ''}"
+
+
+def _variant(board: Board, name: str) -> str:
+    return dot(board.variants.index(name)) + escape(name)
