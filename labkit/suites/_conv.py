@@ -31,6 +31,7 @@ _QUICK_SIZE, _QUICK_CASES = "32x32", 4
 _TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-3, "bf16": 1e-2}
 _BASELINE = "vendor"
 _NOTE = "Random data, checked against float64. Weights are packed beforehand."
+_SLOW = ' This CPU emulates half precision, very slowly: try dtype="fp32" and batch=1.'
 
 
 def conv(
@@ -81,6 +82,7 @@ class ConvSuite(Suite):
         samples = [problem_of(case, device) for case in [*cases, *(like | kind for kind in kinds)]]
         solvers = [solver for solver in SOLVERS.values() if any(map(solver.is_applicable, samples))]
         solvers.sort(key=lambda solver: not solver.name.startswith(_BASELINE))
+        emulated = not all(p.on_gpu or _device.cpu_has_arithmetic(p.dtype) for p in samples)
         super().__init__(
             "conv",
             cases,
@@ -90,7 +92,7 @@ class ConvSuite(Suite):
             reference=_reference,
             tolerance=self._tolerance_of,
             work=self._work_of,
-            note=_NOTE,
+            note=_NOTE + _SLOW * emulated,
             device=device,
             max_time_s=max_time_s,
         )

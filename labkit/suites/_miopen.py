@@ -35,15 +35,17 @@ _OTHER_FLAGS = {
     "wei_cast_type": "R",
 }  # fmt: skip
 _SHORT = {name: short for name, (short, _) in _FLAGS.items()} | _OTHER_FLAGS
+# A word processor makes one dash of two.
 _NAMES = {
     spelt: name
     for name, short in _SHORT.items()
     for spelt in (f"--{name}", f"-{name}", f"-{short}")
-}  # a word processor makes one dash of two
+}
 
 _COMMAND = re.compile(
     r"""(?:MIOpenDriver(?:\.exe)?["']?\s+|^[\s"'$>\d]*(?=conv\w*\s+-))(\w+)(?=\s+-|\W*$)""", re.I
 )
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")  # from grep, or a build server's log
 _SHELL_END = re.compile(r"[|;&<]|\s\d?>|\s#")
 # Word processors make long dashes, and quotes and commas come from spreadsheets and lists.
 _PLAIN = str.maketrans({"–": "-", "—": "--", "−": "-", **dict.fromkeys("=,\"'`“”‘’\u200b", " ")})
@@ -61,15 +63,19 @@ class _Skipped(Exception):
 def read(lines: Iterable[str]) -> Listing:
     """Lines without a command, such as the rest of a log, are passed over."""
     cases, skipped = dict[str, Case](), []
+    outcomes: dict[tuple[str, str], str] = {}  # a log repeats its lines at every step
     for number, operation, arguments in _commands(lines):
-        try:
-            case = _case(operation.lower(), arguments)
-        except _Skipped as reason:
+        if (operation, arguments) not in outcomes:
+            try:
+                case, reason = _case(operation.lower(), arguments), ""
+                cases.setdefault(case_id(case), case)
+            except _Skipped as skip:
+                reason = str(skip)
+            except InputError as error:
+                raise InputError(f"line {number}: {error}") from None
+            outcomes[operation, arguments] = reason
+        if reason := outcomes[operation, arguments]:
             skipped.append(f"line {number}: {reason}")
-        except InputError as error:
-            raise InputError(f"line {number}: {error}") from None
-        else:
-            cases.setdefault(case_id(case), case)
         if len(cases) > _MAX_CASES:
             raise InputError(f"there are more than {_MAX_CASES} different convolutions")
     if not cases:
@@ -82,7 +88,7 @@ def _commands(lines: Iterable[str]) -> Iterator[tuple[int, str, str]]:
     """Each one's line number, operation and arguments. A line that starts with a flag goes on."""
     start, operation, parts, continued = 0, "", list[str](), False
     for number, line in enumerate(itertools.chain(lines, [""]), 1):
-        line = line.strip().lstrip("\ufeff")
+        line = _COLOUR_CODE.sub("", line).strip().lstrip("\ufeff")
         text, plain = line.rstrip("\\"), line.rstrip("\\").translate(_PLAIN)
         match = None if text.startswith("#") else _COMMAND.search(plain)
         if operation and not match and (continued or _starts_with_flag(plain)):

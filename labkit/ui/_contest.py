@@ -10,7 +10,8 @@ from labkit.ui._board import Board, Entry
 from labkit.ui._html import folded, problem, soft, tag
 
 LEGEND = (
-    "Each cell: the time, the speed-up (grey if within noise), and the workspace. "
+    "Each cell: the time, the speed-up (grey if within noise), and the workspace, which leaves "
+    "out the vendor's own scratch memory. "
     "The winner is framed, and ◆ marks the choice without tuning."
 )
 _MAX_REASONS, _MAX_LISTED_CHARS = 20, 2000  # a training run's log has a great many lines

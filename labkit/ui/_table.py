@@ -32,9 +32,9 @@ def head(board: Board, *, actions: int = 0) -> str:
     names = "".join(f"<div>{_heading(board, name)}</div>" for name in board.variants)
     names = "" if _is_wrapped(board) else names
     kind = "lk-cells" + " lk-matrix" * board.contest
-    hint = hint if "×" in hint else "case"
+    hint = escape(hint).replace("×", "×<wbr>") if "×" in hint else "case"
     return (
-        f'<div class="lk-row lk-head"><div class="lk-case">{escape(hint)}'
+        f'<div class="lk-row lk-head"><div class="lk-case">{hint}'
         f'</div><div class="lk-grow"><div class="{kind}">{names}</div></div>'
         + '<div class="lk-action"></div>' * actions
         + "</div>"
@@ -69,8 +69,10 @@ def details(board: Board, entry: Entry) -> str:
     title = escape(label(entry.case))
     if not rows:
         return f'<div class="lk"><div class="lk-title">{title}</div>{soft("No samples.")}</div>'
-    times = ("median", "mean", "min", "max", "std", "wall", "first_call")
-    more = ("error", "peak memory") if board.contest else ()  # a matrix has no room for them
+    times: tuple[str, ...] = ("median", "mean", "min", "max", "std", "wall", "first_call")
+    more: tuple[str, ...] = ()
+    if board.contest:  # its cells have no room for these
+        times, more = ("median", "min", "wall", "first_call"), ("error", "peak memory")
     figures = grid(
         ["", "n", *(name.replace("_", " ") for name in times), "speed-up, 95%", *more, "taken as"],
         (

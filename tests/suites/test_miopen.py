@@ -50,6 +50,7 @@ def test_the_public_resnet50_file():
         LINE.replace(" -k", "\n-k"),
         LINE.replace(" -", " –").replace(" ", "\N{NO-BREAK SPACE}"),
         LINE.replace(" ", "\t"),
+        LINE.replace("MIOpenDriver", "\x1b[01;31m\x1b[KMIOpenDriver\x1b[m") + "\x1b[0m",
         LINE.replace("-n 2", "--batchsize=2").replace("-c 8", "–in_channels 8"),
         LINE.replace("-F 1", "-F 5"),
         LINE.replace("-F 1", ""),

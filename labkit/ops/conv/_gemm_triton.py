@@ -41,7 +41,7 @@ def convolve(
         *(sizes if fixed else [0] * len(sizes)),
         down, across, *problem.stride, *problem.padding, *problem.dilation, problem.scale,
         BLOCK_P=tile.pixels, BLOCK_O=tile.outputs, BLOCK_I=tile.inputs,
-        PRECISION="tf32" if problem.conv_rounds and not _device.is_rocm() else "ieee",
+        PRECISION="tf32" if tile.tf32 else "ieee",
         num_warps=tile.warps, num_stages=tile.stages, **capped,
     )  # fmt: skip
     return None if values is None else Moments(values, pixels, tile.pixels)

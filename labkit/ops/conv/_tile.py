@@ -18,6 +18,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     shared_bytes: int
+    tf32: bool
 
 
 def fitted(problem: Problem, pixels: int, most_outputs: int) -> Tile:
@@ -26,13 +27,14 @@ def fitted(problem: Problem, pixels: int, most_outputs: int) -> Tile:
     inputs = min(_LINE_BYTES // itemsize, _covering(problem.inputs))
     if problem.inputs % inputs and not problem.inputs % (inputs // 2):  # 96 is three times 32
         inputs = max(_LEAST_SIDE, inputs // 2)
-    if problem.dtype == torch.float32 and not problem.conv_rounds:
+    tf32 = problem.conv_rounds and not _device.is_rocm()
+    if problem.dtype == torch.float32 and not tf32:
         # Without matrix units the product is unrolled, and both operands pass through registers.
         pixels, inputs = pixels // 2, _LEAST_SIDE
     stages = 2 if _device.is_rocm() else 3  # AMD's cards have 64 KiB of shared memory
     warps = 8 if pixels * outputs >= 128 * 64 else 4
     shared_bytes = stages * (pixels + outputs) * inputs * itemsize
-    return Tile(pixels, outputs, inputs, warps, stages, shared_bytes)
+    return Tile(pixels, outputs, inputs, warps, stages, shared_bytes, tf32)
 
 
 def _covering(channels: int) -> int:
