@@ -48,10 +48,9 @@ def _race(problem: Problem, solvers: list[Solver], database: Database, limit_byt
     found, entrants = Found(), dict[Series, Solver]()
     with _timer.exclusive(problem.device) as probe:
         operands = Operands(problem)
-        verifier = Verifier(operands)
         for solver in solvers:
             try:
-                outcome = _qualify(solver, operands, verifier, probe, limit_bytes)
+                outcome = _qualify(solver, operands, probe, limit_bytes)
             except Exception as error:  # such as out of memory, or a kernel that does not compile
                 outcome = one_line(error)
             if isinstance(outcome, str):
@@ -70,18 +69,13 @@ def _race(problem: Problem, solvers: list[Solver], database: Database, limit_byt
     return found
 
 
-def _qualify(
-    solver: Solver, operands: Operands, verifier: Verifier, probe: Probe, limit_bytes: float
-) -> Series | str:
+def _qualify(solver: Solver, operands: Operands, probe: Probe, limit_bytes: float) -> Series | str:
     """The solver, checked and warm; or why it may not run."""
-    call = operands.bind(solver)
-    if operands.out is not None:
-        operands.out.fill_(math.nan)  # or the last solver's answer would pass for this one's
-    series = Series(call, probe)
-    if reason := verifier.why_wrong(series.first_output):  # type: ignore[arg-type]
+    # A buffer may still hold another solver's answer, which must not pass for this one's.
+    operands.redraw()
+    series = Series(operands.bind(solver), probe)
+    if reason := Verifier(operands).why_wrong(series.first_output):  # type: ignore[arg-type]
         return reason
-    if operands.out is None:
-        series.first_output[0].fill_(math.nan)  # type: ignore[index]  # its memory comes back
     series.warm(_timer.resolve_filler(probe, _SETTINGS), _SETTINGS.cache)
     if limit_bytes < math.inf and solver.may_need_workspace:
         used_bytes = _measured_workspace_bytes(solver, operands)

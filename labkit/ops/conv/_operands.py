@@ -21,7 +21,7 @@ class Operands:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        generator = torch.Generator(problem.device).manual_seed(0)
+        self._generator = generator = torch.Generator(problem.device).manual_seed(0)
 
         def random(tensor: Tensor, std: float = 1.0) -> Tensor:
             return tensor.normal_(0, std, generator=generator)
@@ -33,6 +33,9 @@ class Operands:
         self.addend = random(problem.output()) if problem.epilogue == "residual" else None
         self.groups = math.gcd(32, problem.outputs)
         self.out = problem.output() if problem.into else None
+
+    def redraw(self) -> None:
+        self.x.normal_(generator=self._generator)
 
     def bind(self, solver: Solver) -> Callable[[], Result]:
         """With the epilogue, fused or not, so that all solvers are timed to the same point."""

@@ -59,9 +59,12 @@ def test_find_rejects_what_is_wrong_or_fails(add, into):
     add("shape", run=spoiled(lambda y: y[:, 1:]))
     add("raises", run=spoiled(lambda y: 1 / 0))
     add("does nothing", run=lambda self, problem, x, packed, out: problem.output(out))
+    answers = []
+    add("keeps", run=spoiled(lambda y: answers.append(y) or y))
+    add("stale", run=lambda *_: answers[-1])
     found = _find.find(small_problem(into=into), Database(None))
-    assert set(found.rejected) == {"one element", "nan", "shape", "raises", "does nothing"}
-    assert "ZeroDivisionError" in found.rejected["raises"] and len(found.times_s) == 4
+    assert set(found.rejected) == {"one element", "nan", "shape", "raises", "does nothing", "stale"}
+    assert "ZeroDivisionError" in found.rejected["raises"] and len(found.times_s) == 5
 
 
 def test_the_check_passes_every_solver_and_sees_wrong_statistics(device, dtype):
