@@ -9,7 +9,7 @@ from helpers import ROOT
 import labkit
 
 LAYERS = [
-    {"_errors", "_units", "_shipped", "_device", "_text", "_offline"},
+    {"_errors", "_units", "_shipped", "_device", "_text", "_offline", "_sqlite"},
     {"timing", "profiles", "memory"},
     {"results", "ops"},
     {"bench", "decode"},

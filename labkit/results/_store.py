@@ -12,6 +12,7 @@ from pathlib import Path
 import pandas as pd
 import platformdirs
 
+from labkit import _sqlite
 from labkit._errors import InputError, one_line
 from labkit.profiles._profile import Profile
 from labkit.profiles._tree import Tree
@@ -149,7 +150,6 @@ class Store:
         if not os.path.exists(self.path):
             yield None
             return
-        # "rw" still opens a read-only file, and lets SQLite roll back what a killed writer left.
         with self._connected("rw") as db:
             db.execute("BEGIN")
             yield db if self._has_schema(db) else None
@@ -159,26 +159,17 @@ class Store:
         if os.path.isdir(self.path):
             raise InputError(f"cannot use {self.path} as a store: it is a folder")
         try:
-            if mode == "rwc":
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-            address = f"{self.path.as_uri()}?mode={mode}"
-            db = sqlite3.connect(address, _BUSY_TIMEOUT_S, isolation_level=None, uri=True)
-            with contextlib.closing(db):
+            with _sqlite.connected(self.path, mode, _BUSY_TIMEOUT_S) as db:
                 db.row_factory = sqlite3.Row
                 yield db
         except (sqlite3.DatabaseError, OSError, json.JSONDecodeError) as error:
             raise InputError(f"cannot use {self.path} as a store: {error}") from error
 
     def _has_schema(self, db: sqlite3.Connection) -> bool:
-        if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-            # SQLite takes a file of a single byte for an empty database.
-            if (
-                db.execute("SELECT 1 FROM sqlite_master").fetchone()
-                or self.path.stat().st_size == 1
-            ):
-                raise InputError(f"cannot use {self.path} as a store: it is another program's file")
+        version = _sqlite.format_version(db, self.path, _APPLICATION_ID)
+        if version is None:
             return False
-        if (version := db.execute("PRAGMA user_version").fetchone()[0]) > _FORMAT:
+        if version > _FORMAT:
             raise InputError(
                 f"{self.path} has format {version}, newer than {_FORMAT}: upgrade labkit"
             )

@@ -15,7 +15,7 @@ from pathlib import Path
 import platformdirs
 import torch
 
-from labkit import _device
+from labkit import _device, _sqlite
 from labkit.ops.conv._problem import Problem
 
 _APPLICATION_ID = int.from_bytes(b"LABS")
@@ -53,14 +53,16 @@ class Database:
         self._of(problem.device)[problem.key] = solver
         if self._path is None:
             return
-        with self._warning("write to", "What was tuned lasts only as long as this decoder."):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with _connected(self._path, "rwc") as db, db:
-                db.execute("BEGIN IMMEDIATE")
-                for statement in () if _has_schema(db) else _SCHEMA:
-                    db.execute(statement)
-                row = *_setting(problem.device), problem.key, solver, time_s
-                db.execute("INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?, ?)", row)
+        with (
+            self._warning("write to", "What was tuned lasts only as long as this decoder."),
+            _sqlite.connected(self._path, "rwc", _BUSY_TIMEOUT_S) as db,
+            db,
+        ):
+            db.execute("BEGIN IMMEDIATE")
+            for statement in () if _has_schema(db, self._path) else _SCHEMA:
+                db.execute(statement)
+            row = *_setting(problem.device), problem.key, solver, time_s
+            db.execute("INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?, ?)", row)
 
     def _of(self, device: torch.device) -> dict[str, str]:
         winners = self._winners.get(device)
@@ -72,10 +74,11 @@ class Database:
         if self._path is not None and os.path.exists(self._path):
             with (
                 self._warning("read", "Solvers are chosen by rule instead."),
-                _connected(self._path, "rw") as db,  # so that it can undo a write that was cut off
+                _sqlite.connected(self._path, "rw", _BUSY_TIMEOUT_S) as db,
             ):
                 query = "SELECT problem, solver FROM winners WHERE (device, libraries) = (?, ?)"
-                return dict(db.execute(query, _setting(device))) if _has_schema(db) else {}
+                if _has_schema(db, self._path):
+                    return dict(db.execute(query, _setting(device)))
         return {}
 
     @contextlib.contextmanager
@@ -93,26 +96,11 @@ class Database:
                 )
 
 
-def _connected(path: Path, mode: str) -> contextlib.closing[sqlite3.Connection]:
-    if path.exists() and not path.is_file():  # a pipe would block for ever
-        raise OSError("it is not a regular file")
-    uri = f"{path.as_uri()}?mode={mode}"
-    return contextlib.closing(sqlite3.connect(uri, _BUSY_TIMEOUT_S, isolation_level=None, uri=True))
-
-
-def _has_schema(db: sqlite3.Connection) -> bool:
-    # One statement, since another process may be creating it just now.
-    application, version, tables = db.execute(
-        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
-        "FROM pragma_application_id, pragma_user_version"
-    ).fetchone()
-    if not application and not tables:
-        return False
-    if application != _APPLICATION_ID:
-        raise sqlite3.DatabaseError("it is a database of another kind")
-    if version > _FORMAT:
+def _has_schema(db: sqlite3.Connection, path: Path) -> bool:
+    version = _sqlite.format_version(db, path, _APPLICATION_ID)
+    if version is not None and version > _FORMAT:
         raise sqlite3.DatabaseError(f"a newer labkit wrote it, in format {version}")
-    return True
+    return version is not None
 
 
 @functools.cache

@@ -63,6 +63,7 @@ def a_store(path):
 
 DAMAGE = {
     "text": lambda path: path.write_text("not a database " * 100),
+    "one byte": lambda path: path.write_text("x"),
     "cut off": lambda path: path.write_bytes(path.read_bytes()[:5000]),
     "overwritten": lambda path: path.write_bytes(path.read_bytes()[:4096] + b"\xff" * 8192),
     "no table": lambda path: sql(path, "DROP TABLE winners"),
