@@ -3,13 +3,7 @@
 from labkit import _units
 from labkit.results._rows import Row
 
-STATUS = {
-    "wrong": "wrong",
-    "error": "failed",
-    "oom": "out of memory",
-    "unchecked": "unchecked",
-    "skipped": "skipped",
-}
+STATUS = {"wrong": "wrong", "error": "failed", "oom": "out of memory", "unchecked": "unchecked"}
 POOL_FIGURES = ("peak reserved", "efficiency", "fragmentation", "hit rate", "heaps")
 
 

@@ -37,9 +37,10 @@ def study(cases: Iterable[Case], device: torch.device, max_time_s: float) -> pd.
         for mode in ("find", "immediate"):
             wholes_s = {problem: _whole_s(problem, database, mode) for problem in names}
             quickest = min(wholes_s, key=wholes_s.__getitem__)
-            for shapes, group in [("all", list(names)), (names[quickest], [quickest])][
-                : len(names)
-            ]:
+            groups = {"all": list(names)}
+            if len(names) > 1:
+                groups[names[quickest]] = [quickest]
+            for shapes, group in groups.items():
                 row = _queries(group, database, mode, max_time_s)
                 whole_s = sum(map(wholes_s.__getitem__, group)) / len(group)
                 rows.append({"mode": mode, "shapes": shapes, **row, "whole_s": whole_s})

@@ -89,7 +89,8 @@ def _commands(lines: Iterable[str]) -> Iterator[tuple[int, str, str]]:
     start, operation, parts, continued = 0, "", list[str](), False
     for number, line in enumerate(itertools.chain(lines, [""]), 1):
         line = _COLOUR_CODE.sub("", line).strip().lstrip("\ufeff")
-        text, plain = line.rstrip("\\"), line.rstrip("\\").translate(_PLAIN)
+        text = line.rstrip("\\")
+        plain = text.translate(_PLAIN)
         match = None if text.startswith("#") else _COMMAND.search(plain)
         if operation and not match and (continued or _starts_with_flag(plain)):
             parts.append(plain)

@@ -19,7 +19,7 @@ class Browser:
         self._selected: str | None = None
         self._about = widgets.HTML()
         self._table = widgets.VBox()
-        self._skipped = widgets.HTML()
+        self._skipped = widgets.HTML(_contest.skipped(board))
         self._details = widgets.HTML()
         self._plot = widgets.Output()
         self._flames = widgets.HTML()
@@ -49,7 +49,6 @@ class Browser:
             self._table.children += (row,)
         self._rows[key][1].value = _table.cells(self._board, entry)
         self._about.value = _table.about(self._board)
-        self._skipped.value = _contest.skipped(self._board)
 
     def _select(self, key: str) -> None:
         if self._selected is not None:

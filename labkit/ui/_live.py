@@ -12,7 +12,7 @@ from labkit.bench._cases import case_id, label, parse, shape_hint
 from labkit.bench._run import Run, table
 from labkit.bench._suite import Suite
 from labkit.suites._conv import ConvSuite
-from labkit.ui import _html, _worker
+from labkit.ui import _contest, _html, _worker
 from labkit.ui._board import Board, Entry
 from labkit.ui._browser import Browser
 from labkit.ui._commands import Commands
@@ -61,6 +61,7 @@ class Live(Browser):
         """They wait to be run, since a model's lines may take long. Gives the number of shapes."""
         assert isinstance(self._suite, ConvSuite)
         cases, self._board.skipped = self._suite._pasted(content, name)
+        self._skipped.value = _contest.skipped(self._board)
         self._board.add_cases(cases)
         for case in cases:
             self._draw_row(case_id(case))

@@ -36,8 +36,8 @@ def window_rows(problem: Problem, rows: int) -> int:
 
 def fill_window(window: Tensor, x: Tensor, top: int, left: int) -> Tensor:
     """Fill `window` with `x` from (`top`, `left`) on, and with zeros where that is outside `x`."""
-    for axis, start in ((1, top), (2, left)):
-        x = x[(slice(None),) * axis + (slice(max(start, 0), max(start + window.shape[axis], 0)),)]
+    _, rows, columns, _ = window.shape
+    x = x[:, max(top, 0) : max(top + rows, 0), max(left, 0) : max(left + columns, 0)]
     above, before = max(-top, 0), max(-left, 0)
     below, after = above + x.shape[1], before + x.shape[2]
     margins = window[:, :above], window[:, below:], window[:, :, :before], window[:, :, after:]

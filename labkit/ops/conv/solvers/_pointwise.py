@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from labkit.ops._pointwise import linear
 from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._solver import Solver
 
@@ -32,7 +33,7 @@ class Pointwise(Solver):
             each = packed.expand(problem.batch, -1, -1)
             torch.bmm(each, x.flatten(1, 2).mT, out=out.flatten(1, 2).mT)
         else:
-            torch.mm(x.flatten(0, 2), packed.T, out=out.flatten(0, 2))
+            linear(x, packed, None, out)
         return out
 
 
