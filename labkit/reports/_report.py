@@ -5,10 +5,11 @@ import logging
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import nbformat
 import papermill
+from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import NATIVE_KERNEL_NAME, KernelSpecManager
 from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
@@ -19,6 +20,7 @@ from labkit.reports._page import page
 
 _MAX_NOTEBOOK_BYTES = 2**28
 _MAX_SOCKET_FOLDER_BYTES = 80  # a socket's whole path has about 100
+_LAST_WORDS_BYTES = 300
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -34,7 +36,7 @@ def report(name: str, parameters: dict[str, str], output: Path) -> str | None:
     logging.getLogger("papermill").setLevel(logging.ERROR)
 
     failure = None
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         source, executed = Path(scratch, "in.ipynb"), Path(scratch, "out.ipynb")
         nbformat.write(notebook, source)
         if parameters:
@@ -47,11 +49,12 @@ def report(name: str, parameters: dict[str, str], output: Path) -> str | None:
                 request_save_on_cell_execute=False,
                 progress_bar=os.isatty(2),
                 config=_kernel_config(scratch),
+                kernel_manager_class=_logging_to(log),
             )
         except papermill.PapermillExecutionError as error:
             failure = f"{error.ename}: {error.evalue}"
         except DeadKernelError:
-            failure = "the kernel died"
+            failure = f"the kernel died{_last_words(log)}"
         finished = nbformat.read(executed, as_version=4) if executed.exists() else notebook
     _text.write(output, [page(finished, path.stem, failure)])
     return failure
@@ -62,6 +65,22 @@ def _kernel_config(scratch: str) -> Config:
     if os.name != "posix" or len(os.fsencode(scratch)) > _MAX_SOCKET_FOLDER_BYTES:
         return Config()
     return Config({"KernelManager": {"transport": "ipc", "ip": f"{scratch}/kernel"}})
+
+
+def _logging_to(log: BinaryIO) -> type[AsyncKernelManager]:
+    """A kernel's own log is not ours to print: it complains of the very signal that stops it."""
+
+    class Manager(AsyncKernelManager):
+        async def start_kernel(self, **options: Any) -> None:
+            await super().start_kernel(**options, stdout=log, stderr=log)
+
+    return Manager
+
+
+def _last_words(log: BinaryIO) -> str:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
+    lines = log.read().decode(errors="replace").strip().splitlines()
+    return f" after printing: {lines[-1]}" if lines else ""
 
 
 def _find(name: str) -> Path:

@@ -87,9 +87,18 @@ def test_a_failed_cell_exits_1_and_the_page_says_where(tmp_path):
     assert "first 0" in html and "A cell failed: ZeroDivisionError" in html
 
 
-def test_a_dead_kernel_is_a_failure(tmp_path):
-    notebook = write_notebook(tmp_path / "n.ipynb", "", "import os; os._exit(1)")
-    assert report(str(notebook), {}, tmp_path / "n.html") == "the kernel died"
+def test_the_kernels_own_log_stays_out_of_the_terminal(tmp_path):
+    noise = "get_ipython().kernel.log.error('noise'); import os; os.write(1, b'noise')"
+    notebook = write_notebook(tmp_path / "n.ipynb", "", noise, "1 / 0")
+    done = run("report", notebook, "-o", tmp_path / "n.html")
+    assert done.stderr.startswith("labkit: a cell failed") and done.stderr.count("\n") == 1
+    assert not done.stdout
+
+
+def test_a_dead_kernel_is_a_failure_with_its_last_words(tmp_path):
+    death = "get_ipython().kernel.log.error('a cause'); import os; os._exit(1)"
+    failure = report(str(write_notebook(tmp_path / "n.ipynb", "", death)), {}, tmp_path / "n.html")
+    assert failure.startswith("the kernel died") and failure.endswith("a cause")
 
 
 def test_a_parameter_stays_text(tmp_path):
