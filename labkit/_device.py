@@ -1,11 +1,14 @@
 """What this device is, and what it can do."""
 
 import contextlib
+import contextvars
 import functools
 import importlib.util
 import math
 import platform
+import threading
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,9 @@ from labkit._errors import InputError, one_line
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 DeviceLike = torch.device | str | int | None
+
+_TRITON_IS_ON = contextvars.ContextVar("triton", default=True)
+_SWITCHING = threading.RLock()  # PyTorch's switches belong to the process
 
 
 def resolve(device: DeviceLike) -> torch.device:
@@ -50,8 +56,22 @@ def is_rocm() -> bool:
     return torch.version.hip is not None
 
 
-@functools.cache
 def runs_triton(device: torch.device) -> bool:
+    return _TRITON_IS_ON.get() and _has_triton(device)
+
+
+@contextlib.contextmanager
+def without_triton() -> Iterator[None]:
+    """Every op takes its plain PyTorch path, to measure what the kernels gain."""
+    token = _TRITON_IS_ON.set(False)
+    try:
+        yield
+    finally:
+        _TRITON_IS_ON.reset(token)
+
+
+@functools.cache
+def _has_triton(device: torch.device) -> bool:
     if device.type != "cuda" or importlib.util.find_spec("triton") is None:
         return False
     # Triton supports NVIDIA cards from Ampere on.
@@ -79,6 +99,32 @@ def rounds_fp32(device: torch.device, op: str) -> bool:
     if precision == "tf32":
         return torch.cpu._is_amx_fp16_supported()
     return precision == "bf16" and _onednn_takes(torch.bfloat16)
+
+
+@contextlib.contextmanager
+def fp32_as(device: torch.device, precision: str) -> Iterator[None]:
+    """Set this device's switches to "ieee" or "tf32", and back."""
+    backends: Any = torch.backends
+    switches = {"conv": backends.mkldnn.conv, "matmul": backends.mkldnn.matmul}
+    if device.type == "cuda":
+        switches = {"conv": backends.cudnn.conv, "matmul": backends.cuda.matmul}
+    with _SWITCHING, contextlib.ExitStack() as restore:
+        for op, switch in switches.items():
+            if rounds_fp32(device, op) != (precision == "tf32" and has_tf32(device)):
+                restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = precision
+        yield
+
+
+def has_tf32(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return torch.cpu._is_amx_fp16_supported()
+    return not is_rocm() and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def gains_by_half_sums(device: torch.device) -> bool:
+    """GeForce cards multiply fp16 at half rate if they sum in fp32. Others lose nothing by it."""
+    return runs_triton(device) and "GeForce" in name(device)
 
 
 @functools.cache

@@ -18,6 +18,16 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator and the vendors' libraries raise a plain RuntimeError."""
+    words = "can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED"
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"  # by name: torch is slow to import
+        or any(each in str(error) for each in words)
+    )
+
+
 def shortened(text: str, max_chars: int) -> str:
     return text if len(text) <= max_chars else text[:max_chars] + "…"
 

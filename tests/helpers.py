@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -40,6 +41,13 @@ def relative_error(actual, expected):
 
 def small_vae(widths=(16, 32), **config):
     return seeded_vae(widths, **{"layers_per_block": 1, "norm_num_groups": 4, **config})
+
+
+def least_bytes(vae, latent, precision="auto"):
+    """As a user learns it."""
+    with pytest.raises(ValueError, match="budget is too small") as refusal:
+        labkit.Decoder(vae, precision, 0)(latent)
+    return int(re.search(r"the least is (\d+) bytes", str(refusal.value))[1])
 
 
 def convolver(preferred="vendor"):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from labkit import _device, _units
-from labkit._errors import one_line
+from labkit._errors import is_out_of_memory, one_line
 from labkit.bench import _check, _peak
 from labkit.bench._arguments import Arguments
 from labkit.bench._cases import Case
@@ -155,11 +155,7 @@ class _Trial:
 def failure(error: Exception) -> Row:
     if isinstance(error, NotApplicable):
         return {"status": "skipped"}
-    # The CPU allocator raises a plain RuntimeError.
-    out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("can't allocate memory", "out of memory")
-    )
-    return {"status": "oom" if out_of_memory else "error", "reason": one_line(error)}
+    return {"status": "oom" if is_out_of_memory(error) else "error", "reason": one_line(error)}
 
 
 def _release_memory(device: torch.device) -> None:

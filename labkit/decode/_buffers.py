@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from labkit.decode._steps import Conv, FoldedAttention, Residual, Steps, Upsample
+from labkit.decode._steps import Cast, Conv, FoldedAttention, Residual, Steps, Upsample
 from labkit.memory._planner import Buffer, Layout, lay_out
 from labkit.memory._pool import ALIGNMENT_BYTES, Spec
 
@@ -16,17 +16,24 @@ class Buffers(NamedTuple):
 
 
 def plan_buffers(steps: Steps, latent_shape: torch.Size, dtype: torch.dtype) -> Buffers:
+    specs, buffers = list_buffers(steps, latent_shape, dtype)
+    return Buffers(specs, lay_out(buffers, ALIGNMENT_BYTES))
+
+
+def list_buffers(
+    steps: Steps, latent_shape: torch.Size, dtype: torch.dtype
+) -> tuple[list[Spec], list[Buffer]]:
     """From packed steps. This follows `execute` line by line, and a test holds the two together."""
     batch, channels, height, width = latent_shape
     clock = itertools.count()
-    shapes: list[torch.Size] = []
+    specs: list[tuple[torch.Size, torch.dtype]] = []
     lowers: list[int] = []
     uppers: dict[int | None, int] = {}
 
     def new() -> int:
-        shapes.append(torch.Size((batch, height, width, channels)))
+        specs.append((torch.Size((batch, height, width, channels)), dtype))
         lowers.append(next(clock))
-        return len(shapes) - 1
+        return len(specs) - 1
 
     def free(*buffers: int | None) -> None:
         for buffer in buffers:
@@ -43,6 +50,9 @@ def plan_buffers(steps: Steps, latent_shape: torch.Size, dtype: torch.dtype) -> 
             case Upsample(Conv(weight, _)):
                 height, width, channels = 2 * height, 2 * width, weight.shape[0]
                 x = new()
+            case Cast():
+                dtype = step.dtype
+                x = new()
             case Residual(_, conv1, _, conv2, shortcut):
                 normed, channels = new(), conv1.weight.shape[0]
                 middle, channels = new(), conv2.weight.shape[0]
@@ -58,6 +68,6 @@ def plan_buffers(steps: Steps, latent_shape: torch.Size, dtype: torch.dtype) -> 
             free(skip)
     buffers = [
         Buffer(lowers[index], uppers[index], shape.numel() * dtype.itemsize)
-        for index, shape in enumerate(shapes)
+        for index, (shape, dtype) in enumerate(specs)
     ]
-    return Buffers([(shape, dtype) for shape in shapes], lay_out(buffers, ALIGNMENT_BYTES))
+    return [*specs], buffers

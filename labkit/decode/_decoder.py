@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -13,11 +14,12 @@ from torch import Tensor, nn
 
 from labkit import _device, _units
 from labkit._errors import InputError, require_choice, switch
-from labkit.decode._engine import Engine, Identity
+from labkit.decode import _finite, _precision
+from labkit.decode._engine import BudgetTooSmall, Engine, Identity, Setting
 from labkit.decode._lower import Unsupported, lower
 from labkit.decode._models import families_with, load_vae
-from labkit.decode._problems import planned_problems
-from labkit.decode._steps import flatten, latent_channels
+from labkit.decode._monitor import Monitor
+from labkit.decode._steps import Steps, flatten, latent_channels
 from labkit.memory._pool import Pool
 from labkit.ops._fingerprint import fingerprint
 from labkit.ops.conv._database import Database, default_path
@@ -30,18 +32,25 @@ class Decoder:
     """A faster `vae.decode(latent).sample`.
 
     `vae` is a diffusers module, a diffusers folder or a hub id. It is never changed, and changes
-    made to it show in the next call. `precision` is "auto" (the VAE's dtype, or autocast's where
-    that is on), "fp32", "bf16" or "fp16". `graphs=False` turns CUDA graph replay off.
+    made to it show in the next call.
+
+    `precision` is "auto" (the VAE's dtype, or autocast's where that is on), "fp32", "tf32", "bf16",
+    "fp16", "mixed" or "fp16-accumulate". `memory_budget` is bytes, or text such as "2GiB": the most
+    that a call may add beyond weights and its image. By default it is what the device has free. The
+    image is the same in any budget. `graphs=False` turns CUDA graph replay off.
     """
 
     def __init__(
         self,
         vae: nn.Module | str | os.PathLike[str],
         precision: str = "auto",
+        memory_budget: int | float | str | None = None,
         *,
         graphs: bool = True,
     ) -> None:
-        require_choice("precision", precision, ("auto", *_device.DTYPES))
+        require_choice("precision", precision, _precision.NAMES)
+        if memory_budget is not None:
+            memory_budget = _units.parse_size("memory_budget", memory_budget)
         if isinstance(vae, str | os.PathLike):
             vae = load_vae(vae).to(_device.resolve(None))
         if not isinstance(vae, nn.Module) or not callable(getattr(vae, "decode", None)):
@@ -51,28 +60,31 @@ class Decoder:
             )
         self._vae: Any = vae
         self._precision = precision
-        self._graphs = graphs
+        self._monitor = Monitor()
+        # Only decodes on the CPU are pooled.
+        self._setting = Setting(
+            memory_budget, graphs, Pool("cpu"), Database(default_path()), self._monitor
+        )
         self._engine: Engine | None = None
-        self._pool = Pool("cpu")  # only decodes on the CPU are pooled
-        self._database = Database(default_path())
+        self._wider: Engine | None = None  # for what overflowed in fp16
         self._lock = threading.Lock()  # calls share the graphs' buffers
-        self._calls = 0
-        self._fallback: str | None = None
         self._announced: set[str] = set()
 
     def __call__(self, latent: Tensor) -> Tensor:
         """Decode a latent whose scale and shift have been undone, as `vae.decode` expects."""
         _check_kind(latent)
         with self._lock:
+            start_s = time.perf_counter()
             try:
-                image, reason = self._decode(latent), None
+                (image, notices), reason = self._decode(latent), None
             except Unsupported as unsupported:
                 reason = str(unsupported)
             if reason is not None:
-                image = self._decode_on_host(latent, reason)
-            self._calls += 1
-            self._fallback = reason
-            return image
+                image, notices = self._decode_on_host(latent, reason), []
+            self._monitor.called(time.perf_counter() - start_s, reason)
+        for notice in notices:
+            warnings.warn(notice, RuntimeWarning, stacklevel=2)
+        return image
 
     def tune(
         self,
@@ -82,11 +94,12 @@ class Decoder:
         workspace_limit: int | str | None = None,
         progress: bool = True,
     ) -> "pd.DataFrame":
-        """Time the solvers on each convolution of this latent's decode, and remember the fastest.
+        """Time the tiles and batches that fit this latent's decode, then the solvers on each of
+        its convolutions, and remember the fastest.
 
         "hybrid" keeps what was tuned before, and tries only solvers that compile nothing for a new
         size. "find" times them all afresh. `workspace_limit` is bytes, or text such as "64MiB".
-        Gives a row for each shape of convolution.
+        Gives a row for each shape of convolution, and in `attrs["plans"]` one for each plan timed.
         """
         # Here, since a program that only decodes should not wait for pandas and SciPy to load.
         from labkit.decode._tune import tune
@@ -101,46 +114,77 @@ class Decoder:
         with QUIET, self._lock:  # in the order of a Lab that times this decoder
             try:
                 self._check_call_is_supported(latent.detach())
-                steps = lower(self._vae)
-                device, dtype, _ = self._placement(flatten(steps)[1])
+                _, engine = self._current(latent)
             except Unsupported as reason:
                 raise InputError(f"there is nothing to tune, since {reason}") from None
-            _check_shape(latent, latent_channels(steps))
-            self._engine = None  # its graphs and packed weights belong to the old choices
-            with _plain_mode(device):
-                problems = planned_problems(steps, latent.shape, device, dtype)
-                return tune(problems, self._database, mode, limit_bytes, progress)
+            self._engine = self._wider = None  # their plans and graphs belong to the old choices
+            with _plain_mode(engine.identity.device), engine.switched():
+                database = self._setting.database
+                return tune(engine, latent.detach(), database, mode, limit_bytes, progress)
 
     def stats(self) -> dict[str, Any]:
-        """`calls` so far, and `fallback`: why the host decoded the last one, or None.
-
-        `pool` is `Pool.stats()` of the pool that its working buffers come from.
+        """`calls` and their `time`, the last `plan` or `fallback`, `peak_bytes`, `retries`, and
+        the hit rates of the `caches` and the `pool`.
         """
-        return {"calls": self._calls, "fallback": self._fallback, "pool": self._pool.stats()}
+        return {**self._monitor.stats(), "pool": self._setting.pool.stats()}
 
-    def _decode(self, latent: Tensor) -> Tensor:
+    def _decode(self, latent: Tensor) -> tuple[Tensor, list[str]]:
+        """The image, and what to warn of."""
         self._check_call_is_supported(latent)
         image = self._decode_ahead(latent)
+        earlier = None if self._engine is None else self._engine.identity
+        steps, engine = self._current(latent)
+        is_same = engine.identity is earlier
+        self._monitor.looked_up("weights", is_same)
+        with _plain_mode(engine.identity.device):
+            if image is None or not is_same:
+                del image
+                image = engine.decode(latent)
+            # This waits for the GPU, as it must: the next call may come on another stream.
+            notices = _finite.mend(
+                image, latent, engine.identity.precision, lambda *part: self._retry(steps, *part)
+            )
+        if not self._setting.techniques.caches:
+            self._engine = None
+        return image, notices
+
+    def _current(self, latent: Tensor) -> tuple[Steps, Engine]:
+        """The VAE's steps as they are now, and an engine for them."""
         try:
             steps = lower(self._vae)
             structure, tensors = flatten(steps)
-            device, dtype, image_dtype = self._placement(tensors)
+            device, image_dtype = self._placement(tensors)
         except Unsupported:
-            self._engine = None
+            self._engine = self._wider = None
             raise
         _check_shape(latent, latent_channels(steps))
+        precision = _precision.resolve(self._precision, device, image_dtype)
         with _plain_mode(device):
-            identity = Identity(device, dtype, image_dtype, structure, fingerprint(tensors))
+            identity = Identity(device, precision, image_dtype, structure, fingerprint(tensors))
             if self._engine is None or self._engine.identity != identity:
-                image = self._engine = None  # free the old weights before packing the new
-                self._engine = Engine(
-                    steps, identity, self._pool, self._database, graphs=self._graphs
-                )
-            if image is None:
-                image = self._engine.decode(latent)
-                if device.type == "cuda":  # the next call may come on another stream
-                    torch.cuda.current_stream().synchronize()
-        return image
+                self._engine = self._wider = None  # free the old weights before packing the new
+                self._engine = Engine(steps, identity, self._setting)
+        return steps, self._engine
+
+    def _retry(self, steps: Steps, latent: Tensor, image: Tensor) -> str:
+        """Decode into `image` with more range than fp16 has. Gives the precision that it took."""
+        assert self._engine is not None
+        identity = self._engine.identity
+        self._monitor.events["overflow"] += 1
+        if self._setting.budget_bytes is not None:
+            self._engine.release()
+
+        def decode(name: str) -> str:
+            precision = _precision.resolve(name, identity.device, identity.image_dtype)
+            if self._wider is None or self._wider.identity.precision != precision:
+                self._wider, setting = None, self._setting._replace(graphs=False)
+                self._wider = Engine(steps, identity._replace(precision=precision), setting)
+            self._wider.decode(latent, image)
+            return precision.name
+
+        with contextlib.suppress(BudgetTooSmall):
+            return decode("tf32")  # which still has fp16's digits
+        return decode("bf16")
 
     def _decode_ahead(self, latent: Tensor) -> Tensor | None:
         """Start the GPU on the last call's weights, so that checking them costs it no idle time."""
@@ -149,8 +193,10 @@ class Decoder:
             return None
         if latent.ndim != 4 or latent.shape[1] != engine.latent_channels or not latent.numel():
             return None
-        with _plain_mode(latent.device):
+        # A budget that was too small for those weights may suit the present ones.
+        with _plain_mode(latent.device), contextlib.suppress(BudgetTooSmall):
             return engine.decode(latent)
+        return None
 
     def _check_call_is_supported(self, latent: Tensor) -> None:
         if latent.requires_grad and torch.is_grad_enabled():
@@ -158,11 +204,13 @@ class Decoder:
         if latent.is_cuda and torch.cuda.is_current_stream_capturing():
             raise Unsupported("the caller is capturing a CUDA graph")
         tile = getattr(self._vae, "tile_latent_min_size", None)
-        if tile and self._vae.use_tiling and max(latent.shape[-2:], default=0) > tile:
+        # Whoever sets a budget asks for labkit's tiles instead.
+        blends = tile and self._vae.use_tiling and self._setting.budget_bytes is None
+        if tile and blends and max(latent.shape[-2:], default=0) > tile:
             raise Unsupported("the VAE's own tiling is on")
 
-    def _placement(self, tensors: list[Tensor]) -> tuple[torch.device, torch.dtype, torch.dtype]:
-        """Where to compute, in which dtype, and the dtype that the host's image would have."""
+    def _placement(self, tensors: list[Tensor]) -> tuple[torch.device, torch.dtype]:
+        """Where to compute, and the dtype that the host's image would have."""
         device, image_dtype = tensors[0].device, tensors[0].dtype
         if device.type == "meta" or any(tensor.device != device for tensor in tensors):
             raise Unsupported("the VAE's weights are not all on one device")
@@ -172,12 +220,13 @@ class Decoder:
             image_dtype = torch.get_autocast_dtype(device.type)
         elif any(tensor.dtype != image_dtype for tensor in tensors):
             raise Unsupported("the VAE's weights have several dtypes")
-        return device, _device.DTYPES.get(self._precision, image_dtype), image_dtype
+        return device, image_dtype
 
     def _decode_on_host(self, latent: Tensor, reason: str) -> Tensor:
         if reason not in self._announced:
             self._announced.add(reason)
-            warnings.warn(f"labkit is using the VAE's own decode: {reason}", stacklevel=3)
+            unbound = "" if self._setting.budget_bytes is None else ", with no memory budget"
+            warnings.warn(f"labkit is using the VAE's own decode{unbound}: {reason}", stacklevel=3)
         # What the engine takes, the fallback takes too. An offload hook moves the latent itself.
         weight = next(getattr(self._vae, "decoder", self._vae).parameters(), None)
         if weight is not None and weight.is_floating_point() and weight.element_size() > 1:

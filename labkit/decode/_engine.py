@@ -1,62 +1,231 @@
 """One snapshot of a VAE's weights, ready to decode in one precision."""
 
+import contextlib
 import functools
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from labkit.decode._buffers import plan_buffers
+from labkit import _device, _units
+from labkit._errors import InputError, is_out_of_memory
 from labkit.decode._execute import execute
 from labkit.decode._graphs import Graphs
+from labkit.decode._monitor import Monitor
 from labkit.decode._pack import pack
-from labkit.decode._plan import plan
+from labkit.decode._plan import MAX_SHAPES, Plan, Planner, Solvers
+from labkit.decode._precision import Precision
 from labkit.decode._steps import Steps, latent_channels
-from labkit.memory._pool import Pool
+from labkit.decode._sweep import execute_sweeps
+from labkit.decode._techniques import Techniques, Unfused
+from labkit.memory import _free
+from labkit.memory._planner import Layout
+from labkit.memory._pool import Pool, Spec
 from labkit.ops.conv._convolver import Convolver
 from labkit.ops.conv._database import Database
-from labkit.ops.conv._select import immediate
 
-_MAX_SHAPES = 64
+_FREE_SHARE = 0.9  # other programs and other threads allocate too
+_STEPS_PER_DOUBLING = 4  # free memory is rounded down to these, or no plan would be met twice
 
 
 class Identity(NamedTuple):
     """All that an engine was built from. While this is the same, so are its pixels."""
 
     device: torch.device
-    dtype: torch.dtype
+    precision: Precision
     image_dtype: torch.dtype
     structure: list[Hashable]
     fingerprint: bytes
 
 
-class Engine:
-    def __init__(
-        self, steps: Steps, identity: Identity, pool: Pool, database: Database, *, graphs: bool
-    ) -> None:
-        self.identity = identity
-        self.latent_channels = latent_channels(steps)
-        packed, self._pool = pack(steps, identity.dtype), pool
-        conv = Convolver(functools.partial(immediate, database=database))
-        self._execute = functools.partial(execute, packed, conv)
-        self._replay = Graphs(self._execute) if graphs else self._execute
-        self._buffers = functools.lru_cache(_MAX_SHAPES)(functools.partial(plan_buffers, packed))
+class Setting(NamedTuple):
+    """What a decoder's engines share."""
 
-    def decode(self, latent: Tensor) -> Tensor:
-        """Always a tensor of its own, never a graph's buffer."""
-        device, dtype, image_dtype = self.identity[:3]
-        batch, graph, pooled = plan(latent.shape, device)
-        run = self._in_pool if pooled else self._replay if graph else self._execute
-        image = None
-        for start in range(0, len(latent), batch):
-            part = run(latent[start : start + batch].to(device, dtype))
-            if image is None:
-                image = part.new_empty((len(latent), *part.shape[1:]), dtype=image_dtype)
-            image[start : start + batch] = part
-        assert image is not None
+    budget_bytes: int | None
+    graphs: bool
+    pool: Pool
+    database: Database
+    monitor: Monitor
+    techniques: Techniques = Techniques()
+
+
+class BudgetTooSmall(InputError):
+    """No plan fits."""
+
+
+class Engine:
+    def __init__(self, steps: Steps, identity: Identity, setting: Setting) -> None:
+        self.identity, self._setting = identity, setting
+        self.latent_channels = latent_channels(steps)
+        device, precision = identity[:2]
+        self._steps = pack(steps, precision.dtype, precision.first_dtype)
+        self.planner = Planner(
+            self._steps,
+            precision,
+            device,
+            setting.database,
+            setting.budget_bytes,
+            setting.techniques,
+        )
+        self._plan = functools.lru_cache(MAX_SHAPES)(self.planner.plan)
+        self._roomy: set[torch.Size] = set()  # shapes that a GPU's free memory has held
+        # Each graph keeps memory, so a budget has room for one.
+        self._graphs = Graphs() if setting.budget_bytes is None else Graphs(1)
+        conv = Convolver(self.planner.chooser(Solvers()), half_sums=precision.half_sums)
+        self._convolver = functools.lru_cache(MAX_SHAPES)(
+            lambda solvers, chooser=self.planner.chooser: conv.choosing(chooser(solvers))
+        )
+
+    @contextlib.contextmanager
+    def switched(self) -> Iterator[None]:
+        """Planning and running both depend on these."""
+        device, precision = self.identity[:2]
+        fuses = self._setting.techniques.fusion
+        with (
+            precision.switches(device),
+            contextlib.nullcontext() if fuses else _device.without_triton(),
+        ):
+            yield
+
+    def decode(self, latent: Tensor, image: Tensor | None = None) -> Tensor:
+        """Into `image`, or else into a tensor of its own: never a graph's buffer."""
+        monitor = self._setting.monitor
+        with self.switched():
+            misses = self._plan.cache_info().misses
+            plan, is_least = self.plan(latent.shape), False
+            monitor.looked_up("plans", misses == self._plan.cache_info().misses)
+            while True:
+                monitor.planned(plan, self.identity.precision.name)
+                try:
+                    return self.run(latent, plan, image)
+                except Exception as error:
+                    if is_least or not is_out_of_memory(error):
+                        raise
+                # Out here, since the traceback keeps the failed attempt's tensors alive.
+                monitor.events["out_of_memory"] += 1
+                self.release()
+                least_bytes = self.planner.least_bytes(latent.shape)
+                is_least = plan.size_bytes // 2 <= least_bytes
+                why = f"it ran out of memory with a plan for {_units.size(plan.size_bytes)}"
+                plan = self._at_least(latent.shape, plan.size_bytes // 2)
+                plan = plan._replace(graph=False, why=why)
+
+    def plan(self, shape: torch.Size) -> Plan:
+        if self._setting.budget_bytes is None:
+            return self._plan_for_free_memory(shape)
+        plan = self._plan(shape, self._setting.budget_bytes)
+        if plan is None:
+            *_, height, width = self._image_shape(shape)
+            least_bytes = self.planner.least_bytes(shape)
+            raise BudgetTooSmall(
+                f"the memory budget is too small: the least is {least_bytes} bytes "
+                f"({math.ceil(least_bytes / 2**20 * 100) / 100:.2f} MiB) for a {width}×{height} "
+                f"image in {self.identity.precision.name}"
+            )
+        return plan
+
+    def allowed_bytes(self, shape: torch.Size) -> float:
+        if self._setting.budget_bytes is not None:
+            return self._setting.budget_bytes
+        image_bytes = self._image_shape(shape).numel() * self.identity.image_dtype.itemsize
+        idle_bytes = self._setting.pool._idle_bytes() if self.planner.pooled else 0
+        return _FREE_SHARE * (_free.free_bytes(self.identity.device) + idle_bytes) - image_bytes
+
+    def run(self, latent: Tensor, plan: Plan, image: Tensor | None = None) -> Tensor:
+        """Call it inside `switched`."""
+        device, precision, image_dtype = self.identity[:3]
+        if image is None:
+            image = torch.empty(self._image_shape(latent.shape), dtype=image_dtype, device=device)
+        graph = plan.graph and self._setting.graphs
+        if self._setting.budget_bytes is not None and not graph:
+            self._graphs.clear()
+        execute_part = functools.partial(self._execute, plan)
+        for part, into in zip(latent.split(plan.batch), image.split(plan.batch), strict=True):
+            if graph:
+                name = plan.solvers, plan.schedule
+                result, hit = self._graphs(
+                    execute_part, name, part.to(device, precision.first_dtype)
+                )
+                self._setting.monitor.looked_up("graphs", hit)
+                into.copy_(result)
+                del result
+            else:
+                execute_part(part, into)
         return image
 
-    def _in_pool(self, latent: Tensor) -> Tensor:
-        with self._pool._planned(*self._buffers(latent.shape, latent.dtype)) as buffers:
-            return self._execute(latent, buffers)
+    def forget_plans(self) -> None:
+        self._plan.cache_clear()
+
+    def release(self) -> None:
+        """Give back the memory that is kept between calls."""
+        self._roomy.clear()
+        self._graphs.clear()
+        self._setting.pool.trim()
+        if self.identity.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _plan_for_free_memory(self, shape: torch.Size) -> Plan:
+        plan = self._plan(shape, math.inf)
+        assert plan is not None
+        # Asking a GPU's driver takes as long as a small decode's launches. If memory has run short
+        # since, the allocation fails cleanly. Where it is the host's, the process would be killed.
+        if shape in self._roomy:
+            return plan
+        allowed_bytes = self.allowed_bytes(shape)
+        if plan.size_bytes > allowed_bytes:
+            steps = math.floor(math.log2(max(allowed_bytes, 1)) * _STEPS_PER_DOUBLING)
+            plan = self._at_least(shape, int(2 ** (steps / _STEPS_PER_DOUBLING)))
+            why = f"{plan.why}; {_units.size(max(allowed_bytes, 0))} is free"
+            return plan._replace(graph=False, why=why)  # others need that memory between calls
+        if not _free.shares_host_memory(self.identity.device) and len(self._roomy) < MAX_SHAPES:
+            self._roomy.add(shape)
+        return plan
+
+    def _at_least(self, shape: torch.Size, allowed_bytes: int) -> Plan:
+        """For limits that are only guesses. Below the least, that is still worth a try."""
+        plan = self._plan(shape, allowed_bytes) or self._plan(
+            shape, self.planner.least_bytes(shape)
+        )
+        if plan is None:
+            raise torch.OutOfMemoryError("out of memory: the host has no room left to spill to")
+        return plan
+
+    def _execute(self, plan: Plan, latent: Tensor, image: Tensor | None = None) -> Tensor:
+        device, precision, image_dtype = self.identity[:3]
+        conv, schedule = self._convolver(plan.solvers), plan.schedule
+        if schedule is not None:
+            if image is None:
+                shape = self._image_shape(latent.shape)
+                image = torch.empty(shape, dtype=image_dtype, device=device)
+            size = schedule.arena_bytes
+            with self._buffers(plan, [((size,), torch.uint8)], Layout([0], size, size)) as block:
+                arena = block[0] if block else torch.empty(size, dtype=torch.uint8, device=device)
+                layers = self.planner.layers
+                return execute_sweeps(layers, schedule.sweeps, conv, latent, arena, image)
+        latent = latent.to(device, precision.first_dtype)
+        if not self._setting.techniques.fusion:
+            conv = Unfused(conv)
+        if self.planner.pooled:
+            with self._buffers(plan, *self.planner.buffers(latent.shape)) as buffers:
+                result = execute(self._steps, conv, latent, buffers)
+        else:
+            result = execute(self._steps, conv, latent)
+        return result if image is None else image.copy_(result)
+
+    def _buffers(
+        self, plan: Plan, specs: list[Spec], layout: Layout
+    ) -> contextlib.AbstractContextManager[list[Tensor] | None]:
+        if not self.planner.pooled or not layout.size_bytes:
+            return contextlib.nullcontext()
+        pool, budget_bytes = self._setting.pool, self._setting.budget_bytes
+        # An earlier call's larger block would serve, but then leave no room for the temporaries.
+        if budget_bytes and pool._idle_bytes() - layout.size_bytes > budget_bytes - plan.size_bytes:
+            pool.trim()
+        return pool._planned(specs, layout)
+
+    def _image_shape(self, latent_shape: torch.Size) -> torch.Size:
+        last = self.planner.layers[-1]
+        items, _, height, width = latent_shape
+        return torch.Size((items, last.channels, height * last.scale, width * last.scale))

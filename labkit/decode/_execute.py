@@ -1,11 +1,13 @@
-"""The one executor: runs packed steps on a batch of latents."""
+"""The executor's way for whole frames: runs packed steps on a batch of latents."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 
+import torch
 from torch import Tensor
 
 from labkit.decode._steps import (
+    Cast,
     Conv,
     FoldedAttention,
     Residual,
@@ -39,6 +41,8 @@ def execute(
                 case Upsample(layer):
                     value = Sum(_norm.settle(value))  # frees the addend before the larger comes
                     value = conv(value.x, *layer, upsample=True, normed=normed, out=next(outs))
+                case Cast(dtype):
+                    value = Sum(_cast(_norm.settle(value), dtype, next(outs)))
                 case Residual():
                     value, affine = _norm.gather(value, *step.norm1)
                     value = _residual(step, conv, value, affine, outs)
@@ -60,10 +64,10 @@ def _residual(step: Residual, conv: Convolver, skip: Sum, affine: Tensor, outs: 
     if step.shortcut is None:
         return conv(value.x, weight, _joined(bias, skip), addend=skip.x, out=next(outs))
     value = conv(value.x, weight, bias, out=next(outs))
-    weight, shortcut_bias = step.shortcut
+    weight, bias = step.shortcut
     if skip.bias is not None:  # a 1×1 convolution has no padding, so it maps a bias to a bias
-        shortcut_bias = shortcut_bias.addmv(weight.flatten(1).float(), skip.bias)
-    return Sum(_pointwise.add_conv(value.x, skip.x, weight), shortcut_bias + bias)
+        bias = bias.addmv(weight.flatten(1).float(), skip.bias)
+    return Sum(_pointwise.add_conv(value.x, skip.x, weight), _joined(bias, value))
 
 
 def _attend(step: FoldedAttention, skip: Sum, affine: Tensor, outs: Outs) -> Sum:
@@ -75,5 +79,9 @@ def _attend(step: FoldedAttention, skip: Sum, affine: Tensor, outs: Outs) -> Sum
     return Sum(x, _joined(step.out.bias, skip), skip.x)
 
 
-def _joined(bias: Tensor, skip: Sum) -> Tensor:
-    return bias if skip.bias is None else bias + skip.bias
+def _cast(x: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    return x.to(dtype) if out is None else out.copy_(x)
+
+
+def _joined(bias: Tensor, other: Sum) -> Tensor:
+    return bias if other.bias is None else bias + other.bias

@@ -23,34 +23,40 @@ class _Captured(NamedTuple):
 class Graphs:
     """The graphs share their working memory, so a result lasts only until the next call."""
 
-    def __init__(self, fn: Callable[[Tensor], Tensor]) -> None:
-        self._fn = fn
+    def __init__(self, max_shapes: int = _MAX_SHAPES) -> None:
+        self._max_shapes = max_shapes
         self._recent: OrderedDict[Hashable, _Captured | None] = OrderedDict()
 
-    def __call__(self, x: Tensor) -> Tensor:
-        key = (x.shape, _library_settings())
+    def clear(self) -> None:
+        self._recent.clear()
+
+    def __call__(
+        self, fn: Callable[[Tensor], Tensor], name: Hashable, x: Tensor
+    ) -> tuple[Tensor, bool]:
+        """`fn(x)`, and whether it was replayed. Functions of one `name` do the same."""
+        key = (name, x.shape, _library_settings())
         if key not in self._recent:
             # The first call compiles kernels and loads libraries, which a capture cannot hold.
             # And a shape that never comes back is not worth capturing.
-            result = self._fn(x)
-            self._recent[key] = None
-            if len(self._recent) > _MAX_SHAPES:
+            if len(self._recent) == self._max_shapes:
                 self._recent.popitem(last=False)
-            return result
+            result = fn(x)
+            self._recent[key] = None
+            return result, False
         self._recent.move_to_end(key)
         captured = self._recent[key]
         if captured is None:
             # Libraries make their handles and plans by thread, and this may be a new one.
-            result = self._fn(x)
+            result = fn(x)
             # Another thread that synchronizes the device spoils a capture. The next call retries.
             with contextlib.suppress(RuntimeError):
-                self._recent[key] = self._capture(x)
-            return result
+                self._recent[key] = self._capture(fn, x)
+            return result, False
         captured.input.copy_(x)
         captured.graph.replay()
-        return captured.output
+        return captured.output, True
 
-    def _capture(self, x: Tensor) -> _Captured:
+    def _capture(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> _Captured:
         pool = next((other.graph.pool() for other in self._recent.values() if other), None)
         graph, static, stream = torch.cuda.CUDAGraph(), x.clone(), _capture_stream(x.device)
         with (
@@ -59,7 +65,7 @@ class Graphs:
             torch.cuda.stream(stream),  # torch.cuda.graph does not switch back after a failure
             torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
         ):
-            return _Captured(graph, static, self._fn(static))
+            return _Captured(graph, static, fn(static))
 
 
 @contextlib.contextmanager

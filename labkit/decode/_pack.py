@@ -8,6 +8,7 @@ from torch import Tensor
 
 from labkit.decode._steps import (
     Attention,
+    Cast,
     Conv,
     FoldedAttention,
     Linear,
@@ -20,9 +21,15 @@ from labkit.decode._steps import (
 )
 
 
-def pack(steps: Steps, dtype: torch.dtype) -> Steps:
-    """The same steps, sharing no memory with the host."""
-    return tuple(_pack(step, dtype) for step in steps)
+def pack(steps: Steps, dtype: torch.dtype, first_dtype: torch.dtype | None = None) -> Steps:
+    """The same steps, sharing no memory with the host. `first_dtype` holds until an upsampling."""
+    packed: list[Step] = []
+    current = first_dtype or dtype
+    for step in steps:
+        if isinstance(step, Upsample) and current != dtype:
+            packed.append(Cast(current := dtype))
+        packed.append(_pack(step, current))
+    return tuple(packed)
 
 
 def _pack(step: Step, dtype: torch.dtype) -> Step:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -61,6 +62,12 @@ class Upsample(NamedTuple):
     conv: Conv
 
 
+class Cast(NamedTuple):
+    """The steps after it compute in another dtype. Only packing adds it."""
+
+    dtype: torch.dtype
+
+
 class ToImage(NamedTuple):
     """`conv(silu(norm(x)))`, channels first: the last step."""
 
@@ -68,7 +75,7 @@ class ToImage(NamedTuple):
     conv: Conv
 
 
-Step = Conv | Residual | Attention | FoldedAttention | Upsample | ToImage
+Step = Conv | Residual | Attention | FoldedAttention | Upsample | Cast | ToImage
 Steps = tuple[Step, ...]
 
 
@@ -92,7 +99,7 @@ def flatten(steps: Steps) -> tuple[list[Hashable], list[Tensor]]:
 
 def is_normed(steps: Steps, index: int) -> bool:
     """Whether a step's output goes straight into a norm."""
-    return index + 1 < len(steps) and not isinstance(steps[index + 1], Conv | Upsample)
+    return index + 1 < len(steps) and not isinstance(steps[index + 1], Conv | Upsample | Cast)
 
 
 def latent_channels(steps: Steps) -> int:

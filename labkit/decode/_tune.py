@@ -1,33 +1,114 @@
-"""Find the best solver for each of a decode's convolutions, and say what was found."""
+"""Find a decode's best tile or batch, and the best solver for each of its convolutions."""
 
+import functools
 import math
 import warnings
 from collections import Counter
+from collections.abc import Callable
 
 import pandas as pd
+from torch import Tensor
 from tqdm.auto import tqdm
 
+from labkit._errors import is_out_of_memory
+from labkit.decode._engine import Engine
+from labkit.decode._plan import Plan
 from labkit.ops.conv import _find, _select
 from labkit.ops.conv._database import Database
 from labkit.ops.conv._problem import Problem
+from labkit.ops.conv._solver import Solver
+from labkit.timing import _timer
+from labkit.timing._series import Series
+from labkit.timing._timing import Timing
+
+_SETTINGS = _timer.Settings(max_time_s=0.5)
 
 
 def tune(
-    problems: Counter[Problem], database: Database, mode: str, limit_bytes: float, progress: bool
+    engine: Engine,
+    latent: Tensor,
+    database: Database,
+    mode: str,
+    limit_bytes: float,
+    progress: bool,
 ) -> pd.DataFrame:
-    for problem in problems:  # a limit that is too low is refused now, not after minutes
+    planner, shape = engine.planner, latent.shape
+    # A budget or a limit that is too low is refused now, not after minutes.
+    for problem in planner.problems(shape, engine.plan(shape)):
         _select.candidates(problem, limit_bytes, prefer_dynamic=False)
+    plans = _tune_plan(engine, latent, database, mode, progress)
+    engine.forget_plans()
+    plan = engine.plan(shape)
+    problems, choose = planner.problems(shape, plan), planner.chooser(plan.solvers)
+    table = _tune_solvers(problems, choose, database, mode, limit_bytes, progress)
+    table.attrs["plans"] = plans
+    return table
+
+
+def _tune_plan(
+    engine: Engine, latent: Tensor, database: Database, mode: str, progress: bool
+) -> list[dict[str, object]]:
+    """Time the tiles and batches that fit, and store the fastest. Gives a row for each."""
+    planner, shape = engine.planner, latent.shape
+    subject, allowed_bytes = planner.subject(shape), engine.allowed_bytes(shape)
+    plans = planner.candidates(shape, allowed_bytes)
+    timings: dict[str, Timing] = {}
+    if len(plans) > 1 and (mode == "find" or database.winner(subject) is None):
+        # One after another, not in turn: together, their graphs would not fit the budget.
+        for name in tqdm(plans, "Tuning", unit="plan", disable=not progress, miniters=1):
+            if (timing := _time(engine, latent, plans[name])) is not None:
+                timings[name] = timing
+            engine.release()
+    if not timings:
+        return []
+    best, first = min(timings, key=lambda name: timings[name].median), next(iter(timings))
+    if not timings[best].interval[1] < timings[first].interval[0]:  # it may be only noise
+        best = first
+    database.record(subject, best, timings[best].median)
+    return [
+        {
+            "plan": name,
+            "time_s": timing.median,
+            "size_bytes": plans[name].size_bytes,
+            "chosen": name == best,
+        }
+        for name, timing in timings.items()
+    ]
+
+
+def _time(engine: Engine, latent: Tensor, plan: Plan) -> Timing | None:
+    try:
+        with _timer.exclusive(engine.identity.device) as probe:
+            # By wall time: many small strips are bound by their launches.
+            series = Series(functools.partial(engine.run, latent, plan), probe, wall=True)
+            series.warm(_timer.resolve_filler(probe, _SETTINGS), _SETTINGS.cache)
+            return _timer.alternate([series], probe, _SETTINGS)[series]
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
+def _tune_solvers(
+    problems: Counter[Problem],
+    choose: Callable[[Problem], Solver],
+    database: Database,
+    mode: str,
+    limit_bytes: float,
+    progress: bool,
+) -> pd.DataFrame:
+    """`choose` is the plan's way, which may have no room for a winner."""
     rows = []
     # It draws only between problems, so never while one is timed.
     with tqdm(problems, "Tuning", unit="shape", disable=not progress, miniters=1) as bar:
         for problem in bar:
             bar.set_postfix_str(str(problem))
-            before = _select.immediate(problem, database)
+            before = choose(problem)
             found = _find.MODES[mode](problem, database, limit_bytes)
             if found.winner is None:
                 reasons = "; ".join(f"{name}: {why}" for name, why in found.rejected.items())
                 warnings.warn(f"{problem} stays with {before.name}. {reasons}", stacklevel=3)
-            solver = found.winner or before
+            solver = choose(problem)
             rows.append({
                 "shape": str(problem),
                 "calls": problems[problem],

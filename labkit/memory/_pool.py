@@ -144,6 +144,10 @@ class Pool:
             with self._lock:
                 self._end(self._leases[id(block)])
 
+    def _idle_bytes(self) -> int:
+        with self._lock:
+            return self._heaps.reserved_bytes - self._heaps.busy_bytes
+
     def _lease(self, size_bytes: int, live_bytes: int, *, whole: bool) -> torch.UntypedStorage:
         if self._needs_sweeping:  # not before, so that an unused pool starts no thread
             self._needs_sweeping = False

@@ -25,19 +25,37 @@ def attend(queries: Tensor, tokens: Tensor, out: Tensor | None = None) -> Tensor
     out = torch.empty_like(queries) if out is None else out
     queries, tokens, mixed = (x.flatten(1, -2) for x in (queries, tokens, out))
     batch, count, _ = tokens.shape
-    if count % _KEY_ALIGNMENT:
-        tokens = F.pad(tokens, (0, 0, 0, -count % _KEY_ALIGNMENT))
-    chunks = -(-batch * count * count // (_CHUNK_SCORES if out.is_cuda else _strips.CPU_ELEMENTS))
-    rows = -(-count // chunks)
+    if padded(count) > count:
+        tokens = F.pad(tokens, (0, 0, 0, padded(count) - count))
+    rows = chunk_queries(batch, count, out.device)
     for chunk, into in zip(queries.split(rows, 1), mixed.split(rows, 1), strict=True):
-        weights = _softmax(_scores(chunk, tokens), count, tokens.dtype)
-        into.baddbmm_(weights, tokens, beta=0, alpha=1 / _GAIN)
+        mix(chunk, tokens, count, into)
     return out
+
+
+def mix(queries: Tensor, tokens: Tensor, count: int, out: Tensor) -> Tensor:
+    """One chunk, [batch, queries, channels]. `tokens` has zeros from `count` to `padded(count)`."""
+    weights = _softmax(_scores(queries, tokens), count, tokens.dtype)
+    return out.baddbmm_(weights, tokens, beta=0, alpha=1 / _GAIN)
+
+
+def padded(count: int) -> int:
+    return count + -count % _KEY_ALIGNMENT
+
+
+def chunk_queries(batch: int, count: int, device: torch.device) -> int:
+    most_scores = _CHUNK_SCORES if device.type == "cuda" else _strips.elements(device)
+    return -(-count // -(-batch * count * count // most_scores))
+
+
+def widens_tokens(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether scores in fp32 take an fp32 copy of the tokens."""
+    return dtype != torch.float32 and (device.type != "cuda" or _device.is_rocm())
 
 
 def _scores(queries: Tensor, tokens: Tensor) -> Tensor:
     """In fp32: bf16 would round a score of 40 by 1/8, and so its probability by 13%."""
-    if queries.is_cuda and queries.dtype != torch.float32 and not _device.is_rocm():
+    if queries.dtype != torch.float32 and not widens_tokens(queries.device, queries.dtype):
         return torch.bmm(queries, tokens.mT, out_dtype=torch.float32)
     return torch.bmm(queries.float(), tokens.float().mT)
 

@@ -79,4 +79,5 @@ def settle(value: Sum) -> Tensor:
 def _split(x: Tensor) -> tuple[Tensor, ...]:
     """Views of [batch, some pixels, channels]."""
     batch, _, _, channels = x.shape
-    return x.view(batch, -1, channels).split(max(1, _strips.CPU_ELEMENTS // (batch * channels)), 1)
+    pixels = max(1, _strips.elements(x.device) // (batch * channels))
+    return x.view(batch, -1, channels).split(pixels, 1)

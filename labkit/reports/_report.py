@@ -71,7 +71,7 @@ def _logging_to(log: BinaryIO) -> type[AsyncKernelManager]:
     """A kernel's own log is not ours to print: it complains of the very signal that stops it."""
 
     class Manager(AsyncKernelManager):
-        async def start_kernel(self, **options: Any) -> None:
+        async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
             await super().start_kernel(**options, stdout=log, stderr=log)
 
     return Manager

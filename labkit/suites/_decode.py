@@ -1,10 +1,9 @@
 """The `decode` suite: diffusers, `torch.compile` and labkit on one VAE."""
 
-import contextlib
 import copy
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -151,25 +150,12 @@ def _compiled(peers: _Peers, latent: Tensor) -> Tensor:
 
 def _labkit(peers: _Peers, latent: Tensor) -> Tensor:
     image = peers.decoder(latent)
-    if reason := peers.decoder.stats()["fallback"]:  # that would time diffusers under our name
+    if reason := peers.decoder._monitor.fallback:  # that would time diffusers under our name
         raise RuntimeError(f"labkit fell back: {reason}")
     return image
 
 
 @torch.no_grad()
 def _reference(peers: _Peers, latent: Tensor) -> Tensor:
-    with _true_fp32():
+    with _device.fp32_as(latent.device, "ieee"):
         return peers.model.wide.decode(latent.float()).sample
-
-
-@contextlib.contextmanager
-def _true_fp32() -> Iterator[None]:
-    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision

@@ -91,3 +91,51 @@ def test_an_activation_of_more_than_two_billion_elements():
     image, expected = labkit.Decoder(vae)(latent), vae.decode(latent).sample
     assert relative_error(image, expected) < 0.01
     assert relative_error(image[..., -64:, :], expected[..., -64:, :]) < 0.01
+
+
+def reserved_peak(decoder, latent):
+    """The last of three images, and what PyTorch reserved for them beyond weights and image."""
+    decoder(latent[:1, :, :8, :8])
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before_bytes = torch.cuda.memory_reserved()
+    for _ in range(2):
+        decoder(latent)
+    image = decoder(latent)
+    return image, torch.cuda.max_memory_reserved() - before_bytes - image.nbytes
+
+
+@pytest.mark.parametrize(("side", "budget_gib"), [(128, 0.25), (128, 0.75), (128, 3.5), (256, 1)])
+def test_a_budget_bounds_the_reserved_peak(side, budget_gib):
+    wide = seeded_vae().cuda()
+    vae = nn.Module.to(copy.deepcopy(wide), torch.bfloat16)
+    latent = torch.randn(1, 4, side, side, device="cuda", dtype=torch.bfloat16)
+    exact = wide.decode(latent.float()).sample
+    whole_error = relative_error(labkit.Decoder(vae)(latent), exact)
+    image, peak_bytes = reserved_peak(labkit.Decoder(vae, memory_budget=budget_gib * 2**30), latent)
+    assert peak_bytes <= budget_gib * 2**30
+    assert relative_error(image, exact) <= 1.05 * whole_error
+
+
+@pytest.mark.parametrize(("items", "dtype"), [(17, torch.bfloat16), (8, torch.float16)])
+def test_each_of_a_large_batch_is_its_single_decode(items, dtype):
+    decoder = labkit.Decoder(nn.Module.to(seeded_vae(), "cuda", dtype))
+    latent = torch.randn(items, 4, 128, 128, device="cuda", dtype=dtype)
+    images = decoder(latent)
+    assert all(relative_error(images[i], decoder(latent[i, None])[0]) < 1e-3 for i in range(items))
+
+
+def test_a_real_shortage_is_survived():
+    vae = nn.Module.to(seeded_vae(), "cuda", torch.bfloat16)
+    latent = torch.randn(1, 4, 128, 128, device="cuda", dtype=torch.bfloat16)
+    decoder = labkit.Decoder(vae, graphs=False)
+    whole = decoder(latent)
+    torch.cuda.empty_cache()
+    share = (torch.cuda.memory_reserved() + 2**29) / torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(share)
+    try:
+        assert relative_error(decoder(latent), whole) < 0.04
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert decoder.stats()["retries"]["out_of_memory"]

@@ -1,17 +1,17 @@
+import dataclasses
 import os
 from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import convolver, relative_error, small_vae
+from helpers import convolver, least_bytes, relative_error, small_vae
 
 import labkit
-from labkit.decode import _plan
+from labkit.decode import _plan, _tune
 from labkit.decode._execute import execute
 from labkit.decode._lower import lower
 from labkit.decode._pack import pack
-from labkit.decode._problems import planned_problems
 from labkit.ops.conv import _find
 from labkit.ops.conv._database import Database, default_path
 from labkit.ops.conv._registry import SOLVERS
@@ -21,6 +21,7 @@ from labkit.timing import _timer
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
     monkeypatch.setattr(_find, "_SETTINGS", _timer.Settings("none", max_time_s=0.001))
+    monkeypatch.setattr(_tune, "_SETTINGS", _find._SETTINGS)
 
 
 @pytest.fixture
@@ -35,6 +36,11 @@ def ran(monkeypatch):
 
         monkeypatch.setattr(solver, "run_and_add", counted)
     return calls
+
+
+def planned_problems(decoder, latent):
+    engine = decoder._current(latent)[1]
+    return engine.planner.problems(latent.shape, engine.plan(latent.shape))
 
 
 @pytest.mark.parametrize("name", SOLVERS)
@@ -54,8 +60,9 @@ def test_a_decode_through_each_solver(device, name, ran):
 def test_the_listed_problems_are_those_of_a_decode(device, config, ran, monkeypatch):
     monkeypatch.setattr(_plan, "_BATCH_LATENT_PIXELS", 12)  # so a batch of two, and one of one
     vae, latent = small_vae(**config).to(device), torch.randn(3, 4, 2, 3, device=device)
-    labkit.Decoder(vae, graphs=False)(latent)
-    listed = planned_problems(lower(vae), latent.shape, latent.device, latent.dtype)
+    decoder = labkit.Decoder(vae, graphs=False)
+    decoder(latent)
+    listed = planned_problems(decoder, latent)
     assert listed == {problem: count for (problem, _), count in ran.items()}
 
 
@@ -91,7 +98,7 @@ def test_what_is_tuned_is_used_by_this_decoder_and_the_next(where, ran, capsys):
 def test_a_workspace_limit_overrides_an_earlier_winner(ran):
     vae, latent = small_vae((16,)), torch.randn(1, 4, 1, 1)
     database = Database(default_path())
-    for problem in planned_problems(lower(vae), latent.shape, latent.device, latent.dtype):
+    for problem in planned_problems(labkit.Decoder(vae), latent):
         database.record(problem, "winograd", 1.0)
     decoder = labkit.Decoder(vae)
     decoder(latent)
@@ -100,6 +107,50 @@ def test_a_workspace_limit_overrides_an_earlier_winner(ran):
     ran.clear()
     decoder(latent)
     assert table["workspace_bytes"].max() <= 2048 and "winograd" not in {name for _, name in ran}
+
+
+def test_tiles_are_timed_and_the_fastest_is_remembered(monkeypatch):
+    monkeypatch.setattr(_plan, "TILES", (8, 16, 1280))
+    real = _tune._time
+
+    def favouring_16(engine, latent, plan):
+        timing = real(engine, latent, plan)
+        scale = 1e-3 if plan == engine.planner.candidates(latent.shape, 2**30)["tile 16"] else 1
+        return dataclasses.replace(timing, samples=(scale,) * timing.n)
+
+    monkeypatch.setattr(_tune, "_time", favouring_16)
+    vae, latent = small_vae(), torch.randn(2, 4, 12, 12)
+    plans = labkit.Decoder(vae).tune(latent, progress=False).attrs["plans"]
+    assert [row["plan"] for row in plans] == ["batch 2", "batch 1", "tile 16", "tile 8"]
+    assert [row["chosen"] for row in plans] == [False, False, True, False]
+
+    later = labkit.Decoder(vae)
+    assert relative_error(later(latent), vae.decode(latent).sample) < 1e-5
+    assert later.stats()["plan"]["tile"] <= 16 and "tuning" in later.stats()["plan"]["why"]
+    assert not later.tune(latent, progress=False).attrs["plans"]
+    later(latent[:, :, :11])
+    assert later.stats()["plan"]["tile"] is None
+
+
+def test_tuning_within_a_budget_times_the_strips_own_convolutions(ran):
+    vae, latent = small_vae((16, 16, 16)), torch.randn(1, 4, 24, 24)
+    decoder = labkit.Decoder(vae, memory_budget=least_bytes(vae, latent) + 2**19)
+    table = decoder.tune(latent, progress=False)
+    ran.clear()
+    assert relative_error(decoder(latent), vae.decode(latent).sample) < 1e-5
+    used = {(str(problem), name): count for (problem, name), count in ran.items()}
+    assert decoder.stats()["plan"]["tile"] and len(table) > 4
+    assert all(used[row.shape, row.solver] >= row.calls for row in table.itertuples())
+
+
+@pytest.mark.parametrize(
+    "stored", ["tile 0", "tile", "batch -1", "tile " + "9" * 5000, "x 3"], ids=len
+)
+def test_a_stored_plan_that_makes_no_sense_is_passed_over(stored):
+    vae, latent = small_vae(), torch.randn(1, 4, 3, 3)
+    subject = labkit.Decoder(vae)._current(latent)[1].planner.subject(latent.shape)
+    Database(default_path()).record(subject, stored, 1.0)
+    assert relative_error(labkit.Decoder(vae)(latent), vae.decode(latent).sample) < 1e-5
 
 
 def test_a_damaged_database_stops_neither_decoding_nor_tuning():

@@ -79,6 +79,7 @@ def main(target, *dtypes):
             counts.setdefault(dtype, []).append(len(compiled))
     for name in ("triton, tall", "triton, wide", "triton, one size"):
         convolve(name, dtypes[0], SHAPES[0], inputs=256, outputs=256, epilogue="residual")
+    convolve("triton", "fp16", SHAPES[0], **LAYERS[1], half_sums=True)
     _device.rounds_fp32 = lambda device, op: op == "conv"  # as a GPU does by default
     convolve("triton", "fp32", SHAPES[0], **LAYERS[1])
     if target == "sm_90":

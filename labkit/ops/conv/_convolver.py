@@ -1,6 +1,7 @@
 """A model's convolutions: each goes to the solver chosen for it, with weights packed for that."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,8 +26,10 @@ def same_size(
     upsample: bool = False,
     into: bool = False,
     epilogue: str = "none",
+    has_halo: bool = False,
+    half_sums: bool = False,
 ) -> Problem:
-    """Stride 1, and zero padding that keeps the size."""
+    """Stride 1, and zero padding that keeps the size. A halo is the padding above and below."""
     batch, height, width, inputs = x_shape
     outputs, _, down, across = weight_shape
     return Problem(
@@ -38,20 +41,28 @@ def same_size(
         inputs=inputs,
         outputs=outputs,
         filter=(down, across),
-        padding=(down // 2, across // 2),
+        padding=(0 if has_halo else down // 2, across // 2),
         upsample=upsample,
         into=into,
         # Only Triton fuses it. Elsewhere it would make three problems of one.
         epilogue=epilogue if _device.runs_triton(device) else "none",
+        half_sums=half_sums and dtype == torch.float16,
     )
 
 
 class Convolver:
     """The weights that it is given must not change. It keeps them, and their packed forms."""
 
-    def __init__(self, choose: Callable[[Problem], Solver]) -> None:
+    def __init__(self, choose: Callable[[Problem], Solver], *, half_sums: bool = False) -> None:
+        self._half_sums = half_sums
         self._choose = functools.lru_cache(_MAX_PROBLEMS)(choose)
         self._packed: dict[tuple[Tensor, Solver], Any] = {}  # a tensor hashes by its identity
+
+    def choosing(self, choose: Callable[[Problem], Solver]) -> "Convolver":
+        """Another way to choose, which shares this one's packed weights."""
+        other = copy.copy(self)
+        other._choose = functools.lru_cache(_MAX_PROBLEMS)(choose)
+        return other
 
     def __call__(
         self,
@@ -62,6 +73,7 @@ class Convolver:
         upsample: bool = False,
         addend: Tensor | None = None,
         normed: bool = False,
+        has_halo: bool = False,
         out: Tensor | None = None,
     ) -> Sum:
         """`normed` says that a norm comes next."""
@@ -69,6 +81,7 @@ class Convolver:
         problem = same_size(
             x.shape, weight.shape, x.device, x.dtype,
             upsample=upsample, into=out is not None, epilogue=epilogue,
+            has_halo=has_halo, half_sums=self._half_sums,
         )  # fmt: skip
         solver = self._choose(problem)
         if (weight, solver) not in self._packed:

@@ -11,12 +11,12 @@ import sqlite3
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 import platformdirs
 import torch
 
 from labkit import _device, _sqlite
-from labkit.ops.conv._problem import Problem
 
 _APPLICATION_ID = int.from_bytes(b"LABS")
 _FORMAT = 1
@@ -28,6 +28,15 @@ _SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {_FORMAT}",
 )
+
+
+class Subject(Protocol):
+    """A convolution, whose winner is a solver; or a decode, whose winner is a tile or a batch."""
+
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def key(self) -> str: ...
 
 
 def default_path() -> Path:
@@ -46,10 +55,10 @@ class Database:
         self._winners: dict[torch.device, dict[str, str]] = {}
         self._warned: set[str] = set()
 
-    def winner(self, problem: Problem) -> str | None:
+    def winner(self, problem: Subject) -> str | None:
         return self._of(problem.device).get(problem.key)
 
-    def record(self, problem: Problem, solver: str, time_s: float) -> None:
+    def record(self, problem: Subject, solver: str, time_s: float) -> None:
         self._of(problem.device)[problem.key] = solver
         if self._path is None:
             return

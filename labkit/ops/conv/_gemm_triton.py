@@ -42,6 +42,7 @@ def convolve(
         down, across, *problem.stride, *problem.padding, *problem.dilation, problem.scale,
         BLOCK_P=tile.pixels, BLOCK_O=tile.outputs, BLOCK_I=tile.inputs,
         PRECISION="tf32" if tile.tf32 else "ieee",
+        SUMS=tl.float16 if problem.half_sums else tl.float32,
         num_warps=tile.warps, num_stages=tile.stages, **capped,
     )  # fmt: skip
     return None if values is None else Moments(values, pixels, tile.pixels)
@@ -80,6 +81,7 @@ def _gemm_kernel(
     BLOCK_O: tl.constexpr,
     BLOCK_I: tl.constexpr,
     PRECISION: tl.constexpr,
+    SUMS: tl.constexpr,
 ) -> None:
     if PIXELS:
         height, width, rows, columns, pixels = HEIGHT, WIDTH, ROWS, COLUMNS, PIXELS
@@ -103,7 +105,7 @@ def _gemm_kernel(
 
     # One loop, so that prefetching runs across taps. Taps go fastest: their count is a constant,
     # so the loop divides by no variable.
-    y = tl.zeros((BLOCK_P, BLOCK_O), tl.float32)
+    y = tl.zeros((BLOCK_P, BLOCK_O), SUMS)
     for step in range(tl.cdiv(inputs, BLOCK_I) * (DOWN * ACROSS)):
         tap, start = step % (DOWN * ACROSS), step // (DOWN * ACROSS) * BLOCK_I
         dy, dx = tap // ACROSS * DILATION_Y, tap % ACROSS * DILATION_X
@@ -112,7 +114,8 @@ def _gemm_kernel(
         shift = (dy * width + dx) * inputs + start
         x = tl.load(x_ptr + shift, inside[:, None] & in_i[None, :], 0.0)
         weight = tl.load(weight_ptr + (tap * inputs + start), in_i[:, None] & in_o[None, :], 0.0)
-        y = tl.dot(x, weight, y, input_precision=PRECISION)
+        y = tl.dot(x, weight, y, input_precision=PRECISION, out_dtype=SUMS)
+    y = y.to(tl.float32)
 
     out_row = (item.to(tl.int64) * rows + row) * SCALE + phase // SCALE
     at = ((out_row * columns + column) * SCALE + phase % SCALE)[:, None] * outputs + o[None, :]

@@ -36,6 +36,7 @@ class Problem:
     channels_first: bool = False  # in memory, for the input and the output alike
     into: bool = False  # whether the caller provides the output
     epilogue: str = "none"
+    half_sums: bool = False  # whether fp16 products may be summed in fp16
     # Whether PyTorch's switches let fp32 operands be rounded, as to tf32, when this was made.
     conv_rounds: bool = field(init=False)
     matmul_rounds: bool = field(init=False)
@@ -50,6 +51,7 @@ class Problem:
         remarks = {
             f"{self.filter[1]}×{self.filter[0]} filter": self.filter != (3, 3),
             "upsampling": self.upsample,
+            "rows unpadded": self.padding == (0, 1),
             f"batch {self.batch}": self.batch > 1,
             f"then {self.epilogue}": self.epilogue != "none",
         }
@@ -59,6 +61,8 @@ class Problem:
     def key(self) -> str:
         """Its name in the database, which is kept by device."""
         values = {part.name: getattr(self, part.name) for part in fields(self)[1:]}
+        if not self.half_sums:  # stored keys do not have it
+            del values["half_sums"]
         return json.dumps(values, default=str, separators=(",", ":"))
 
     @cached_property

@@ -18,6 +18,15 @@ def immediate(problem: Problem, database: Database, limit_bytes: float = math.in
     )
 
 
+def frugal(problem: Problem, database: Database, limit_bytes: float) -> Solver:
+    """As `immediate`, among the solvers whose packed weights are about the size of the plain."""
+    solver = stored(problem, database, limit_bytes)
+    if solver is not None and not solver.weight_growth:
+        return solver
+    fitting = candidates(problem, limit_bytes, prefer_dynamic=False)
+    return min(fitting, key=lambda s: (s.weight_growth, not s.dynamic, s.cost(problem)))
+
+
 def stored(problem: Problem, database: Database, limit_bytes: float) -> Solver | None:
     solver = SOLVERS.get(database.winner(problem) or "")  # another release may have other solvers
     return solver if solver is not None and _fits(solver, problem, limit_bytes) else None

@@ -13,6 +13,7 @@ class Solver(ABC):
     name: str  # stored in databases and results, so it never changes
     dynamic: bool  # whether it needs no compilation for a new size
     may_need_workspace: bool  # False promises that no problem needs any; a test holds it to that
+    weight_growth = 0.0  # what packing adds, in fp32 copies of the weight, where that is several
 
     @abstractmethod
     def is_applicable(self, problem: Problem) -> bool: ...

@@ -28,9 +28,8 @@ class Verifier:
         if operands.addend is not None:
             self._expected += _times(operands.addend, self._signs)
             self._expected += operands.bias.double() @ self._signs
-        self._tolerance = (
-            _ROUNDED_FP32_TOLERANCE if problem.conv_rounds else _TOLERANCES[problem.dtype]
-        )
+        dtype = torch.bfloat16 if problem.half_sums else problem.dtype  # they are about as coarse
+        self._tolerance = _ROUNDED_FP32_TOLERANCE if problem.conv_rounds else _TOLERANCES[dtype]
 
     def why_wrong(self, result: Result) -> str:
         """Empty if it is right."""

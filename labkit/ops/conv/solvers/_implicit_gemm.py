@@ -39,7 +39,8 @@ class ImplicitGemm(Solver):
     def cost(self, problem: Problem) -> float:
         # Behind the vendor until Find shows otherwise, and the plain tile first.
         larger = self._pixels * self._outputs > 128 * 128
-        return (1.3 + 0.1 * larger) * (4 / 9 if problem.upsample else 1)
+        work = (4 / 9 if problem.upsample else 1) * (0.5 if problem.half_sums else 1)
+        return (1.3 + 0.1 * larger) * work
 
     def pack(self, problem: Problem, weight: Tensor) -> Tensor:
         """[phases, out, down, across, in]. Each phase of an upsampling is a 2×2 convolution."""

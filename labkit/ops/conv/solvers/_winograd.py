@@ -37,6 +37,7 @@ class Winograd(Solver):
     name = "winograd"
     dynamic = True
     may_need_workspace = True
+    weight_growth = 4.0
 
     def is_applicable(self, problem: Problem) -> bool:
         return (

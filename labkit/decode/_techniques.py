@@ -1,0 +1,31 @@
+"""What makes a decode fast, each with a switch, so that a scorecard can measure it alone."""
+
+from typing import Any, NamedTuple
+
+from labkit.ops import _norm
+from labkit.ops._sum import Sum
+from labkit.ops.conv._convolver import Convolver
+from labkit.ops.conv._problem import Problem
+from labkit.ops.conv._registry import SOLVERS
+from labkit.ops.conv._solver import Solver
+
+
+class Techniques(NamedTuple):
+    pooling: bool = True  # else each op allocates its own result
+    tiles: bool = True  # else a frame that fits is decoded whole, whatever tuning found
+    caches: bool = True  # else every call packs the weights and plans anew, and replays no graph
+    batching: bool = True  # else all items go at once, as in diffusers
+    fusion: bool = True  # else plain PyTorch ops, with every addition a pass of its own
+    solvers: bool = True  # else the vendor's convolution
+
+
+def vendors(problem: Problem, *, folds: bool) -> Solver:
+    return SOLVERS["folded upsample" if folds and problem.upsample else "vendor"]
+
+
+class Unfused(Convolver):
+    def __init__(self, fused: Convolver) -> None:
+        self._fused = fused
+
+    def __call__(self, *arguments: Any, **options: Any) -> Sum:
+        return Sum(_norm.settle(self._fused(*arguments, **options)))

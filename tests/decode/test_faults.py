@@ -1,0 +1,62 @@
+"""Faults that users have reported of other decoders, in tiles and sizes."""
+
+import pytest
+import torch
+from helpers import least_bytes, small_vae
+from torch import nn
+
+import labkit
+from labkit.decode import _engine
+
+
+@pytest.fixture
+def vae():
+    return small_vae((8, 16, 32, 32))
+
+
+@pytest.fixture
+def tiles_of_64(monkeypatch):
+    monkeypatch.setattr(
+        _engine.Engine, "plan", lambda self, shape: self.planner._named("tile", 64, shape, 2**30)
+    )
+
+
+def worst_error(vae, latent, **options):
+    decoder = labkit.Decoder(vae, **options)
+    image = decoder(latent)
+    assert decoder.stats()["plan"]["tile"]
+    assert image.shape[2:] == (8 * latent.shape[2], 8 * latent.shape[3])
+    return (image - vae.decode(latent).sample).abs().max()
+
+
+def test_there_are_no_seams(vae, tiles_of_64):
+    assert worst_error(vae, torch.randn(1, 4, 24, 24)) < 1e-4
+
+
+@pytest.mark.parametrize("axis", [2, 3])
+def test_colours_do_not_shift_where_one_half_differs(vae, axis):
+    latent = torch.randn(1, 4, 16, 16)
+    latent.narrow(axis, 8, 8).add_(2)
+    assert worst_error(vae, latent, memory_budget=least_bytes(vae, latent)) < 1e-4
+
+
+@pytest.mark.parametrize("side", [1, 5, 7, 8, 9])
+def test_sides_around_the_tile(vae, side, tiles_of_64):
+    for size in ((side, side), (side, 17), (17, side)):
+        assert worst_error(vae, torch.randn(1, 4, *size)) < 1e-4
+
+
+def test_seamless_textures_stay_seamless(vae):
+    latent, decoder = torch.randn(1, 4, 4, 4), labkit.Decoder(vae, memory_budget="4MiB")
+    decoder(latent)
+    for module in vae.modules():
+        if isinstance(module, nn.Conv2d):
+            module.padding_mode = "circular"
+    with pytest.warns(UserWarning, match="with no memory budget: a convolution has circular"):
+        image, rolled = decoder(latent), decoder(latent.roll((1, 1), (2, 3)))
+    assert (image.roll((8, 8), (2, 3)) - rolled).abs().max() < 1e-4
+
+
+def test_the_last_of_17_copies_equals_the_first(vae):
+    images = labkit.Decoder(vae, memory_budget="4MiB")(torch.randn(4, 5, 5).expand(17, -1, -1, -1))
+    assert (images - images[0]).abs().max() < 1e-5 and images[-1].std() > 0.01
