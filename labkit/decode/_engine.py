@@ -11,6 +11,7 @@ from torch import Tensor
 
 from labkit import _device, _units
 from labkit._errors import InputError, is_out_of_memory
+from labkit.decode import _footprint
 from labkit.decode._execute import execute
 from labkit.decode._graphs import Graphs
 from labkit.decode._monitor import Monitor
@@ -202,8 +203,11 @@ class Engine:
             size = schedule.arena_bytes
             with self._buffers(plan, [((size,), torch.uint8)], Layout([0], size, size)) as block:
                 arena = block[0] if block else torch.empty(size, dtype=torch.uint8, device=device)
+                _footprint.reserve(schedule.size_bytes - size, device)
                 layers = self.planner.layers
                 return execute_sweeps(layers, schedule.sweeps, conv, latent, arena, image)
+        if self._setting.budget_bytes is not None:
+            _footprint.reserve(plan.size_bytes, device)
         latent = latent.to(device, precision.first_dtype)
         if not self._setting.techniques.fusion:
             conv = Unfused(conv)

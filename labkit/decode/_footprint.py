@@ -14,7 +14,7 @@ from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._solver import Solver
 
 # An allocator holds more than is live, since a freed block serves only requests that fit it.
-_CPU_SLACK, _GPU_SLACK = 1.25, 2.0
+_CPU_SLACK, _GPU_SLACK = 1.25, 1.5
 # cuBLAS's workspace is 32 MiB, and PyTorch reserves in steps of up to 20 MiB.
 _GPU_FIXED_BYTES = 64 * 2**20
 # PyTorch unfolds an input this small itself, nine times over, and does not call oneDNN.
@@ -41,6 +41,16 @@ def reserved_bytes(live_bytes: float, device: torch.device) -> int:
 def live_bytes(allowed_bytes: float, device: torch.device) -> float:
     """The inverse of `reserved_bytes`."""
     return (allowed_bytes - _fixed_bytes(device)) / _slack(device)
+
+
+def reserve(size_bytes: int, device: torch.device) -> None:
+    """Have PyTorch's GPU allocator hold one block for temporaries of these `reserved_bytes`.
+
+    It splits that block and joins the parts again. Left alone, it would add a block for every size
+    that is larger than the last, and come to about three times the live bytes.
+    """
+    if device.type == "cuda":
+        torch.empty(max(0, size_bytes - _GPU_FIXED_BYTES), dtype=torch.uint8, device=device)
 
 
 def frame_bytes(

@@ -36,7 +36,7 @@ def tune(
     # A budget or a limit that is too low is refused now, not after minutes.
     for problem in planner.problems(shape, engine.plan(shape)):
         _select.candidates(problem, limit_bytes, prefer_dynamic=False)
-    plans = _tune_plan(engine, latent, database, mode, progress)
+    plans = tune_plan(engine, latent, database, mode, progress)
     engine.forget_plans()
     plan = engine.plan(shape)
     problems, choose = planner.problems(shape, plan), planner.chooser(plan.solvers)
@@ -45,7 +45,7 @@ def tune(
     return table
 
 
-def _tune_plan(
+def tune_plan(
     engine: Engine, latent: Tensor, database: Database, mode: str, progress: bool
 ) -> list[dict[str, object]]:
     """Time the tiles and batches that fit, and store the fastest. Gives a row for each."""
