@@ -43,6 +43,13 @@ def small_vae(widths=(16, 32), **config):
     return seeded_vae(widths, **{"layers_per_block": 1, "norm_num_groups": 4, **config})
 
 
+def make_seamless(vae):
+    for module in vae.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.padding_mode = "circular"
+    return vae
+
+
 def least_bytes(vae, latent, precision="auto"):
     """As a user learns it."""
     with pytest.raises(ValueError, match="budget is too small") as refusal:

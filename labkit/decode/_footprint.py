@@ -1,14 +1,14 @@
 """The most memory that a way of decoding takes. Tests hold these bounds against real decodes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 
 from labkit import _device
 from labkit.decode._layers import Layer, Layers
-from labkit.decode._sweep import Sweep
+from labkit.decode._stream import Sweep, extent
 from labkit.ops import _attention, _running_norm, _strips, _to_image
 from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._solver import Solver
@@ -99,7 +99,7 @@ def layer_bytes(layers: Layers, index: int, width: int, device: torch.device) ->
     stages = (
         source.row_bytes(width) + window + widened * in_elements,
         (1 + copies) * window + out,
-        out + measuring * out_elements,
+        out + max(measuring * out_elements, out * layers[-1].wraps),  # a margin is cropped off
     )
     skip = layers[index - 1 - layer.closes].row_bytes(width) * (layer.opens or layer.closes)
     spare_bytes = 2 * layer.halo * ((1 + copies) * window + out * layer.upsample)
@@ -109,21 +109,26 @@ def layer_bytes(layers: Layers, index: int, width: int, device: torch.device) ->
 
 
 def sweep_bytes(
-    layers: Layers, sweep: Sweep, each: dict[int, Linear], shape: torch.Size, device: torch.device
+    layers: Layers,
+    sweep: Sweep,
+    each: Callable[[int, int], Linear],
+    shape: torch.Size,
+    device: torch.device,
 ) -> Linear:
-    """By the rows of its base. `each` has `layer_bytes` for every convolution."""
+    """By the rows of its base. `each` is `layer_bytes`, of an index and a width."""
     _, _, height, width = shape
     held_bytes = _statistics_bytes(layers, device, parts=_running_norm.MAX_PARTS)
     if layers[sweep.end].attention is not None:
         fixed_bytes, query_bytes = _attention_bytes(layers[sweep.end], height * width, device)
         return Linear(held_bytes + fixed_bytes, query_bytes)
     fixed_bytes = row_bytes = 0.0
+    width = extent(layers, sweep, shape)[1]
     for index in range(sweep.base + 1, sweep.end + 1):
-        layer, source = layers[index], layers[index - 1]
+        layer, source, own = layers[index], layers[index - 1], each(index, width)
         held_bytes += 2 * layer.halo * source.row_bytes(width)
         held_bytes += 2 * layer.closes * layers[index - 2].row_bytes(width)
-        fixed_bytes = max(fixed_bytes, each[index].fixed_bytes)
-        row_bytes = max(row_bytes, each[index].row_bytes * source.scale / layers[sweep.base].scale)
+        fixed_bytes = max(fixed_bytes, own.fixed_bytes)
+        row_bytes = max(row_bytes, own.row_bytes * source.scale / layers[sweep.base].scale)
     return Linear(held_bytes + fixed_bytes, row_bytes)
 
 

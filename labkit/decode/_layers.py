@@ -35,6 +35,7 @@ class Layer(NamedTuple):
     closes: bool = False  # whether it ends one, and so adds the layer two before it
     shortcut: Tensor | None = None  # a 1×1 weight that comes before that addition
     added: Tensor | None = None  # the bias that is added with an unchanged input
+    wraps: bool = False  # the last layer says it for all
 
     @property
     def halo(self) -> int:
@@ -63,6 +64,15 @@ def lags(layers: Layers, base: int, end: int) -> Iterator[int]:
         yield (lag := (lag + layer.halo) * (2 if layer.upsample else 1))
 
 
+def margin(layers: Layers, base: int, end: int) -> int:
+    """The latent pixels to add on every side, so that circular padding needs no other care.
+
+    They are copies from the opposite side. What zero padding then spoils lies within them.
+    """
+    *_, lag = lags(layers, base, end)
+    return -(-lag // layers[end].scale) if layers[-1].wraps else 0
+
+
 def _layers(steps: Steps) -> Iterator[Layer]:
     assert isinstance(steps[0], Conv)
     dtype, scale = steps[0].weight.dtype, 1
@@ -89,8 +99,8 @@ def _layers(steps: Steps) -> Iterator[Layer]:
                     type(step).__name__, dtype, scale, last.channels, norm=step.norm,
                     attention=step, added=_sum(step.out.bias, last.owed),
                 )  # fmt: skip
-            case ToImage(norm, conv):
-                last = convolved(conv, norm)
+            case ToImage(norm, conv, wraps):
+                last = convolved(conv, norm)._replace(wraps=wraps)
         yield last
 
 

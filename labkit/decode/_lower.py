@@ -44,28 +44,31 @@ def lower(vae: Any) -> Steps:
 
 
 def _steps(vae: Any) -> Iterator[Step]:
-    if vae.post_quant_conv is not None:
-        yield _conv(vae.post_quant_conv, size=1)
     decoder = _plain(vae.decoder, "Decoder")
-    yield _conv(decoder.conv_in)
+    wraps = _plain(decoder.conv_out, "Conv2d").padding_mode == "circular"
+    if vae.post_quant_conv is not None:
+        yield _conv(vae.post_quant_conv, wraps, size=1)
+    yield _conv(decoder.conv_in, wraps)
 
     middle = _plain(decoder.mid_block, "UNetMidBlock2D")
     first, *others = middle.resnets
-    yield _residual(first)
+    yield _residual(first, wraps)
     for attention, resnet in zip(middle.attentions, others, strict=False):
         if attention is not None:
             yield _attention(attention)
-        yield _residual(resnet)
+        yield _residual(resnet, wraps)
 
     for block in decoder.up_blocks:
-        yield from map(_residual, _plain(block, "UpDecoderBlock2D").resnets)
-        yield from map(_upsample, block.upsamplers or ())
+        for resnet in _plain(block, "UpDecoderBlock2D").resnets:
+            yield _residual(resnet, wraps)
+        for upsampler in block.upsamplers or ():
+            yield _upsample(upsampler, wraps)
 
     _silu(decoder.conv_act)
-    yield ToImage(_norm(decoder.conv_norm_out), _conv(decoder.conv_out))
+    yield ToImage(_norm(decoder.conv_norm_out), _conv(decoder.conv_out, wraps), wraps)
 
 
-def _residual(block: Any) -> Residual:
+def _residual(block: Any, wraps: bool) -> Residual:
     _plain(block, "ResnetBlock2D")
     _silu(block.nonlinearity)
     _no_dropout(block.dropout)
@@ -75,10 +78,9 @@ def _residual(block: Any) -> Residual:
         and block.upsample is block.downsample is block.time_emb_proj is None,
         "a residual block scales, resamples or takes a time embedding",
     )
-    shortcut = None if block.conv_shortcut is None else _conv(block.conv_shortcut, size=1)
-    return Residual(
-        _norm(block.norm1), _conv(block.conv1), _norm(block.norm2), _conv(block.conv2), shortcut
-    )
+    shortcut = None if block.conv_shortcut is None else _conv(block.conv_shortcut, wraps, size=1)
+    conv1, conv2 = _conv(block.conv1, wraps), _conv(block.conv2, wraps)
+    return Residual(_norm(block.norm1), conv1, _norm(block.norm2), conv2, shortcut)
 
 
 def _attention(block: Any) -> Attention:
@@ -98,7 +100,7 @@ def _attention(block: Any) -> Attention:
     return Attention(_norm(block.group_norm), *layers)
 
 
-def _upsample(block: Any) -> Upsample:
+def _upsample(block: Any, wraps: bool) -> Upsample:
     _plain(block, "Upsample2D")
     _require(
         block.interpolate
@@ -108,15 +110,21 @@ def _upsample(block: Any) -> Upsample:
         and block.norm is None,
         "an upsampler is not nearest 2× and a convolution",
     )
-    return Upsample(_conv(block.conv))
+    return Upsample(_conv(block.conv, wraps))
 
 
-def _conv(layer: Any, size: int = 3) -> Conv:
+def _conv(layer: Any, wraps: bool, size: int = 3) -> Conv:
     weight, bias = _parameters(_plain(layer, "Conv2d"))
-    _require(layer.padding_mode == "zeros", f"a convolution has {layer.padding_mode} padding")
+    if size > 1 and layer.padding_mode != ("circular" if wraps else "zeros"):
+        raise Unsupported(
+            f"a convolution has {layer.padding_mode} padding, and labkit needs all zeros or all "
+            "circular"
+        )
     _require(
         weight.shape[2:] == (size, size)
         and layer.padding == (size // 2, size // 2)
+        # Circular padding goes by this, and some tools change it to wrap one axis only.
+        and (not wraps or set(layer._reversed_padding_repeated_twice) == {size // 2})
         and layer.stride == layer.dilation == (1, 1)
         and layer.groups == 1,
         "a convolution's size, stride, padding or groups have been changed",

@@ -45,8 +45,8 @@ def _pack(step: Step, dtype: torch.dtype) -> Step:
             return _fold_attention(step, dtype)
         case Upsample(conv):  # its solver folds it, and rounds then
             return Upsample(_conv(conv, conv.weight.dtype))
-        case ToImage(norm, conv):
-            return ToImage(_norm(norm), _conv(conv, dtype))
+        case ToImage(norm, conv, wraps):
+            return ToImage(_norm(norm), _conv(conv, dtype), wraps)
     raise AssertionError(f"{type(step).__name__} is packed already")
 
 

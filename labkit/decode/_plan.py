@@ -78,6 +78,7 @@ class Planner:
         techniques: _techniques.Techniques,
     ) -> None:
         self.layers = layers_of(steps)
+        self._wraps = self.layers[-1].wraps
         # A convolution's result has to be copied into a planned buffer. A CPU hardly notices that,
         # but a GPU is bound by its memory.
         self.pooled = device.type == "cpu" and techniques.pooling
@@ -115,7 +116,8 @@ class Planner:
                     return plan._replace(why=_why_frames(items, fastest, batch))
             if plan := self._strips(shape, allowed_bytes, self._tile(), large_weights):
                 frame = _units.size(self._frame_bytes(shape, 1, Solvers(False)))
-                return plan._replace(why=f"a whole frame would take {frame}")
+                why = f"a whole frame would take {frame}"
+                return plan._replace(why="only strips pad circularly" if self._wraps else why)
         return None
 
     def candidates(self, shape: torch.Size, allowed_bytes: float) -> dict[str, Plan]:
@@ -133,6 +135,8 @@ class Planner:
 
     def least_bytes(self, shape: torch.Size) -> int:
         strips_bytes = self._scheduler(shape).least_bytes
+        if self._wraps:
+            return strips_bytes
         return min(self._frame_bytes(shape, 1, Solvers(False)), strips_bytes)
 
     def subject(self, shape: torch.Size) -> Subject:
@@ -164,7 +168,7 @@ class Planner:
         self, shape: torch.Size, allowed_bytes: float, batch: int, large_weights: bool
     ) -> Plan | None:
         size_bytes = self._frame_bytes(shape, batch, Solvers(large_weights))
-        if size_bytes > allowed_bytes:
+        if size_bytes > allowed_bytes or self._wraps:
             return None
         graph = self._may_graph(shape, batch)
         return Plan(batch, size_bytes, Solvers(large_weights), graph=graph)

@@ -6,7 +6,7 @@ import torch
 
 from labkit.decode._layers import Layers
 from labkit.decode._steps import Cast, Conv, Residual, Steps, ToImage, Upsample, is_normed
-from labkit.decode._sweep import Sweep, spans
+from labkit.decode._stream import Sweep, extent, spans
 from labkit.ops import _to_image
 from labkit.ops.conv._convolver import same_size
 from labkit.ops.conv._problem import Problem
@@ -50,7 +50,7 @@ def strip_problems(
     layers: Layers, sweep: Sweep, latent_shape: Sequence[int], device: torch.device, half_sums: bool
 ) -> Iterator[Problem]:
     """Those of each layer's tallest strips. The others, at top and bottom, are not worth tuning."""
-    _, _, height, width = latent_shape
+    height, width = extent(layers, sweep, latent_shape)
     strips = list(spans(layers, sweep, height))
     for index in range(sweep.base + 1, sweep.end + 1):
         layer, source = layers[index], layers[index - 1]

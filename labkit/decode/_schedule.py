@@ -16,7 +16,8 @@ import torch
 from labkit import _device
 from labkit.decode import _footprint
 from labkit.decode._layers import Layers, lags
-from labkit.decode._sweep import Sweep, in_arena
+from labkit.decode._stream import Sweep, extent
+from labkit.decode._sweep import in_arena
 from labkit.ops import _attention
 
 _Stop = tuple[int, bool]  # a kept layer, and whether it is outside the arena
@@ -56,17 +57,12 @@ class Scheduler:
         self._layers, self._shape, self._device = layers, shape, device
         self._height, self._width = shape[2:]
         self._rates = _rates(device, layers[-1].dtype)
-        self._each = {
-            index: _footprint.layer_bytes(layers, index, self._width, device)
-            for index, layer in enumerate(layers)
-            if layer.conv is not None
-        }
+        each = functools.cache(functools.partial(_footprint.layer_bytes, layers, device=device))
         self._legs = [leg for leg in self._all_legs(host_bytes > 0) if leg.host_bytes <= host_bytes]
         self._arenas = sorted({leg.arena_bytes for leg in self._legs})
         sweeps = {sweep for leg in self._legs for sweep in leg.sweeps}
         self._live = {
-            sweep: _footprint.sweep_bytes(layers, sweep, self._each, shape, device)
-            for sweep in sweeps
+            sweep: _footprint.sweep_bytes(layers, sweep, each, shape, device) for sweep in sweeps
         }
 
     @functools.cached_property
@@ -147,7 +143,10 @@ class Scheduler:
         base, outside = start
         held_bytes, new_bytes = self._kept_bytes(base) * bool(base), self._kept_bytes(end)
         arena_bytes, host_bytes = (0, held_bytes) if outside else (held_bytes, 0)
-        in_place = bool(base) and self._is_like(base, end)
+        may_overwrite = not self._layers[
+            -1
+        ].wraps  # else the bottom margin reads the top rows again
+        in_place = may_overwrite and bool(base) and self._is_like(base, end)
 
         def leg(into: str, outside: bool, arena_bytes: int, host_bytes: int) -> _Leg:
             sweeps = *measures, Sweep(base, end, into)
@@ -162,7 +161,7 @@ class Scheduler:
             yield leg("arena", False, arena_bytes + new_bytes, host_bytes)
         if spills and not (outside and in_place):
             yield leg("host", True, arena_bytes, host_bytes + new_bytes)
-        if self._layers[end].closes and self._is_like(end - 1, end):
+        if may_overwrite and self._layers[end].closes and self._is_like(end - 1, end):
             into = "base" if in_place and not outside else "middle"
             sweeps = *measures[:-1], Sweep(base, end - 1, "arena"), Sweep(base, end, into, True)
             yield _Leg(start, (end, False), sweeps, arena_bytes + new_bytes, host_bytes)
@@ -187,13 +186,14 @@ class Scheduler:
         chain, base_scale = layers[sweep.base + 1 : sweep.end + 1], layers[sweep.base].scale
         most_rows = min(most_rows, max(1, tile_bytes // self._row_bytes(sweep)))
         *_, lag = lags(layers, sweep.base, sweep.end)
-        all_rows = self._height * base_scale + -(-lag * base_scale // chain[-1].scale)
+        height, width = extent(layers, sweep, self._shape)
+        all_rows = height * base_scale + -(-lag * base_scale // chain[-1].scale)
         strips = -(-all_rows // most_rows)
         time_s = self._kept_bytes(sweep.end) * 2 * (sweep.into != "") / rates.bytes_per_s
         for index, layer in enumerate(chain, sweep.base + 1):
             if layer.conv is not None and not (sweep.has_middle and index == sweep.end - 1):
-                rows = self._height * layer.scale + 4 * strips * layer.upsample
-                products = rows * self._width * layer.scale * layer.conv.weight.numel()
+                rows = height * layer.scale + 4 * strips * layer.upsample
+                products = rows * width * layer.scale * layer.conv.weight.numel()
                 time_s += 2 * products * (4 / 9 if layer.upsample else 1) / rates.flops_per_s
                 time_s += strips * (rates.call_s + layer.conv.weight.nbytes / rates.bytes_per_s)
         return time_s, -(-all_rows // strips)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Conv(NamedTuple):
-    """Stride 1, zero padding that keeps the size."""
+    """Stride 1, and padding that keeps the size."""
 
     weight: Tensor  # [out, in, k, k]
     bias: Tensor
@@ -73,6 +73,7 @@ class ToImage(NamedTuple):
 
     norm: Norm
     conv: Conv
+    wraps: bool = False  # whether every step pads circularly, for a seamless texture
 
 
 Step = Conv | Residual | Attention | FoldedAttention | Upsample | Cast | ToImage

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from helpers import least_bytes, relative_error, small_vae
+from helpers import least_bytes, make_seamless, relative_error, small_vae
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -17,7 +17,7 @@ from labkit.decode._layers import layers_of
 from labkit.decode._lower import lower
 from labkit.decode._models import seeded_vae
 from labkit.decode._pack import pack
-from labkit.decode._sweep import spans
+from labkit.decode._stream import spans
 from labkit.memory import _free
 from labkit.ops import _norm, _running_norm
 
@@ -48,9 +48,12 @@ def assert_exact(image, vae, latent):
     st.sampled_from(CONFIGS),
     st.tuples(st.integers(1, 3), st.just(4), st.integers(1, 30), st.integers(1, 30)),
     st.floats(0, 1.5),
+    st.sampled_from([False, False, True]),
 )
-def test_any_shape_in_any_budget(config, shape, doublings):
+def test_any_shape_in_any_budget(config, shape, doublings, seamless):
     vae, latent = small_vae(**config), torch.randn(shape)
+    if seamless:
+        make_seamless(vae)
     budget_bytes = int(least_bytes(vae, latent) * 2**doublings)
     decoder, original = labkit.Decoder(vae, memory_budget=budget_bytes), latent.clone()
     image, peak_bytes = added_bytes(decoder, latent)
@@ -96,6 +99,7 @@ def test_every_kind_of_schedule_gives_the_same_pixels(any_schedule, monkeypatch)
         for height in (1, 2, 3, 4, 7, 9):
             latent = torch.randn(1, 4, height, 3)
             assert_exact(decoder(latent), vae, latent)
+        assert_exact(labkit.Decoder(make_seamless(vae))(latent), vae, latent)
     plain = {(into, False) for into in ("", "arena", "host", "base", "image")}
     assert kinds == plain | {("base", True), ("middle", True)}
 

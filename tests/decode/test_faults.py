@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from helpers import least_bytes, small_vae
-from torch import nn
+from helpers import least_bytes, make_seamless, small_vae
 
 import labkit
 from labkit.decode import _engine
@@ -49,12 +48,17 @@ def test_sides_around_the_tile(vae, side, tiles_of_64):
 def test_seamless_textures_stay_seamless(vae):
     latent, decoder = torch.randn(1, 4, 4, 4), labkit.Decoder(vae, memory_budget="4MiB")
     decoder(latent)
-    for module in vae.modules():
-        if isinstance(module, nn.Conv2d):
-            module.padding_mode = "circular"
-    with pytest.warns(UserWarning, match="with no memory budget: a convolution has circular"):
-        image, rolled = decoder(latent), decoder(latent.roll((1, 1), (2, 3)))
+    make_seamless(vae)
+    image, rolled = decoder(latent), decoder(latent.roll((1, 1), (2, 3)))
+    assert decoder.stats()["fallback"] is None
     assert (image.roll((8, 8), (2, 3)) - rolled).abs().max() < 1e-4
+    assert (image - vae.decode(latent).sample).abs().max() < 1e-4
+
+
+def test_a_fallback_says_that_it_keeps_no_budget(vae):
+    make_seamless(vae).decoder.conv_in.padding_mode = "zeros"
+    with pytest.warns(UserWarning, match="with no memory budget: a convolution has zeros padding"):
+        labkit.Decoder(vae, memory_budget="4MiB")(torch.randn(1, 4, 2, 2))
 
 
 def test_the_last_of_17_copies_equals_the_first(vae):
