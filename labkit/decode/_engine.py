@@ -29,6 +29,7 @@ from labkit.ops.conv._database import Database
 
 _FREE_SHARE = 0.9  # other programs and other threads allocate too
 _STEPS_PER_DOUBLING = 4  # free memory is rounded down to these, or no plan would be met twice
+_UNTENDED_GROWTH = 3  # of a plan's size, in PyTorch's GPU allocator without `one_block`
 
 
 class Identity(NamedTuple):
@@ -136,13 +137,13 @@ class Engine:
 
     def run(self, latent: Tensor, plan: Plan, image: Tensor | None = None) -> Tensor:
         """Call it inside `switched`."""
-        device, precision, image_dtype = self.identity[:3]
-        if image is None:
-            image = torch.empty(self._image_shape(latent.shape), dtype=image_dtype, device=device)
+        device, precision = self.identity[:2]
+        image = self._or_new(image, latent.shape)
         graph = plan.graph and self._setting.graphs
         if self._setting.budget_bytes is not None and not graph:
             self._graphs.clear()
-        execute_part = functools.partial(self._execute, plan)
+        method = self._execute_tightly if self._is_tight(plan) else self._execute
+        execute_part = functools.partial(method, plan)
         for part, into in zip(latent.split(plan.batch), image.split(plan.batch), strict=True):
             if graph:
                 name = plan.solvers, plan.schedule
@@ -193,21 +194,31 @@ class Engine:
             raise torch.OutOfMemoryError("out of memory: the host has no room left to spill to")
         return plan
 
+    def _is_tight(self, plan: Plan) -> bool:
+        """Whether a GPU's allocator, left to itself, might reserve more than there is room for."""
+        if self.identity.device.type != "cuda":
+            return False
+        budget_bytes = self._setting.budget_bytes or math.inf
+        return plan.schedule is not None or _UNTENDED_GROWTH * plan.size_bytes > budget_bytes
+
+    def _execute_tightly(self, plan: Plan, latent: Tensor, image: Tensor | None = None) -> Tensor:
+        device, image = self.identity.device, self._or_new(image, latent.shape)
+        if not torch.cuda.is_current_stream_capturing():
+            # One pixel allocates all that lasts: the solvers' weights, and cuBLAS's workspace.
+            pixel = Plan(1, 0, Solvers(plan.solvers.large_weights))
+            self._execute(pixel, latent[:1, :, :1, :1])
+        with _footprint.one_block((plan.schedule or plan).size_bytes, device):
+            return self._execute(plan, latent, image)
+
     def _execute(self, plan: Plan, latent: Tensor, image: Tensor | None = None) -> Tensor:
-        device, precision, image_dtype = self.identity[:3]
+        device, precision = self.identity[:2]
         conv, schedule = self._convolver(plan.solvers), plan.schedule
         if schedule is not None:
-            if image is None:
-                shape = self._image_shape(latent.shape)
-                image = torch.empty(shape, dtype=image_dtype, device=device)
-            size = schedule.arena_bytes
+            image, size = self._or_new(image, latent.shape), schedule.arena_bytes
             with self._buffers(plan, [((size,), torch.uint8)], Layout([0], size, size)) as block:
                 arena = block[0] if block else torch.empty(size, dtype=torch.uint8, device=device)
-                _footprint.reserve(schedule.size_bytes - size, device)
                 layers = self.planner.layers
                 return execute_sweeps(layers, schedule.sweeps, conv, latent, arena, image)
-        if self._setting.budget_bytes is not None:
-            _footprint.reserve(plan.size_bytes, device)
         latent = latent.to(device, precision.first_dtype)
         if not self._setting.techniques.fusion:
             conv = Unfused(conv)
@@ -228,6 +239,12 @@ class Engine:
         if budget_bytes and pool._idle_bytes() - layout.size_bytes > budget_bytes - plan.size_bytes:
             pool.trim()
         return pool._planned(specs, layout)
+
+    def _or_new(self, image: Tensor | None, latent_shape: torch.Size) -> Tensor:
+        if image is not None:
+            return image
+        device, _, image_dtype = self.identity[:3]
+        return torch.empty(self._image_shape(latent_shape), dtype=image_dtype, device=device)
 
     def _image_shape(self, latent_shape: torch.Size) -> torch.Size:
         last = self.planner.layers[-1]

@@ -1,7 +1,8 @@
 """The most memory that a way of decoding takes. Tests hold these bounds against real decodes."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -43,14 +44,18 @@ def live_bytes(allowed_bytes: float, device: torch.device) -> float:
     return (allowed_bytes - _fixed_bytes(device)) / _slack(device)
 
 
-def reserve(size_bytes: int, device: torch.device) -> None:
-    """Have PyTorch's GPU allocator hold one block for temporaries of these `reserved_bytes`.
+@contextlib.contextmanager
+def one_block(size_bytes: int, device: torch.device) -> Iterator[None]:
+    """Have PyTorch's GPU allocator serve these `reserved_bytes` from one block, and give it back.
 
-    It splits that block and joins the parts again. Left alone, it would add a block for every size
-    that is larger than the last, and come to about three times the live bytes.
+    It splits the block and joins the parts again. Left alone, it would add a block for every size
+    that is larger than the last, and come to about three times the live bytes. Nothing that lasts
+    may be allocated inside, since that would pin the block.
     """
-    if device.type == "cuda":
-        torch.empty(max(0, size_bytes - _GPU_FIXED_BYTES), dtype=torch.uint8, device=device)
+    torch.empty(max(0, size_bytes - _GPU_FIXED_BYTES), dtype=torch.uint8, device=device)
+    yield
+    if not torch.cuda.is_current_stream_capturing():
+        torch.cuda.empty_cache()  # or the next image would be carved from it
 
 
 def frame_bytes(

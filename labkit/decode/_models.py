@@ -34,7 +34,12 @@ def load_vae(source: str | os.PathLike[str]) -> Any:
         kind = getattr(diffusers, str(config.get("_class_name")), None)
         if not hasattr(kind, "decode"):
             raise InputError(f"{name} holds {config.get('_class_name')}, which is not a VAE")
-        vae, report = kind.from_pretrained(name, subfolder=subfolder, output_loading_info=True)  # type: ignore[union-attr]
+        vae, report = kind.from_pretrained(  # type: ignore[union-attr]
+            name,
+            subfolder=subfolder,
+            output_loading_info=True,
+            low_cpu_mem_usage=diffusers.utils.is_accelerate_available(),  # or it logs advice
+        )
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError) as error:

@@ -188,7 +188,7 @@ class Planner:
         scheduler = self._scheduler(shape)
         # A graph has an image of its own, and so has the call that captures it.
         last = self.layers[-1]
-        graph_bytes = 3 * shape[2] * last.scale * last.row_bytes(shape[3])
+        graph_bytes = 2 * 4 * shape[2] * shape[3] * last.scale**2 * last.channels
         if self._may_graph(shape, 1):
             schedule = scheduler.fastest(allowed_bytes - extra_bytes - graph_bytes, tile)
             if schedule is not None and not schedule.host_bytes:

@@ -132,7 +132,7 @@ class Stream:
             return window
         window[:, :2] = carry
         if is_last:
-            window[:, -1] = 0
+            window[:, -1].zero_()
         carry.copy_(window[:, -2:])
         return window[:, 1:] if span.start <= 0 else window  # there is one row of padding, not two
 

@@ -4,7 +4,6 @@ A norm needs statistics of its whole input, so each takes a sweep of its own. A 
 the last activation that was kept, and may keep its own result.
 """
 
-
 import torch
 from torch import Tensor
 
@@ -109,7 +108,7 @@ class _Decode:
         count = x.shape[2]
         shape = torch.Size((1, 1, _attention.padded(count), layer.channels))
         tokens = self._from_arena(shape, layer.dtype)
-        tokens[:, :, count:] = 0
+        tokens[:, :, count:].zero_()
         chunks = x.split(sweep.rows, 2), tokens[:, :, :count].split(sweep.rows, 2)
         for skip, normed in zip(*chunks, strict=True):
             _norm.apply(skip, self._affines[sweep.end], silu=False, out=normed)

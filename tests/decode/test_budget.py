@@ -229,6 +229,17 @@ def test_out_of_memory_replans_smaller_and_finishes(monkeypatch, error):
     assert decoder.stats()["pool"]["live_bytes"] == 0
 
 
+@pytest.mark.parametrize("times_least", [1, 50])
+def test_a_gpus_tight_path_gives_the_same_pixels_and_its_block_back(monkeypatch, times_least):
+    vae, latent, emptied = small_vae((16, 16, 16)), torch.randn(1, 4, 20, 20), []
+    decoder = labkit.Decoder(vae, memory_budget=times_least * least_bytes(vae, latent))
+    monkeypatch.setattr(_engine.Engine, "_is_tight", lambda self, plan: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    assert_exact(decoder(latent), vae, latent)
+    assert emptied == [True]
+
+
 def test_another_error_is_not_retried(monkeypatch):
     monkeypatch.setattr(_norm, "apply", lambda *arguments, **options: 1 / 0)
     decoder = labkit.Decoder(small_vae())

@@ -94,16 +94,14 @@ def test_an_activation_of_more_than_two_billion_elements():
 
 
 def reserved_peak(decoder, latent):
-    """The last of three images, and what PyTorch reserved for them beyond weights and image."""
+    """The last of three images, and what PyTorch reserved for them beyond weights and images."""
     decoder(latent[:1, :, :8, :8])
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before_bytes = torch.cuda.memory_reserved()
-    for _ in range(2):
-        decoder(latent)
-    image = decoder(latent)
-    return image, torch.cuda.max_memory_reserved() - before_bytes - image.nbytes
+    images = [decoder(latent) for _ in range(3)]
+    return images[-1], torch.cuda.max_memory_reserved() - before_bytes - 3 * images[0].nbytes
 
 
 @pytest.mark.parametrize(("side", "budget_gib"), [(128, 0.25), (128, 0.75), (128, 3.5), (256, 1)])
