@@ -33,7 +33,7 @@ def _lab(
 @_app.command("run")
 def _run(
     suite: Annotated[
-        str, typer.Argument(help="conv, decode, matmul, memory, or a .py file with a Suite.")
+        str, typer.Argument(help="conv, decode, matmul, memory, techniques, tiling, or a .py file.")
     ],
     case: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Only this case. May be repeated.")
@@ -52,7 +52,7 @@ def _run(
 @_app.command("report")
 def _report(
     notebook: Annotated[
-        str, typer.Argument(help="conv, decode, matmul, memory, or a notebook's path.")
+        str, typer.Argument(help="A shipped notebook's name, such as decode, or a path.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")],
     parameter: Annotated[

@@ -69,6 +69,9 @@ class Definition:
         self._device = _device.resolve(device)
         self._settings = Settings(filler, cache, max_time_s)
         self._like = self.cases[0]  # what a typed shape leaves unsaid
+        self._inexact: frozenset[str] = frozenset()  # variants that are timed whatever their error
+        # For a scorecard's targets. Each takes the techniques as keywords.
+        self._figures: dict[str, Callable[..., float]] = {}
 
     def _extended(self, table: pd.DataFrame) -> pd.DataFrame:
         """Results, with any columns that follow from them in this suite. They are not stored."""

@@ -116,7 +116,7 @@ class _Trial:
         series = Series(fn, self._probe, wall=suite._metric == "wall")
         if name == suite.baseline and suite._reference is None:
             self._expected = _check.snapshot(series.first_output)
-        elif not self._is_right(series.first_output, outcome):
+        elif not self._is_right(series.first_output, name):
             return None
         if self._arguments.restore():
             outcome["warnings"].append("It changes its inputs, so later calls see other data.")
@@ -125,12 +125,13 @@ class _Trial:
         # Checked again: what is timed may be another path, such as a graph captured meanwhile.
         self._arguments.restore()
         output, outcome["peak_bytes"] = peak.call(fn)
-        return series if self._is_right(output, outcome) else None
+        return series if self._is_right(output, name) else None
 
-    def _is_right(self, output: object, outcome: Row) -> bool:
+    def _is_right(self, output: object, name: str) -> bool:
         if self._expected is None:
             return True
-        tolerance = self._suite._tolerance
+        outcome = self._outcomes[name]
+        tolerance = math.inf if name in self._suite._inexact else self._suite._tolerance
         if callable(tolerance):
             tolerance = tolerance(**self._case)
         try:

@@ -21,5 +21,7 @@ def to_image(x: Tensor, affine: Tensor, weight: Tensor, bias: Tensor, conv: Conv
         from labkit.ops import _to_image_triton
 
         return _to_image_triton.to_image(x, affine, weight, bias)
-    y = conv(_norm.apply(x, affine, silu=True, out=x), weight, bias).x.permute(0, 3, 1, 2)
-    return torch.add(y, bias[:, None, None], out=y.new_empty(y.shape))
+    value = conv(_norm.apply(x, affine, silu=True, out=x), weight, bias)
+    y = value.x.permute(0, 3, 1, 2)
+    owed = 0 if value.bias is None else value.bias[:, None, None]
+    return torch.add(y, owed, out=y.new_empty(y.shape))

@@ -1,30 +1,22 @@
 """The `decode` suite: diffusers, `torch.compile` and labkit on one VAE."""
 
-import copy
 import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from labkit import _device
-from labkit._errors import InputError, switch
+from labkit._errors import switch
 from labkit.bench._definition import Work
 from labkit.bench._suite import Suite
-from labkit.decode import _work
 from labkit.decode._decoder import Decoder
-from labkit.decode._lower import Unsupported, lower
-from labkit.decode._models import load_vae, seeded_vae
-from labkit.decode._steps import flatten
-from labkit.suites import _options
+from labkit.suites import _options, _peers
 
 _SIZES = {"cpu": "64x64 96x64 128x128", "cuda": "512x512 1024x1024 1216x832 2048x2048"}
 _QUICK_SIZES = {"cpu": "32x32 48x32", "cuda": "256x256"}
-# Two to three times diffusers' own error. cuDNN's fp32 convolutions are tf32 by default.
-_TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 6e-2}
-_SEEDED = "The SD decoder's architecture with seeded random weights, not a trained checkpoint."
 _NO_COMPILE = " torch.compile is left out; compile=True adds it."
 
 
@@ -50,15 +42,14 @@ def decode(
     cases = _options.cases_from(default_sizes if sizes is None else sizes, like)
     by_default = where.type == "cuda" and not quick
     compile = by_default if compile is None else switch("compile", compile)
-    model = functools.lru_cache(maxsize=1)(lambda source: _Model(source, where))
+    model = functools.lru_cache(maxsize=1)(lambda source: _peers.Model(source, where))
     if checkpoint is not None:
         model(like["checkpoint"])  # a wrong path is refused now, not in every row
 
     def inputs(
         width: int, height: int, dtype: str, batch: int = 1, checkpoint: str | None = None
     ) -> tuple[_Peers, Tensor]:
-        shape = _work.latent_shape(model(checkpoint).steps, batch, height, width)
-        latent = torch.randn(shape, device=where).to(_options.torch_dtype(dtype))
+        latent = model(checkpoint).latent(batch, height, width).to(_options.torch_dtype(dtype))
         return _Peers(model(checkpoint), latent.dtype), latent
 
     def work(
@@ -67,12 +58,12 @@ def decode(
         return model(checkpoint).work(batch, height, width, _options.torch_dtype(dtype))
 
     def tolerance(dtype: str, **_: object) -> float:
-        return _TOLERANCES["tf32" if (dtype, where.type) == ("fp32", "cuda") else dtype]
+        return _peers.tolerance(dtype, where)
 
     variants = {"diffusers": _diffusers, "torch.compile": _compiled, "labkit": _labkit}
     if not compile:
         del variants["torch.compile"]
-    weights = _SEEDED if checkpoint is None else f"Weights from {os.fspath(checkpoint)}."
+    weights = _peers.weights_note(checkpoint)
     return Suite(
         "decode",
         cases,
@@ -88,44 +79,10 @@ def decode(
     )
 
 
-class _Model:
-    """One VAE, with the copies that the variants need. They outlast a case: compiling is slow."""
-
-    def __init__(self, checkpoint: str | None, device: torch.device) -> None:
-        vae = seeded_vae() if checkpoint is None else load_vae(checkpoint)
-        try:
-            lower(vae)
-        except Unsupported as reason:
-            raise InputError(f"cannot study {checkpoint}: {reason}") from None
-        vae.encoder = None
-        # nn.Module's own `to`, since diffusers' logs a warning at every cast.
-        self.wide = nn.Module.to(vae, device, torch.float32).requires_grad_(False)
-        self.steps = lower(self.wide)
-        self.cast = functools.cache(self._cast)
-        self.compiled = functools.cache(self._compile)
-
-    def work(self, batch: int, height: int, width: int, dtype: torch.dtype) -> Work:
-        *_, rows, columns = _work.latent_shape(self.steps, batch, height, width)
-        tensors = flatten(self.steps)[1]
-        elements = sum(map(torch.numel, tensors)) + batch * 3 * height * width
-        flops = batch * _work.flops(self.steps, rows * columns)
-        return _options.conv_work(flops, elements, dtype, tensors[0].device)
-
-    def _cast(self, dtype: torch.dtype) -> Any:
-        return (
-            self.wide if dtype == torch.float32 else nn.Module.to(copy.deepcopy(self.wide), dtype)
-        )
-
-    def _compile(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        vae = copy.deepcopy(self.cast(dtype)).to(memory_format=torch.channels_last)
-        # Static shapes are its fastest, at the price of a compilation for each size.
-        return torch.compile(lambda z: vae.decode(z).sample, dynamic=False, fullgraph=True)
-
-
 class _Peers:
     """One case's decoders. labkit's is new, so its first call and its memory are the case's."""
 
-    def __init__(self, model: _Model, dtype: torch.dtype) -> None:
+    def __init__(self, model: _peers.Model, dtype: torch.dtype) -> None:
         self.model = model
         self.vae = model.cast(dtype)
         self.decoder = Decoder(self.vae)
@@ -149,13 +106,8 @@ def _compiled(peers: _Peers, latent: Tensor) -> Tensor:
 
 
 def _labkit(peers: _Peers, latent: Tensor) -> Tensor:
-    image = peers.decoder(latent)
-    if reason := peers.decoder._monitor.fallback:  # that would time diffusers under our name
-        raise RuntimeError(f"labkit fell back: {reason}")
-    return image
+    return _peers.by_engine(peers.decoder, latent)
 
 
-@torch.no_grad()
 def _reference(peers: _Peers, latent: Tensor) -> Tensor:
-    with _device.fp32_as(latent.device, "ieee"):
-        return peers.model.wide.decode(latent.float()).sample
+    return peers.model.reference(latent)

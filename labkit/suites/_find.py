@@ -1,4 +1,4 @@
-"""The suite that a command line names."""
+"""The suite that a command line or an optimization plan names."""
 
 import copy
 import dataclasses
@@ -7,8 +7,10 @@ import sys
 import traceback
 from pathlib import Path
 
-from labkit import suites
+from labkit import _shipped, _text, suites
 from labkit._errors import InputError, one_line
+from labkit.bench._plan_file import read_plan
+from labkit.bench._scorecard import Scorecard
 from labkit.bench._suite import Suite
 from labkit.suites import _options
 
@@ -23,11 +25,27 @@ def find(name: str, *, quick: bool) -> Suite:
             f"there is no suite {name!r}: give {', '.join(suites.__all__)} or a .py file"
         )
     suite = _from_file(Path(name))
-    if quick:
-        suite = copy.copy(suite)
-        suite.cases = suite.cases[:_QUICK_CASES]
-        time_s = min(suite._settings.max_time_s, _options.max_time_s(quick))
-        suite._settings = dataclasses.replace(suite._settings, max_time_s=time_s)
+    return _quickened(suite) if quick else suite
+
+
+def scorecard(plan: object, suite: Suite | None, *, quick: bool) -> Scorecard:
+    """`plan` is a shipped name or a path. It names its suite, unless `suite` is given."""
+    shipped = _shipped.plans()
+    path = shipped[plan] if isinstance(plan, str) and plan in shipped else _text.as_path(plan)
+    read = read_plan(path)
+    if suite is not None:
+        return Scorecard(read, _quickened(suite) if quick else suite)
+    if read.suite is None:
+        raise InputError(f'{path} names no suite: add suite = "my_suite.py", or pass a suite')
+    name = str(path.parent / read.suite) if read.suite.lower().endswith(".py") else read.suite
+    return Scorecard(read, find(name, quick=quick))
+
+
+def _quickened(suite: Suite) -> Suite:
+    suite = copy.copy(suite)
+    suite.cases = suite.cases[:_QUICK_CASES]
+    time_s = min(suite._settings.max_time_s, _options.max_time_s(quick=True))
+    suite._settings = dataclasses.replace(suite._settings, max_time_s=time_s)
     return suite
 
 

@@ -27,9 +27,12 @@ class Browser:
         below = [self._skipped, self._details, self._plot, self._flames]
         parts = [self._about, *self._controls(), head, self._table, *below]
         self.widget = widgets.VBox(parts, layout={"max_width": "1100px"}).add_class("lk")
-        for key in board.entries:
+        self.refresh()
+
+    def refresh(self) -> None:
+        for key in self._board.entries:
             self._draw_row(key)
-        if measured := [key for key, entry in board.entries.items() if entry.latest]:
+        if measured := [key for key, entry in self._board.entries.items() if entry.latest]:
             self._select(measured[0])
 
     def _controls(self) -> list[widgets.Widget]:

@@ -11,6 +11,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from labkit import _units
+from labkit.bench._cases import label
 from labkit.memory._play import ALL_CURES, BASELINE, POLICIES, PYTORCH
 from labkit.ui._board import Board, Entry
 from labkit.ui._html import colour
@@ -107,6 +108,30 @@ def steadiness(table: pd.DataFrame) -> go.Figure:
     figure.update_yaxes(title_text="rerun against the median", tickformat="+.1~%")
     legend = {"orientation": "h", "y": 1.12}
     return _styled(figure, height=320, scattermode="group", scattergap=0.45, legend=legend)
+
+
+def time_against_memory(board: Board, entry: Entry) -> go.Figure:
+    """Down and left is better."""
+    rows, figure = board.timed(entry), go.Figure()
+    unit, per_second = _units.time_unit(min(row["median_s"] for row in rows))
+    for row in rows:
+        time, shade = row["median_s"] * per_second, colour(board.variants.index(row["variant"]))
+        above, below = row["high_s"] * per_second - time, time - row["low_s"] * per_second
+        figure.add_scatter(
+            x=[row["peak_bytes"] / 2**20],
+            y=[time],
+            name=_escape(f"{row['variant']} (error {_units.error(row['error'])})"),
+            mode="markers",
+            marker={"color": shade, "size": 11},
+            error_y={"array": [above], "arrayminus": [below], "color": shade, "width": 0},
+            hovertemplate=f"%{{y:.3g}} {unit}, %{{x:.3g}} MiB",
+        )
+    ticks = [2.0**power for power in range(-10, 21)]
+    labels = [_units.size(tick * 2**20) for tick in ticks]
+    figure.update_xaxes(title_text="peak memory", type="log", tickvals=ticks, ticktext=labels)
+    figure.update_yaxes(title_text="time", ticksuffix=f" {unit}", rangemode="tozero")
+    title = {"text": _escape(label(entry.case)), "x": 0, "xref": "paper", "font_size": 13}
+    return _styled(figure, height=320, title=title, showlegend=True)
 
 
 def reserved(timelines: dict[str, list[tuple[int, float]]]) -> go.Figure:

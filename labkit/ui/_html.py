@@ -7,6 +7,7 @@ from importlib import resources
 
 # Apart for colour-blind readers too. The first is grey, since it is usually the baseline.
 _COLOURS = ("#8a93a3", "#2a78d6", "#1baf7a", "#9461d9", "#c98500", "#d55181", "#0e9aa7", "#8c6d31")
+_MOST_WARNINGS = 4
 
 
 def colour(index: int) -> str:
@@ -35,6 +36,12 @@ def problem(text: str) -> str:
 
 def warning(text: str) -> str:
     return f'<div class="lk-warning">⚠ {escape(text)}</div>'
+
+
+def warnings(texts: Sequence[str]) -> str:
+    """Many would bury the table that they are about."""
+    inner = "".join(map(warning, texts))
+    return folded(f"⚠ {len(texts)} warnings", inner) if len(texts) > _MOST_WARNINGS else inner
 
 
 def folded(summary: str, inner: str, *, opened: bool = False) -> str:

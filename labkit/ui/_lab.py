@@ -1,13 +1,15 @@
 """`labkit.Lab`: a suite in a notebook, live or headless."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 from IPython import get_ipython
 from IPython.display import HTML, display
 
-from labkit import _device, _shipped
+from labkit import _device, _shipped, _text
 from labkit._errors import InputError, switch
 from labkit.bench import _steadiness
 from labkit.bench._cases import label
@@ -15,10 +17,12 @@ from labkit.bench._code_hash import code_hash
 from labkit.bench._replay import Replay
 from labkit.bench._suite import Suite
 from labkit.results._store import Store, StoreLike, as_store
-from labkit.suites import _conv_query, _options
+from labkit.suites import _conv_query, _find, _options, _precisions
 from labkit.suites._conv import ConvSuite
+from labkit.suites._peers import Checkpoint
+from labkit.suites._photograph import Photograph
 from labkit.timing._timer import QUIET
-from labkit.ui import _figures, _html, _query, _replay, _table, _worker
+from labkit.ui import _figures, _html, _pictures, _query, _replay, _scorecard, _table, _worker
 from labkit.ui._board import Board
 from labkit.ui._browser import Browser
 from labkit.ui._flames import flames
@@ -95,6 +99,62 @@ class Lab:
             for output in itertools.chain(*shown):
                 display(output, raw=True)
 
+    @staticmethod
+    def scorecard(
+        plan: _text.PathLike = "decode",
+        *,
+        suite: Suite | None = None,
+        store: StoreLike = None,
+        quick: bool = False,
+    ) -> None:
+        """Measure an optimization plan, a shipped one or a TOML file, and judge its targets."""
+        if suite is not None and not isinstance(suite, Suite):
+            raise InputError(f"suite is a labkit.Suite, not {type(suite).__name__}")
+        card = _find.scorecard(plan, suite, quick=switch("quick", quick))
+        with _working("Measuring each phase and each technique"):
+            table = card.run(store)
+        display(HTML(_scorecard.tables(table)))
+
+    @staticmethod
+    def tiles(
+        *,
+        checkpoint: Checkpoint = None,
+        device: _device.DeviceLike = None,
+        quick: bool = False,
+    ) -> None:
+        """Show a photograph decoded whole, in blended tiles and in labkit's, and what differs."""
+        where, quick = _device.resolve(device), switch("quick", quick)
+        with _working("Decoding the photograph"):
+            html = _pictures.tiles(Photograph(checkpoint, where, quick=quick))
+        display(HTML(html))
+
+    @staticmethod
+    def precisions(
+        *,
+        size: str | None = None,
+        checkpoint: Checkpoint = None,
+        device: _device.DeviceLike = None,
+        store: StoreLike = None,
+        quick: bool = False,
+    ) -> None:
+        """Show each precision's speed, and its PSNR and largest error on a photograph."""
+        where, quick = _device.resolve(device), switch("quick", quick)
+        with _working("Measuring each precision"):
+            study = _precisions.study(size, checkpoint, where, store, quick)
+        weights = "the demo VAE" if checkpoint is None else "the same weights"
+        display(HTML(_pictures.precisions(study, weights)))
+
+    def time_against_memory(self) -> None:
+        """Plot each variant's time against its peak memory. With no results yet, it measures."""
+        board = self._board
+        with _working("Measuring every case"):
+            if not any(map(board.timed, board.entries.values())):
+                board.add_results(self._suite.run(store=board.store))
+                if self._live is not None:
+                    self._live.refresh()
+        for entry in filter(board.timed, board.entries.values()):
+            display(_figures.bundle(_figures.time_against_memory(board, entry)), raw=True)
+
     def steadiness(self, reruns: int = 5) -> None:
         """Show how well reruns of the baseline agree, with and without stabilization."""
         if not self._headless:
@@ -148,6 +208,20 @@ class Recorded:
                 _show_static(self._board)
             else:
                 display(Browser(self._board).widget)
+
+
+@contextlib.contextmanager
+def _working(text: str) -> Iterator[None]:
+    """Say so to whoever is watching, and let nothing else draw or measure meanwhile."""
+    notice = None if _is_headless(None) else display(HTML(_html.soft(f"{text}…")), display_id=True)
+    if notice is not None:
+        _worker.let_browser_draw()
+    try:
+        with QUIET:
+            yield
+    finally:
+        if notice is not None:
+            notice.update(HTML(""))
 
 
 def _show_static(board: Board) -> None:

@@ -10,7 +10,7 @@ from labkit.results import _words
 from labkit.results._rows import Row
 from labkit.ui import _contest
 from labkit.ui._board import Board, Entry
-from labkit.ui._html import colour, dot, grid, problem, soft, style, tag, warning
+from labkit.ui._html import colour, dot, grid, problem, soft, style, tag, warnings
 
 _MOST_COLUMNS = 4  # with more variants, a case takes several lines, and each cell is named
 
@@ -87,9 +87,9 @@ def details(board: Board, entry: Entry) -> str:
             for row in rows
         ),
     )
-    warnings = "".join(map(warning, _words.remarks(rows)))
+    remarks = warnings(_words.remarks(rows))
     when = soft(f"measured {rows[0]['measured_at'][:16].replace('T', ' ')} UTC")
-    return f'<div class="lk"><div class="lk-title">{title} {when}</div>{figures}{warnings}</div>'
+    return f'<div class="lk"><div class="lk-title">{title} {when}</div>{figures}{remarks}</div>'
 
 
 def steadiness(summary: pd.DataFrame, heading: str, *, recorded: bool) -> str:

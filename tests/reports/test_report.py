@@ -79,6 +79,31 @@ def test_the_memory_report_draws_offline(tmp_path, page):
     assert set(labkit.Store().results("memory")["status"]) == {"ok"} and not page.blocked
 
 
+def test_the_tiling_report_shows_its_pictures_offline(tmp_path, page):
+    from playwright.sync_api import expect
+
+    done = run("report", "tiling", "-p", "quick", "true", "-o", tmp_path / "tiling.html")
+    assert done.returncode == 0, done.stderr
+    page.goto((tmp_path / "tiling.html").as_uri())
+    widths = page.locator(".lk-pictures img").evaluate_all("all => all.map(i => i.naturalWidth)")
+    assert widths == [208] * 5
+    expect(page.locator(".js-plotly-plot").last.locator(".legendtext")).to_have_count(4)
+    assert set(labkit.Store().results("tiling")["status"]) == {"ok"} and not page.blocked
+
+
+@pytest.mark.parametrize(
+    ("name", "suite", "variants", "words"),
+    [
+        ("precision", "precision", 7, "of 255"),
+        ("scorecard", "techniques scorecard", 16, "cache hit rate"),
+    ],
+)
+def test_reports_of_one_study(tmp_path, name, suite, variants, words):
+    assert report(name, {"quick": "true"}, tmp_path / "page.html") is None
+    assert list(labkit.Store().results(suite)["status"]) == ["ok"] * variants
+    assert words in (tmp_path / "page.html").read_text()
+
+
 def test_a_failed_cell_exits_1_and_the_page_says_where(tmp_path):
     notebook = write_notebook(tmp_path / "n.ipynb", "x = 1", "print('first', x)", "1 / x")
     done = run("report", notebook, "-p", "x", "0", "-o", tmp_path / "n.html")

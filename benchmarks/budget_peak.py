@@ -1,0 +1,41 @@
+"""What the system says that a budgeted SD decode takes: `budget_peak.py SIDE BUDGET`.
+
+On a GPU that is PyTorch's reserved peak. On a CPU it is the peak of resident memory (Linux).
+"""
+
+import re
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import labkit
+from labkit import _device, _units
+from labkit.decode._models import seeded_vae
+
+
+def status_bytes(name: str) -> int:
+    return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+side, device = int(sys.argv[1]), _device.resolve(None)
+vae = nn.Module.to(seeded_vae(), device, _device.DTYPES[_device.fast_dtype(device)])
+decoder = labkit.Decoder(vae, memory_budget=sys.argv[2])
+latent = torch.randn(1, 4, side // 8, side // 8, device=device)
+decoder(latent[:, :, :2, :2])  # packs the weights
+if device.type == "cuda":
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before_bytes = torch.cuda.memory_reserved()
+else:
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before_bytes = status_bytes("VmRSS")
+for _ in range(4):  # the third replays a graph, if the plan has one
+    start_s = time.perf_counter()
+    image_bytes = decoder(latent).nbytes
+    time_s = time.perf_counter() - start_s
+    peak_bytes = torch.cuda.max_memory_reserved() if latent.is_cuda else status_bytes("VmHWM")
+    print(_units.seconds(time_s), _units.size(peak_bytes - before_bytes - image_bytes))
+print(_device.name(device), decoder.stats()["plan"])

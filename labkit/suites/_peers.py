@@ -1,0 +1,110 @@
+"""The VAE that a study decodes with, and the copies of it that diffusers and labkit get."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from labkit import _device, _shipped
+from labkit._errors import InputError
+from labkit.bench._definition import Work
+from labkit.decode import _work
+from labkit.decode._decoder import Decoder
+from labkit.decode._lower import Unsupported, lower
+from labkit.decode._models import load_vae, seeded_vae
+from labkit.decode._steps import flatten
+from labkit.suites import _options
+
+Checkpoint = str | os.PathLike[str] | None
+
+# Two to three times diffusers' own error. cuDNN's fp32 convolutions are tf32 by default.
+TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 6e-2}
+
+_SEEDED = "The SD decoder's architecture with seeded random weights, not a trained checkpoint."
+_DEMO = "The small demo VAE, which is trained, on random latents."
+
+
+class Model:
+    """One VAE, with the copies that the variants need. They outlast a case: compiling is slow."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        vae = seeded_vae() if checkpoint is None else load_vae(checkpoint)
+        try:
+            lower(vae)
+        except Unsupported as reason:
+            raise InputError(f"cannot study {checkpoint}: {reason}") from None
+        vae.encoder = None
+        # nn.Module's own `to`, since diffusers' logs a warning at every cast.
+        self.wide = nn.Module.to(vae, device, torch.float32).requires_grad_(False)
+        self.steps = lower(self.wide)
+        self.cast = functools.cache(self._cast)
+        self.channels_last = functools.cache(self._channels_last)
+        self.compiled = functools.cache(self._compile)
+
+    def latent(self, batch: int, height: int, width: int) -> Tensor:
+        shape = _work.latent_shape(self.steps, batch, height, width)
+        return torch.randn(shape, device=self.wide.device)
+
+    @torch.no_grad()
+    def reference(self, latent: Tensor) -> Tensor:
+        with _device.fp32_as(latent.device, "ieee"):
+            return self.wide.decode(latent.float()).sample
+
+    def work(self, batch: int, height: int, width: int, dtype: torch.dtype) -> Work:
+        *_, rows, columns = _work.latent_shape(self.steps, batch, height, width)
+        tensors = flatten(self.steps)[1]
+        elements = sum(map(torch.numel, tensors)) + batch * 3 * height * width
+        flops = batch * _work.flops(self.steps, rows * columns)
+        return _options.conv_work(flops, elements, dtype, tensors[0].device)
+
+    def _cast(self, dtype: torch.dtype) -> Any:
+        return (
+            self.wide if dtype == torch.float32 else nn.Module.to(copy.deepcopy(self.wide), dtype)
+        )
+
+    def _channels_last(self, dtype: torch.dtype) -> Any:
+        return copy.deepcopy(self.cast(dtype)).to(memory_format=torch.channels_last)
+
+    def _compile(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        vae = self.channels_last(dtype)
+        # Static shapes are its fastest, at the price of a compilation for each size.
+        return torch.compile(lambda z: vae.decode(z).sample, dynamic=False, fullgraph=True)
+
+
+def studied(checkpoint: Checkpoint, device: torch.device) -> tuple[Model, dict[str, str], str]:
+    """For studies of many variants: the model, what it adds to a case, and a note on it.
+
+    On a CPU the default is the demo VAE, since SD would take many minutes.
+    """
+    if checkpoint is None and device.type == "cpu":
+        return Model(_shipped.DEMO_VAE, device), {"vae": "demo"}, _DEMO
+    name = "SD" if checkpoint is None else os.fspath(checkpoint)
+    return Model(checkpoint, device), {"vae": name}, weights_note(checkpoint)
+
+
+def weights_note(checkpoint: Checkpoint) -> str:
+    return _SEEDED if checkpoint is None else f"Weights from {os.fspath(checkpoint)}."
+
+
+def tolerance(dtype: str, device: torch.device) -> float:
+    return TOLERANCES["tf32" if (dtype, device.type) == ("fp32", "cuda") else dtype]
+
+
+def by_engine(decoder: Decoder, latent: Tensor) -> Tensor:
+    image = decoder(latent)
+    if reason := decoder._monitor.fallback:  # that would time diffusers under our name
+        raise RuntimeError(f"labkit fell back: {reason}")
+    return image
+
+
+@torch.no_grad()
+def blended(vae: Any, latent: Tensor, tile: int, scale: int) -> Tensor:
+    """diffusers' own overlapping tiles, of this many pixels a side."""
+    tiling = copy.copy(vae)
+    tiling.use_tiling = True
+    tiling.tile_sample_min_size, tiling.tile_latent_min_size = tile, tile // scale
+    return tiling.decode(latent).sample

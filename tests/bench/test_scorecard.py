@@ -1,0 +1,139 @@
+import math
+import random
+
+import pytest
+from helpers import small_suite
+
+import labkit
+from labkit import _shipped
+from labkit.bench._plan_file import read_plan
+from labkit.bench._scorecard import Scorecard
+from labkit.results import _environment, _rows
+from labkit.suites import _find
+from labkit.ui._scorecard import tables
+
+PLAN = """
+candidate = "mine"
+[techniques]
+fuse = { needs = ["cache"] }
+[[phase]]
+techniques = ["cache"]
+time_saved = "25%"
+[[phase]]
+name = "<b>two</b>"
+techniques = ["fuse"]
+time_saved = 0.2
+[overall]
+mean = "30%"
+max = "60 %"
+std = "30%"
+error = "at most 1e-6"
+peak_bytes = "< 100"
+"""
+
+
+def mine(x, cache=True, fuse=True):
+    return x * 2
+
+
+def scorecard(tmp_path, text=PLAN, **variants):
+    (tmp_path / "plan.toml").write_text(text)
+    suite = small_suite(variants or {"plain": lambda x: x + x, "mine": mine})
+    return Scorecard(read_plan(tmp_path / "plan.toml"), suite)
+
+
+def results(card, times_s, noise=0.02, rounds=400):
+    """Made-up samples, so that the right verdicts are known."""
+    draw, environment = random.Random(0), _environment.describe(card._suite._device)
+    rows = []
+    for case in ("a", "b"):
+        for variant, time_s in zip(card._variants, times_s, strict=True):
+            samples = [time_s * math.exp(draw.gauss(0, noise)) for _ in range(rounds)]
+            rows.append(_rows.blank() | {
+                "case": case, "variant": variant, "status": "ok", "measurement": case, "params": {},
+                "median_s": sorted(samples)[rounds // 2], "samples_s": samples, "error": 0.0,
+                "rounds": list(range(rounds)), "peak_bytes": 100, "environment": environment,
+                "device": "cpu", "note": "",
+            })  # fmt: skip
+    return _rows.frame(rows)
+
+
+def verdicts(table):
+    return dict(table[table["verdict"] != ""][["name", "verdict"]].values)
+
+
+def test_each_phase_is_judged_against_the_one_before(tmp_path):
+    card = scorecard(tmp_path)
+    table = card.judged(results(card, [1.0, 0.5, 0.45]))
+    assert verdicts(table) == {
+        "Phase 1": "achieved", "<b>two</b>": "missed", "mean": "achieved", "max": "missed",
+        "std": "achieved", "error": "achieved", "peak_bytes": "missed",
+    }  # fmt: skip
+    lines = table.set_index("name")
+    assert lines.loc["<b>two</b>", "value"] == pytest.approx(0.1, abs=0.01)
+    assert lines.loc["<b>two</b>", "speedup"] == pytest.approx(1 / 0.45, rel=0.01)
+    assert list(lines.loc[["cache", "fuse"], "against"]) == ["plain", "cache"]
+    assert "&lt;b&gt;two" in tables(table) and "<b>two" not in tables(table)
+
+
+def test_an_interval_that_holds_the_target_is_unclear(tmp_path):
+    card = scorecard(tmp_path)
+    assert verdicts(card.judged(results(card, [1, 0.75, 0.1], noise=0.3)))["Phase 1"] == "unclear"
+    few = card.judged(results(card, [1, 0.1, 0.01], rounds=3)).set_index("name")
+    assert few.loc["max", "verdict"] == "unclear" and "too few" in few.loc["max", "reason"]
+
+
+def test_a_wrong_variant_achieves_nothing(tmp_path):
+    card = scorecard(tmp_path, plain=lambda x: x, mine=lambda x, cache, fuse: x * (1 + fuse))
+    table = card.run().set_index("name")
+    assert set(table.loc[["<b>two</b>", "mean", "error"], "verdict"]) == {"unclear"}
+    assert "wrong" in table.loc["<b>two</b>", "reason"] and table.loc["Phase 1", "time_s"] > 0
+    assert set(labkit.Store().results()["suite"]) == {"small scorecard"}
+
+
+def test_a_plan_of_plain_variants_beside_its_suites_file(tmp_path):
+    (tmp_path / "sums.py").write_text(
+        "import labkit, torch\n"
+        "variants = {'add': lambda x: x + x, 'mul': lambda x: 2 * x, 'both': lambda x: x * 2}\n"
+        "suite = labkit.Suite('sums', [{}], lambda: torch.ones(9), variants, filler='none')"
+    )
+    text = 'suite = "sums.py"\n[[phase]]\ntechniques = ["mul"]\n[[phase]]\nvariant = "both"'
+    (tmp_path / "p.toml").write_text(text, encoding="utf-16", newline="\r\n")
+    table = _find.scorecard(tmp_path / "p.toml", None, quick=True).run()
+    assert list(table["name"]) == ["add", "Phase 1", "Phase 2", "mul"]
+    assert (table["time_s"] > 0).all()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"25%"', "25", 'time_saved in phase 1 must be a share under 100%, such as "25%"'),
+        ('"25%"', "25%", "not valid TOML.*line 7"),
+        ('"25%"', "nan", "must be a share"),
+        ("time_saved = 0.2", "time_save = 0.2", "phase 2 has no setting 'time_save'"),
+        ('["fuse"]', '"fuse"', "techniques in phase 2 must be a list"),
+        ('["fuse"]', '["fuze"]', "'mine' got an unexpected keyword argument 'fuze'"),
+        ('["fuse"]', "[]", "phase 2 needs techniques or a variant"),
+        ('needs = ["cache"]', 'needs = ["fuse"]', "need each other"),
+        ('needs = ["cache"]', 'needs = ["x"]', "needs 'x', which is no technique"),
+        ('techniques = ["cache"]', 'techniques = ["fuse"]', "which is no technique"),
+        ('candidate = "mine"', "", "no variant 'cache'"),
+        ('candidate = "mine"', 'baseline = "none"', "one of plain, mine, not 'none'"),
+        ("<b>two</b>", "Phase 1", "same name"),
+        ("error =", "eror =", "one of error, peak_bytes, not 'eror'"),
+        ("< 100", "100", "peak_bytes in .overall. must be like"),
+        ("[overall]", '[overall]\nafter = "3"', "after in .overall. must be one of"),
+        pytest.param("candidate", "x = " + "[" * 20_000 + "\ny", "nested too deeply", id="deep"),
+        pytest.param("candidate", "#" * 70_000 + "\nx", "larger than the limit", id="large"),
+    ],
+)
+def test_a_bad_plan_is_refused_with_its_cause_before_anything_runs(tmp_path, old, new, cause):
+    with pytest.raises(ValueError, match=rf"plan\.toml.*{cause}"):
+        scorecard(tmp_path, PLAN.replace(old, new, 1))
+
+
+def test_the_shipped_plan_keeps_fusion_out_of_its_phases():
+    plan = read_plan(_shipped.plans()["decode"])
+    assert [phase.time_saved for phase in plan.phases] == [0.25, 0.2, 0.3, None, None]
+    assert plan.after == "Phase 2" and plan.phases[3].techniques == ("fusion",)
+    assert plan.techniques["solvers"].needs == {"layout", "engine", "caches", "fusion"}
