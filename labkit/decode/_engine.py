@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from labkit.decode._precision import Precision
 from labkit.decode._steps import Steps, latent_channels
 from labkit.decode._sweep import execute_sweeps
 from labkit.decode._techniques import Techniques, Unfused
-from labkit.memory import _free
+from labkit.memory import _free, _resident
 from labkit.memory._planner import Layout
 from labkit.memory._pool import Pool, Spec
 from labkit.ops.conv._convolver import Convolver
@@ -215,10 +215,11 @@ class Engine:
         conv, schedule = self._convolver(plan.solvers), plan.schedule
         if schedule is not None:
             image, size = self._or_new(image, latent.shape), schedule.arena_bytes
+            tidy = self._tidier(plan, size)
             with self._buffers(plan, [((size,), torch.uint8)], Layout([0], size, size)) as block:
                 arena = block[0] if block else torch.empty(size, dtype=torch.uint8, device=device)
                 layers = self.planner.layers
-                return execute_sweeps(layers, schedule.sweeps, conv, latent, arena, image)
+                return execute_sweeps(layers, schedule.sweeps, conv, latent, arena, image, tidy)
         latent = latent.to(device, precision.first_dtype)
         if not self._setting.techniques.fusion:
             conv = Unfused(conv)
@@ -228,6 +229,12 @@ class Engine:
         else:
             result = execute(self._steps, conv, latent)
         return result if image is None else image.copy_(result)
+
+    def _tidier(self, plan: Plan, arena_bytes: int) -> Callable[[], None]:
+        if self.identity.device.type != "cpu":
+            return lambda: None
+        resident_bytes = min(arena_bytes, self._setting.pool._idle_bytes())
+        return _resident.tidier(plan.size_bytes - resident_bytes)
 
     def _buffers(
         self, plan: Plan, specs: list[Spec], layout: Layout

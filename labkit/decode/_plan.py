@@ -115,7 +115,7 @@ class Planner:
                 if plan := self._frames(shape, allowed_bytes, batch, large_weights):
                     return plan._replace(why=_why_frames(items, fastest, batch))
             if plan := self._strips(shape, allowed_bytes, self._tile(), large_weights):
-                frame = _units.size(self._frame_bytes(shape, 1, Solvers(False)))
+                frame = _units.size(self._frame_bytes(shape, 1, Solvers(large_weights)))
                 why = f"a whole frame would take {frame}"
                 return plan._replace(why="only strips pad circularly" if self._wraps else why)
         return None

@@ -61,7 +61,13 @@ class Stream:
         self._height, self._width = extent(layers, sweep, latent_shape)
         self._margin = margin(layers, sweep.base, sweep.end)
 
-    def run(self, finish: Callable[[Sum, slice], None], *, base_in_arena: bool) -> None:
+    def run(
+        self,
+        finish: Callable[[Sum, slice], None],
+        between: Callable[[], None],
+        *,
+        base_in_arena: bool,
+    ) -> None:
         """`finish` gets each strip of the last layer, with its rows."""
         layers, (base, end) = self._layers, self._sweep[:2]
         indices, middle = range(base + 1, end + 1), end - 1 if self._sweep.has_middle else None
@@ -85,7 +91,9 @@ class Stream:
                     x = self._kept[i][:, rows[i]]
                     continue
                 x = self._window(i, x, strip[i - 1 - base], carries.get(i))  # frees the input
+                between()
                 x = self._convolve(i, x)
+                between()
                 if i in delays:
                     delays[i].add_to(x, rows[i].start, layers[i])
                 elif layers[i].closes and not (adds_last and i == end):

@@ -4,6 +4,8 @@ A norm needs statistics of its whole input, so each takes a sweep of its own. A 
 the last activation that was kept, and may keep its own result.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -24,13 +26,17 @@ def execute_sweeps(
     latent: Tensor,
     arena: Tensor,
     image: Tensor,
+    between: Callable[[], None],
 ) -> Tensor:
-    """One item, [1, channels, height, width], from any device into `image`. `arena` is bytes."""
+    """One item, [1, channels, height, width], from any device into `image`. `arena` is bytes.
+
+    `between` is called around every convolution.
+    """
     decode = _Decode(layers, conv, latent, arena)
     decode.kept[len(layers) - 1] = image.permute(0, 2, 3, 1)
     for sweep in sweeps:
         with named(layers[sweep.end].name):
-            decode.run(sweep)
+            decode.run(sweep, between)
     return image
 
 
@@ -44,7 +50,7 @@ class _Decode:
         self._top_is_free = False
         self._base_in_arena = False
 
-    def run(self, sweep: Sweep) -> None:
+    def run(self, sweep: Sweep, between: Callable[[], None]) -> None:
         layer, after = self._layers[sweep.end], sweep.end + 1
         norm = self._layers[after].norm if after < len(self._layers) else None
         running = None if norm is None else RunningNorm(*norm)
@@ -52,7 +58,7 @@ class _Decode:
         if layer.attention is not None:
             self._attend(sweep, running)
         else:
-            self._stream(sweep, running, target)
+            self._stream(sweep, running, target, between)
         if running is not None:
             self._affines[after] = running.affine()
         if target is not None:
@@ -78,7 +84,13 @@ class _Decode:
         start = len(self._arena) - in_arena(size_bytes) if self._top_is_free else 0
         return self._arena[start : start + size_bytes].view(dtype).view(shape)
 
-    def _stream(self, sweep: Sweep, running: RunningNorm | None, target: Tensor | None) -> None:
+    def _stream(
+        self,
+        sweep: Sweep,
+        running: RunningNorm | None,
+        target: Tensor | None,
+        between: Callable[[], None],
+    ) -> None:
         def finish(value: Sum, rows: slice) -> None:
             if value.addend is not None and sweep.into == "base":  # add into it, and copy nothing
                 _measure(Sum(value.addend, value.bias, value.x), running)
@@ -98,7 +110,7 @@ class _Decode:
             self._shape,
             self._arena.device,
         )
-        stream.run(finish, base_in_arena=self._base_in_arena)
+        stream.run(finish, between, base_in_arena=self._base_in_arena)
 
     def _attend(self, sweep: Sweep, running: RunningNorm | None) -> None:
         """In place. Every query needs all the tokens, which take the arena's other end."""

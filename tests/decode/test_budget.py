@@ -88,9 +88,9 @@ def any_schedule(monkeypatch):
 def test_every_kind_of_schedule_gives_the_same_pixels(any_schedule, monkeypatch):
     kinds, real = set(), _engine.execute_sweeps
 
-    def spy(layers, sweeps, conv, latent, arena, image):
+    def spy(layers, sweeps, conv, latent, arena, image, between):
         kinds.update((sweep.into, sweep.has_middle) for sweep in sweeps)
-        return real(layers, sweeps, conv, latent, arena.fill_(255), image.fill_(torch.nan))
+        return real(layers, sweeps, conv, latent, arena.fill_(255), image.fill_(torch.nan), between)
 
     monkeypatch.setattr(_engine, "execute_sweeps", spy)
     for config in CONFIGS:
