@@ -215,7 +215,7 @@ class Engine:
         conv, schedule = self._convolver(plan.solvers), plan.schedule
         if schedule is not None:
             image, size = self._or_new(image, latent.shape), schedule.arena_bytes
-            tidy = self._tidier(plan, size)
+            tidy = self._tidier(plan, latent.shape, size)
             with self._buffers(plan, [((size,), torch.uint8)], Layout([0], size, size)) as block:
                 arena = block[0] if block else torch.empty(size, dtype=torch.uint8, device=device)
                 layers = self.planner.layers
@@ -230,11 +230,11 @@ class Engine:
             result = execute(self._steps, conv, latent)
         return result if image is None else image.copy_(result)
 
-    def _tidier(self, plan: Plan, arena_bytes: int) -> Callable[[], None]:
+    def _tidier(self, plan: Plan, shape: torch.Size, arena_bytes: int) -> Callable[[], None]:
         if self.identity.device.type != "cpu":
             return lambda: None
         resident_bytes = min(arena_bytes, self._setting.pool._idle_bytes())
-        return _resident.tidier(plan.size_bytes - resident_bytes)
+        return _resident.tidier(max(plan.size_bytes, self.allowed_bytes(shape)) - resident_bytes)
 
     def _buffers(
         self, plan: Plan, specs: list[Spec], layout: Layout
