@@ -8,10 +8,10 @@ import psutil
 import torch
 
 _CGROUPS = Path("/sys/fs/cgroup")
-# Folder, limit, usage, and the part of the usage that is page cache and would make way.
+# Folder, limit, usage, and the prefix of its statistics: version 2, then version 1.
 _CGROUP_FILES = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
 
@@ -37,11 +37,13 @@ def free_host_bytes() -> int:
 
 def _free_in_container_bytes() -> float:
     """A container sees all of the machine's memory, and is killed for using more than its share."""
-    for folder, limit, usage, cache in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError, KeyError):  # "max" is no number: no limit
+    for folder, limit, usage, prefix in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError):  # "max" is no number: no limit
             limit_bytes, used_bytes = (
                 int((_CGROUPS / folder / name).read_text()) for name in (limit, usage)
             )
             words = (_CGROUPS / folder / "memory.stat").read_text().split()
-            return max(0, limit_bytes - used_bytes + int(words[words.index(cache) + 1]))
+            names = f"{prefix}active_file", f"{prefix}inactive_file"  # page cache makes way
+            cache_bytes = sum(int(words[words.index(name) + 1]) for name in names)
+            return max(0, limit_bytes - used_bytes + cache_bytes)
     return math.inf

@@ -21,7 +21,7 @@ _QUICK_SIZES = {"cpu": "128x96", "cuda": "1024x1024"}
 _BUDGETS = {"cpu": ("48MiB", "24MiB", "12MiB"), "cuda": ("2GiB", "0.75GiB")}
 _QUICK_BUDGETS = {"cpu": ("3MiB",), "cuda": ("0.75GiB",)}
 _TILE = 512  # as diffusers tiles SD; for smaller images, half their longer side
-_TIME_S = 8.0  # these decodes take up to seconds, and an interval needs several rounds
+_TIME_S = 6.0  # these decodes take up to seconds, and an interval needs several rounds
 # Past this, diffusers in fp32 needs more memory than most cards have.
 _MOST_REFERENCE_PIXELS = 2048**2
 

@@ -19,11 +19,13 @@ def _machine(tmp_path, monkeypatch):
     ("limit", "expected"), [(4 * GIB, 2 * GIB), (2**63, 8 * GIB), ("max", 8 * GIB)]
 )
 def test_a_containers_limit_counts_but_its_page_cache_does_not(tmp_path, version, limit, expected):
-    folder, limit_name, usage_name, cache = _free._CGROUP_FILES[version]
+    folder, limit_name, usage_name, prefix = _free._CGROUP_FILES[version]
     (folder := tmp_path / folder).mkdir(exist_ok=True)
     (folder / limit_name).write_text(f"{limit}\n")
     (folder / usage_name).write_text(f"{3 * GIB}\n")
-    (folder / "memory.stat").write_text(f"anon 5\n{cache} {GIB}\nactive_file 7\n")
+    (folder / "memory.stat").write_text(
+        f"anon 5\n{prefix}inactive_file {GIB - 7}\n{prefix}active_file 7\n"
+    )
     assert _free.free_bytes(torch.device("cpu")) == expected
 
 
