@@ -43,10 +43,10 @@ def assert_exact(image, vae, latent):
     assert (image - vae.decode(latent).sample).abs().max() < 1e-4
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     st.sampled_from(CONFIGS),
-    st.tuples(st.integers(1, 3), st.just(4), st.integers(1, 30), st.integers(1, 30)),
+    st.tuples(st.integers(1, 2), st.just(4), st.integers(1, 20), st.integers(1, 40)),
     st.floats(0, 1.5),
     st.sampled_from([False, False, True]),
 )

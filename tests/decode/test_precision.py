@@ -11,6 +11,8 @@ from labkit import _device
 from labkit.decode import _precision
 from labkit.ops import _norm
 
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered")  # Triton's interpreter
+
 ERRORS = {"fp32": 1e-5, "tf32": 3e-3, "bf16": 3e-2, "fp16": 4e-3, "mixed": 4e-3}
 
 

@@ -14,6 +14,7 @@ from triton.runtime.jit import JITFunction
 
 import labkit
 from labkit import _device
+from labkit.decode import _finite
 from labkit.decode._models import seeded_vae
 from labkit.ops.conv._operands import Operands
 from labkit.ops.conv._problem import Problem
@@ -59,6 +60,7 @@ def main(target, *dtypes):
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[target]))
     _device.runs_triton = lambda device: True
     _device.is_rocm = lambda: target != "sm_90"
+    _finite.mend = lambda *arguments: []  # no kernel runs, so an image holds whatever was there
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
@@ -73,7 +75,9 @@ def main(target, *dtypes):
         vae = seeded_vae((32, 64), layers_per_block=1).to(_device.DTYPES[dtype])
         decoder = labkit.Decoder(vae)
         for shape in SHAPES:
-            decoder(torch.randn(shape))
+            decoder(latent := torch.randn(shape))
+            engine = decoder._engine
+            engine.run(latent, engine.planner._named("tile", 4, latent.shape, 2**30))
             for layer in LAYERS:
                 convolve("triton", dtype, shape, **layer)
             counts.setdefault(dtype, []).append(len(compiled))
