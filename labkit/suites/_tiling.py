@@ -1,6 +1,7 @@
 """The `tiling` suite: diffusers whole and in blended tiles, and labkit in several budgets."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ _SIZES = {"cpu": "512x512", "cuda": "1024x1024 4096x4096"}
 _QUICK_SIZES = {"cpu": "128x96", "cuda": "1024x1024"}
 _BUDGETS = {"cpu": ("48MiB", "24MiB", "12MiB"), "cuda": ("2GiB", "0.75GiB")}
 _QUICK_BUDGETS = {"cpu": ("3MiB",), "cuda": ("0.75GiB",)}
+_BETWEEN_BUDGETS = re.compile(r"(?<!\d),|,(?!\d)|;|\s(?=\d)")  # "1,5GiB" is not two
 _TILE = 512  # as diffusers tiles SD; for smaller images, half their longer side
 _TIME_S = 6.0  # these decodes take up to seconds, and an interval needs several rounds
 # Past this, diffusers in fp32 needs more memory than most cards have.
@@ -74,7 +76,7 @@ def tiling(
 
 def _parsed(budgets: object) -> list[int]:
     if isinstance(budgets, str):
-        budgets = [part for part in budgets.replace(";", ",").split(",") if part.strip()]
+        budgets = [part for part in _BETWEEN_BUDGETS.split(budgets) if part.strip()]
     elif isinstance(budgets, int | float):
         budgets = [budgets]
     if not isinstance(budgets, Sequence):
