@@ -89,31 +89,32 @@ def _has_triton(device: torch.device) -> bool:
 
 def rounds_fp32(device: torch.device, op: str) -> bool:
     """Whether PyTorch's switches let this device's "conv" or "matmul" round fp32 operands."""
-    backends: Any = torch.backends
+    precision = _fp32_switch(device, op).fp32_precision
     if device.type == "cuda":
-        return (
-            backends.cudnn.conv if op == "conv" else backends.cuda.matmul
-        ).fp32_precision == "tf32"
+        return precision == "tf32"
     # Many programs ask for tf32 with a GPU in mind, and most CPUs then do nothing different.
-    precision = getattr(backends.mkldnn, op).fp32_precision
     if precision == "tf32":
-        return torch.cpu._is_amx_fp16_supported()
+        return has_tf32(device)
     return precision == "bf16" and _onednn_takes(torch.bfloat16)
 
 
 @contextlib.contextmanager
 def fp32_as(device: torch.device, precision: str) -> Iterator[None]:
     """Set this device's switches to "ieee" or "tf32", and back."""
-    backends: Any = torch.backends
-    switches = {"conv": backends.mkldnn.conv, "matmul": backends.mkldnn.matmul}
-    if device.type == "cuda":
-        switches = {"conv": backends.cudnn.conv, "matmul": backends.cuda.matmul}
     with _SWITCHING, contextlib.ExitStack() as restore:
-        for op, switch in switches.items():
+        for op in ("conv", "matmul"):
             if rounds_fp32(device, op) != (precision == "tf32" and has_tf32(device)):
+                switch = _fp32_switch(device, op)
                 restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
                 switch.fp32_precision = precision
         yield
+
+
+def _fp32_switch(device: torch.device, op: str) -> Any:
+    backends: Any = torch.backends
+    if device.type == "cuda":
+        return backends.cudnn.conv if op == "conv" else backends.cuda.matmul
+    return getattr(backends.mkldnn, op)
 
 
 def has_tf32(device: torch.device) -> bool:

@@ -205,8 +205,13 @@ class Decoder:
             raise Unsupported("the caller is capturing a CUDA graph")
         tile = getattr(self._vae, "tile_latent_min_size", None)
         # Whoever sets a budget asks for labkit's tiles instead.
-        blends = tile and self._vae.use_tiling and self._setting.budget_bytes is None
-        if tile and blends and max(latent.shape[-2:], default=0) > tile:
+        is_unbound = self._setting.budget_bytes is None
+        if (
+            tile
+            and self._vae.use_tiling
+            and is_unbound
+            and max(latent.shape[-2:], default=0) > tile
+        ):
             raise Unsupported("the VAE's own tiling is on")
 
     def _placement(self, tensors: list[Tensor]) -> tuple[torch.device, torch.dtype]:

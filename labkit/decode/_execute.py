@@ -17,7 +17,7 @@ from labkit.decode._steps import (
     is_normed,
 )
 from labkit.ops import _attention, _norm, _pointwise, _to_image
-from labkit.ops._sum import Sum
+from labkit.ops._sum import Sum, joined, shortcut_bias
 from labkit.ops.conv._convolver import Convolver, named
 
 Outs = Iterator[Tensor | None]
@@ -62,12 +62,10 @@ def _residual(step: Residual, conv: Convolver, skip: Sum, affine: Tensor, outs: 
     _norm.apply(value.x, affine, silu=True, out=value.x)
     weight, bias = step.conv2
     if step.shortcut is None:
-        return conv(value.x, weight, _joined(bias, skip), addend=skip.x, out=next(outs))
+        return conv(value.x, weight, joined(bias, skip.bias), addend=skip.x, out=next(outs))
     value = conv(value.x, weight, bias, out=next(outs))
-    weight, bias = step.shortcut
-    if skip.bias is not None:  # a 1×1 convolution has no padding, so it maps a bias to a bias
-        bias = bias.addmv(weight.flatten(1).float(), skip.bias)
-    return Sum(_pointwise.add_conv(value.x, skip.x, weight), _joined(bias, value))
+    bias = joined(shortcut_bias(*step.shortcut, skip.bias), value.bias)
+    return Sum(_pointwise.add_conv(value.x, skip.x, step.shortcut.weight), bias)
 
 
 def _attend(step: FoldedAttention, skip: Sum, affine: Tensor, outs: Outs) -> Sum:
@@ -76,12 +74,8 @@ def _attend(step: FoldedAttention, skip: Sum, affine: Tensor, outs: Outs) -> Sum
     x = _attention.attend(x, tokens, next(outs))
     del tokens
     x = _pointwise.linear(x, step.out.weight, None, out=next(outs))
-    return Sum(x, _joined(step.out.bias, skip), skip.x)
+    return Sum(x, joined(step.out.bias, skip.bias), skip.x)
 
 
 def _cast(x: Tensor, dtype: torch.dtype, out: Tensor | None) -> Tensor:
     return x.to(dtype) if out is None else out.copy_(x)
-
-
-def _joined(bias: Tensor, other: Sum) -> Tensor:
-    return bias if other.bias is None else bias + other.bias

@@ -17,6 +17,7 @@ from labkit.decode._steps import (
     Upsample,
     latent_channels,
 )
+from labkit.ops._sum import joined, shortcut_bias
 
 
 class Layer(NamedTuple):
@@ -97,7 +98,7 @@ def _layers(steps: Steps) -> Iterator[Layer]:
             case FoldedAttention():
                 last = Layer(
                     type(step).__name__, dtype, scale, last.channels, norm=step.norm,
-                    attention=step, added=_sum(step.out.bias, last.owed),
+                    attention=step, added=joined(step.out.bias, last.owed),
                 )  # fmt: skip
             case ToImage(norm, conv, wraps):
                 last = convolved(conv, norm)._replace(wraps=wraps)
@@ -106,12 +107,6 @@ def _layers(steps: Steps) -> Iterator[Layer]:
 
 def _closing(layer: Layer, bias: Tensor, shortcut: Conv | None, owed: Tensor | None) -> Layer:
     if shortcut is None:
-        return layer._replace(closes=True, owed=None, added=_sum(bias, owed))
-    mapped = None if owed is None else shortcut.weight.flatten(1).float() @ owed
-    return layer._replace(
-        closes=True, owed=_sum(bias + shortcut.bias, mapped), shortcut=shortcut.weight
-    )
-
-
-def _sum(bias: Tensor, more: Tensor | None) -> Tensor:
-    return bias if more is None else bias + more
+        return layer._replace(closes=True, owed=None, added=joined(bias, owed))
+    owed = shortcut_bias(*shortcut, owed) + bias
+    return layer._replace(closes=True, owed=owed, shortcut=shortcut.weight)

@@ -167,8 +167,10 @@ class Planner:
     def _frames(
         self, shape: torch.Size, allowed_bytes: float, batch: int, large_weights: bool
     ) -> Plan | None:
+        if self._wraps:
+            return None
         size_bytes = self._frame_bytes(shape, batch, Solvers(large_weights))
-        if size_bytes > allowed_bytes or self._wraps:
+        if size_bytes > allowed_bytes:
             return None
         graph = self._may_graph(shape, batch)
         return Plan(batch, size_bytes, Solvers(large_weights), graph=graph)
@@ -237,7 +239,7 @@ class Planner:
 
 
 def _weight_bytes(solved: list[tuple[Problem, Solver]]) -> int:
-    """What packing adds beyond a copy of the weights, which no budget counts."""
+    """What packing adds beyond the one copy of the weights that a budget leaves out."""
     return int(sum(4 * p.depth * p.outputs * solver.weight_growth for p, solver in solved))
 
 

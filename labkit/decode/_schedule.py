@@ -67,9 +67,12 @@ class Scheduler:
 
     @functools.cached_property
     def least_bytes(self) -> int:
+        def peaks_bytes(leg: _Leg) -> list[float]:
+            return [self._live[sweep].at(1) for sweep in leg.sweeps]
+
         totals = []
         for arena_bytes in self._arenas:
-            live_bytes, legs = self._shortest(arena_bytes, lambda s: self._live[s].at(1), max)
+            live_bytes, legs = self._shortest(arena_bytes, peaks_bytes, max)
             if legs:
                 totals.append(arena_bytes + _footprint.reserved_bytes(live_bytes, self._device))
         return min(totals)
@@ -83,7 +86,8 @@ class Scheduler:
                 break
             room_bytes = _footprint.live_bytes(budget_bytes - arena_bytes, self._device)
             fit = functools.cache(functools.partial(self._fitted, room_bytes, tile_bytes))
-            time_s, legs = self._shortest(arena_bytes, lambda s, fit=fit: fit(s)[0], operator.add)  # type: ignore[misc]
+            times_s = functools.partial(self._times_s, fit)
+            time_s, legs = self._shortest(arena_bytes, times_s, operator.add)
             if time_s < best_s:
                 best_s, best = time_s, self._schedule(legs, fit)
         return best
@@ -109,15 +113,14 @@ class Scheduler:
     def _shortest(
         self,
         arena_bytes: int,
-        cost: Callable[[Sweep], float],
+        costs: Callable[[_Leg], list[float]],
         join: Callable[[float, float], float],
     ) -> tuple[float, list[_Leg]]:
         paths: dict[_Stop, tuple[float, list[_Leg]]] = {(0, True): (0.0, [])}
         for leg in self._legs:  # by their starts, so each start's path is final
             if leg.arena_bytes <= arena_bytes and leg.start in paths:
                 total, legs = paths[leg.start]
-                total = functools.reduce(join, map(cost, leg.sweeps), total)
-                total = join(total, self._transfers_s(leg) if join is operator.add else 0)
+                total = functools.reduce(join, costs(leg), total)
                 if total < paths.get(leg.stop, (math.inf,))[0]:
                     paths[leg.stop] = total, [*legs, leg]
         return paths.get((len(self._layers) - 1, True), (math.inf, []))
@@ -143,9 +146,8 @@ class Scheduler:
         base, outside = start
         held_bytes, new_bytes = self._kept_bytes(base) * bool(base), self._kept_bytes(end)
         arena_bytes, host_bytes = (0, held_bytes) if outside else (held_bytes, 0)
-        may_overwrite = not self._layers[
-            -1
-        ].wraps  # else the bottom margin reads the top rows again
+        # With circular padding, the bottom margin reads the top rows again.
+        may_overwrite = not self._layers[-1].wraps
         in_place = may_overwrite and bool(base) and self._is_like(base, end)
 
         def leg(into: str, outside: bool, arena_bytes: int, host_bytes: int) -> _Leg:
@@ -197,6 +199,9 @@ class Scheduler:
                 time_s += 2 * products * (4 / 9 if layer.upsample else 1) / rates.flops_per_s
                 time_s += strips * (rates.call_s + layer.conv.weight.nbytes / rates.bytes_per_s)
         return time_s, -(-all_rows // strips)
+
+    def _times_s(self, fit: Callable[[Sweep], tuple[float, int]], leg: _Leg) -> list[float]:
+        return [*(fit(sweep)[0] for sweep in leg.sweeps), self._transfers_s(leg)]
 
     def _transfers_s(self, leg: _Leg) -> float:
         if not leg.host_bytes:

@@ -18,7 +18,6 @@ from labkit.ops.conv._database import Database
 from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._solver import Solver
 from labkit.timing import _timer
-from labkit.timing._series import Series
 from labkit.timing._timing import Timing
 
 _SETTINGS = _timer.Settings(max_time_s=0.5)
@@ -77,12 +76,10 @@ def tune_plan(
 
 
 def _time(engine: Engine, latent: Tensor, plan: Plan) -> Timing | None:
+    run = functools.partial(engine.run, latent, plan)
     try:
-        with _timer.exclusive(engine.identity.device) as probe:
-            # By wall time: many small strips are bound by their launches.
-            series = Series(functools.partial(engine.run, latent, plan), probe, wall=True)
-            series.warm(_timer.resolve_filler(probe, _SETTINGS), _SETTINGS.cache)
-            return _timer.alternate([series], probe, _SETTINGS)[series]
+        # By wall time: many small strips are bound by their launches.
+        return _timer.alone(run, engine.identity.device, _SETTINGS, wall=True)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -107,7 +104,7 @@ def _tune_solvers(
             found = _find.MODES[mode](problem, database, limit_bytes)
             if found.winner is None:
                 reasons = "; ".join(f"{name}: {why}" for name, why in found.rejected.items())
-                warnings.warn(f"{problem} stays with {before.name}. {reasons}", stacklevel=3)
+                warnings.warn(f"{problem} stays with {before.name}. {reasons}", stacklevel=4)
             solver = choose(problem)
             rows.append({
                 "shape": str(problem),

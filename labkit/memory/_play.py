@@ -1,18 +1,16 @@
 """Play a trace once, with real allocations, against a new pool or PyTorch's own allocator."""
 
-import contextlib
-import ctypes
 import math
 import mmap
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import psutil
 import torch
 from torch import Tensor
 
 from labkit import _device, _units
+from labkit.memory import _free, _resident
 from labkit.memory._driver import driver_source
 from labkit.memory._heaps import Policy
 from labkit.memory._planner import aligned, in_order, peak_live_bytes
@@ -47,7 +45,7 @@ class Player:
         self._kinds, self._events = trace.kinds, in_order(trace.buffers)
         self._room_bytes = math.inf
         if device.type == "cpu":
-            self._room_bytes = _MOST_OF_FREE_RAM * psutil.virtual_memory().available
+            self._room_bytes = _MOST_OF_FREE_RAM * _free.free_host_bytes()
         self._check_room(peak_live_bytes(trace.buffers))
 
     def expected_stamps(self) -> Tensor:
@@ -170,5 +168,4 @@ def _empty_caches(device: torch.device) -> None:
         _device.synchronize(device)
         torch.cuda.empty_cache()
     else:
-        with contextlib.suppress(OSError, AttributeError, TypeError):  # only glibc has it
-            ctypes.CDLL(None).malloc_trim(0)
+        _resident.trim()

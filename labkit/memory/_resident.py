@@ -16,18 +16,23 @@ _EARLY = 0.9  # memory grows between two looks
 
 def tidier(allowed_bytes: float) -> Callable[[], None]:
     """To call often. Once the process has grown by so much, malloc gives back what is free."""
-    trim = _malloc_trim()
-    if trim is None:
+    if _malloc_trim() is None:
         return lambda: None
-    trim(0)
+    trim()
     process = psutil.Process()
     most_bytes = process.memory_info().rss + _EARLY * allowed_bytes
 
     def tidy() -> None:
         if process.memory_info().rss > most_bytes:  # not always: each page then costs a fault
-            trim(0)
+            trim()
 
     return tidy
+
+
+def trim() -> None:
+    """Have malloc give back what is free. Only glibc's can."""
+    if (malloc_trim := _malloc_trim()) is not None:
+        malloc_trim(0)
 
 
 @functools.cache

@@ -24,13 +24,12 @@ class RunningNorm:
         self._plain = torch.ones_like(weight), torch.zeros_like(bias), groups, max(eps, _LEAST_EPS)
         self._parts: list[tuple[int, Tensor]] = []
 
-    def add(self, value: Sum) -> Tensor:
+    def add(self, value: Sum) -> None:
         """As `_norm.gather`, it settles a value that has an addend. All owe the same bias."""
         value, affine = _norm.gather(value, *self._plain)
         self._parts.append((value.x.numel(), affine))
         if len(self._parts) == MAX_PARTS:
             self._parts = [(sum(size for size, _ in self._parts), self._merged())]
-        return value.x
 
     def affine(self) -> Tensor:
         """What `_norm.gather` would give for the whole."""

@@ -24,3 +24,12 @@ class Sum(NamedTuple):
     bias: Tensor | None = None  # [channels], fp32; always given with an addend
     addend: Tensor | None = None  # like x
     moments: Moments | None = None  # of x, if they came for free; never given with an addend
+
+
+def joined(bias: Tensor, owed: Tensor | None) -> Tensor:
+    return bias if owed is None else bias + owed
+
+
+def shortcut_bias(weight: Tensor, bias: Tensor, owed: Tensor | None) -> Tensor:
+    """Of a 1×1 convolution whose input owes a bias. It has no padding, so a bias maps to a bias."""
+    return bias if owed is None else bias.addmv(weight.flatten(1).float(), owed)

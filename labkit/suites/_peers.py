@@ -16,7 +16,7 @@ from labkit.decode import _work
 from labkit.decode._decoder import Decoder
 from labkit.decode._lower import Unsupported, lower
 from labkit.decode._models import load_vae, seeded_vae
-from labkit.decode._steps import flatten
+from labkit.decode._steps import Steps, flatten
 from labkit.suites import _options
 
 Checkpoint = str | os.PathLike[str] | None
@@ -33,10 +33,7 @@ class Model:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         vae = seeded_vae() if checkpoint is None else load_vae(checkpoint)
-        try:
-            lower(vae)
-        except Unsupported as reason:
-            raise InputError(f"cannot study {checkpoint}: {reason}") from None
+        lowered(vae, checkpoint)
         vae.encoder = None
         # nn.Module's own `to`, since diffusers' logs a warning at every cast.
         self.wide = nn.Module.to(vae, device, torch.float32).requires_grad_(False)
@@ -73,6 +70,13 @@ class Model:
         vae = self.channels_last(dtype)
         # Static shapes are its fastest, at the price of a compilation for each size.
         return torch.compile(lambda z: vae.decode(z).sample, dynamic=False, fullgraph=True)
+
+
+def lowered(vae: Any, checkpoint: Checkpoint) -> Steps:
+    try:
+        return lower(vae)
+    except Unsupported as reason:
+        raise InputError(f"cannot study {checkpoint}: {reason}") from None
 
 
 def studied(checkpoint: Checkpoint, device: torch.device) -> tuple[Model, dict[str, str], str]:

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from labkit import _device, _shipped
-from labkit._errors import InputError
 from labkit.decode import _work
-from labkit.decode._lower import Unsupported, lower
 from labkit.decode._models import load_vae
-from labkit.suites._peers import Checkpoint
+from labkit.suites._peers import Checkpoint, lowered
 
 
 class Quality(NamedTuple):
@@ -28,10 +26,7 @@ class Photograph:
 
         vae = load_vae(_shipped.DEMO_VAE if checkpoint is None else checkpoint)
         self.vae: Any = vae.to(device).requires_grad_(False)
-        try:
-            self.scale = _work.scale(lower(vae))
-        except Unsupported as reason:
-            raise InputError(f"cannot study {checkpoint}: {reason}") from None
+        self.scale = _work.scale(lowered(vae, checkpoint))
         with Image.open(_shipped.PHOTOGRAPH) as picture:
             pixels = torch.from_numpy(np.array(picture.reduce(3 if quick else 1)))
         height, width = (side - side % self.scale for side in pixels.shape[:2])

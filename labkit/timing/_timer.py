@@ -62,9 +62,15 @@ def measure(
     if not callable(fn):
         raise InputError(f"measure takes a function of no arguments, not {type(fn).__name__}")
     settings = Settings(filler, cache, max_time_s)
-    with exclusive(_device.resolve(device)) as probe:
-        series = Series(fn, probe)
-        series.warm(resolve_filler(probe, settings), cache)
+    return alone(fn, _device.resolve(device), settings)
+
+
+def alone(
+    fn: Callable[[], object], device: torch.device, settings: Settings, *, wall: bool = False
+) -> Timing:
+    with exclusive(device) as probe:
+        series = Series(fn, probe, wall=wall)
+        series.warm(resolve_filler(probe, settings), settings.cache)
         return alternate([series], probe, settings)[series]
 
 

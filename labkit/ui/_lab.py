@@ -82,19 +82,12 @@ class Lab:
         """Show allocation traces against the pool's policies: by default, the shipped ones."""
         quick = switch("quick", quick)
         names = _options.trace_names(traces, quick=quick)
-        progress = None if _is_headless(None) else display(HTML(""), display_id=True)
+        # All the timing first, since both profiling and drawing would disturb it.
+        replays = []
         with QUIET:
-            # All the timing first, since both profiling and drawing would disturb it.
-            replays = []
             for number, name in enumerate(names, 1):
-                if progress is not None:
-                    progress.update(
-                        HTML(_html.soft(f"Replaying {name} ({number} of {len(names)})"))
-                    )
-                    _worker.let_browser_draw()
-                replays.append(Replay(name, device, quick=quick))
-            if progress is not None:
-                progress.update(HTML(""))
+                with _working(f"Replaying {name} ({number} of {len(names)})"):
+                    replays.append(Replay(name, device, quick=quick))
             shown = [_replay.outputs(replay, opened=replay is replays[0]) for replay in replays]
             for output in itertools.chain(*shown):
                 display(output, raw=True)

@@ -6,6 +6,7 @@ import pandas as pd
 
 from labkit import _units
 from labkit.bench._cases import label
+from labkit.results import _words
 from labkit.results._rows import Row
 from labkit.ui import _html
 
@@ -49,10 +50,8 @@ def tables(card: pd.DataFrame) -> str:
         html += _html.grid(
             [*header, "against"], ([*_timed(row, len(baselines)), _judged(row)[0]] for row in alone)
         )
-    reasons: dict[str, list[str]] = {}
-    for row in filter(lambda row: row["reason"], rows):
-        reasons.setdefault(row["reason"], []).append(_name(row))
-    html += "".join(_html.warning(f"{', '.join(names)}: {why}") for why, names in reasons.items())
+    reasons = [{"variant": _name(row), "reason": row["reason"], "warnings": []} for row in rows]
+    html += "".join(map(_html.warning, _words.remarks(reasons)))
     html += _html.warnings(attrs["warnings"])
     return f'{_html.style()}<div class="lk lk-card">{html}</div>'
 
