@@ -21,6 +21,7 @@ from labkit.profiles._peak import peak_call
 # Their allocations inside the library are not theirs to state.
 LIBRARY_CALLS = ("conv2d", "conv_transpose2d")
 ROUNDING_BYTES = 3 * 512  # PyTorch's GPU allocator rounds each tensor up
+EXAMPLES = 20 if torch.cuda.is_available() else 120  # there, each geometry compiles kernels
 
 
 def pairs(low, high):
@@ -71,7 +72,7 @@ def applicable(problem):
     return [solver for solver in SOLVERS.values() if solver.is_applicable(problem)]
 
 
-@settings(max_examples=120)
+@settings(max_examples=EXAMPLES)
 @given(st.data(), st.sampled_from([1, 300, 900, 10**6]))
 def test_any_problem_in_pieces_of_any_size(device, data, elements):
     operands = Operands(data.draw(problems(device)))
@@ -111,7 +112,7 @@ def workspace_used_bytes(solver, operands):
     return peak_bytes - (0 if problem.into else y.nbytes)
 
 
-@settings(max_examples=120)
+@settings(max_examples=EXAMPLES)
 @given(st.data(), st.sampled_from([1, 300, 900, 10**6]))
 def test_the_flag_and_the_stated_workspace_are_true(device, data, elements):
     operands = Operands(data.draw(problems(device)))
