@@ -60,6 +60,24 @@ def runs_triton(device: torch.device) -> bool:
     return _TRITON_IS_ON.get() and _has_triton(device)
 
 
+def runs_tma(device: torch.device) -> bool:
+    """Whether the kernels for Hopper run: there, and under Triton's interpreter."""
+    return runs_triton(device) and not is_rocm() and (device.type != "cuda" or _is_hopper(device))
+
+
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] == 9
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    """For Triton's interpreter, a few."""
+    if device.type != "cuda":
+        return 2
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 @contextlib.contextmanager
 def without_triton() -> Iterator[None]:
     """Every op takes its plain PyTorch path, to measure what the kernels gain."""

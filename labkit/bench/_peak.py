@@ -20,9 +20,10 @@ class Peak:
 
     def call(self, fn: Callable[[], object]) -> tuple[object, float]:
         self._heaps.peak_bytes = self._heaps.held_bytes
+        kept_bytes = self._heaps.seen_bytes  # any more, PyTorch counts itself
         output, peak_bytes = peak_call(fn, self._device)
         graph_bytes = (_graph_pools(self._device) - self._graphs_before).total()
-        return output, peak_bytes + graph_bytes + self._heaps.peak_bytes
+        return output, peak_bytes + graph_bytes + kept_bytes + self._heaps.peak_bytes
 
 
 def _graph_pools(device: torch.device) -> Counter[Hashable]:

@@ -28,7 +28,7 @@ _BUDGET_S, _QUICK_BUDGET_S = 2.0, 0.5
 _LEAST_SAVING = 0.02  # of reserved memory
 _PROFILED_ALLOCATIONS = 2000  # each is about fifty calls in the profile
 _TIMES = ("allocate", "whole")
-_COUNTS = ("hit_rate", "fragmentation", "heaps_created", "largest_prefetch_bytes")
+_COUNTS = ("hit_rate", "fragmentation", "heaps_created", "missed_s", "largest_prefetch_bytes")
 
 
 class Replay:

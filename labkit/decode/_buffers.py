@@ -8,6 +8,7 @@ import torch
 from labkit.decode._steps import Cast, Conv, FoldedAttention, Residual, Steps, Upsample
 from labkit.memory._planner import Buffer, Layout, lay_out
 from labkit.memory._pool import ALIGNMENT_BYTES, Spec
+from labkit.ops._attention import scratch_shape
 
 
 class Buffers(NamedTuple):
@@ -15,13 +16,15 @@ class Buffers(NamedTuple):
     layout: Layout
 
 
-def plan_buffers(steps: Steps, latent_shape: torch.Size, dtype: torch.dtype) -> Buffers:
-    specs, buffers = list_buffers(steps, latent_shape, dtype)
+def plan_buffers(
+    steps: Steps, latent_shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> Buffers:
+    specs, buffers = list_buffers(steps, latent_shape, dtype, device)
     return Buffers(specs, lay_out(buffers, ALIGNMENT_BYTES))
 
 
 def list_buffers(
-    steps: Steps, latent_shape: torch.Size, dtype: torch.dtype
+    steps: Steps, latent_shape: torch.Size, dtype: torch.dtype, device: torch.device
 ) -> tuple[list[Spec], list[Buffer]]:
     """From packed steps. This follows `execute` line by line, and a test holds the two together."""
     batch, channels, height, width = latent_shape
@@ -30,8 +33,8 @@ def list_buffers(
     lowers: list[int] = []
     uppers: dict[int | None, int] = {}
 
-    def new() -> int:
-        specs.append((torch.Size((batch, height, width, channels)), dtype))
+    def new(shape: torch.Size | None = None) -> int:
+        specs.append((shape or torch.Size((batch, height, width, channels)), dtype))
         lowers.append(next(clock))
         return len(specs) - 1
 
@@ -61,7 +64,8 @@ def list_buffers(
                 free(middle)
             case FoldedAttention():
                 tokens, queries, mixed = new(), new(), new()
-                free(tokens, queries)
+                scratch = scratch_shape((batch, height * width, channels), device, dtype)
+                free(new(scratch) if scratch else None, tokens, queries)
                 x, addend = new(), skip
                 free(mixed)
         if addend is None:

@@ -1,6 +1,7 @@
 """`labkit.Decoder`: checks the call, keeps the engine current, and falls back to the host."""
 
 import contextlib
+import functools
 import math
 import os
 import threading
@@ -61,10 +62,10 @@ class Decoder:
         self._vae: Any = vae
         self._precision = precision
         self._monitor = Monitor()
-        # Only decodes on the CPU are pooled.
         self._setting = Setting(
-            memory_budget, graphs, Pool("cpu"), Database(default_path()), self._monitor
+            memory_budget, graphs, functools.cache(Pool), Database(default_path()), self._monitor
         )
+        self._device = torch.device("cpu")  # of the last engine
         self._engine: Engine | None = None
         self._wider: Engine | None = None  # for what overflowed in fp16
         self._lock = threading.Lock()  # calls share the graphs' buffers
@@ -117,7 +118,7 @@ class Decoder:
                 _, engine = self._current(latent)
             except Unsupported as reason:
                 raise InputError(f"there is nothing to tune, since {reason}") from None
-            self._engine = self._wider = None  # their plans and graphs belong to the old choices
+            self._drop_engines()  # their plans and graphs belong to the old choices
             with _plain_mode(engine.identity.device), engine.switched():
                 database = self._setting.database
                 return tune(engine, latent.detach(), database, mode, limit_bytes, progress)
@@ -126,14 +127,14 @@ class Decoder:
         """`calls` and their `time`, the last `plan` or `fallback`, `peak_bytes`, `retries`, and
         the hit rates of the `caches` and the `pool`.
         """
-        return {**self._monitor.stats(), "pool": self._setting.pool.stats()}
+        return {**self._monitor.stats(), "pool": self._setting.pools(self._device).stats()}
 
     def _decode(self, latent: Tensor) -> tuple[Tensor, list[str]]:
         """The image, and what to warn of."""
         self._check_call_is_supported(latent)
-        image = self._decode_ahead(latent)
+        image, beside = self._decode_ahead(latent)
         earlier = None if self._engine is None else self._engine.identity
-        steps, engine = self._current(latent)
+        steps, engine = self._current(latent, beside)
         is_same = engine.identity is earlier
         self._monitor.looked_up("weights", is_same)
         with _plain_mode(engine.identity.device):
@@ -148,23 +149,33 @@ class Decoder:
             self._engine = None
         return image, notices
 
-    def _current(self, latent: Tensor) -> tuple[Steps, Engine]:
-        """The VAE's steps as they are now, and an engine for them."""
+    def _current(
+        self, latent: Tensor, beside: torch.cuda.Stream | None = None
+    ) -> tuple[Steps, Engine]:
+        """The VAE's steps as they are now, and an engine for them. `beside` hashes the weights."""
         try:
             steps = lower(self._vae)
             structure, tensors = flatten(steps)
             device, image_dtype = self._placement(tensors)
         except Unsupported:
-            self._engine = self._wider = None
+            self._drop_engines()
             raise
         _check_shape(latent, latent_channels(steps))
         precision = _precision.resolve(self._precision, device, image_dtype)
         with _plain_mode(device):
-            identity = Identity(device, precision, image_dtype, structure, fingerprint(tensors))
+            is_beside = beside is not None and beside.device == device
+            with torch.cuda.stream(beside) if is_beside else contextlib.nullcontext():
+                identity = Identity(device, precision, image_dtype, structure, fingerprint(tensors))
             if self._engine is None or self._engine.identity != identity:
-                self._engine = self._wider = None  # free the old weights before packing the new
+                self._drop_engines()  # free the old weights before packing the new
                 self._engine = Engine(steps, identity, self._setting)
+                self._device = device
         return steps, self._engine
+
+    def _drop_engines(self) -> None:
+        if self._engine is not None and self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()  # it may be decoding ahead
+        self._engine = self._wider = None
 
     def _retry(self, steps: Steps, latent: Tensor, image: Tensor) -> str:
         """Decode into `image` with more range than fp16 has. Gives the precision that it took."""
@@ -186,17 +197,24 @@ class Decoder:
             return decode("tf32")  # which still has fp16's digits
         return decode("bf16")
 
-    def _decode_ahead(self, latent: Tensor) -> Tensor | None:
-        """Start the GPU on the last call's weights, so that checking them costs it no idle time."""
+    def _decode_ahead(self, latent: Tensor) -> tuple[Tensor | None, torch.cuda.Stream | None]:
+        """Start the GPU on the last call's weights, so that checking them costs it no idle time.
+
+        Gives the image, and a stream for that check, which does not wait for the image.
+        """
         engine = self._engine
         if engine is None or not latent.is_cuda or latent.device != engine.identity.device:
-            return None
+            return None, None
         if latent.ndim != 4 or latent.shape[1] != engine.latent_channels or not latent.numel():
-            return None
+            return None, None
         # A budget that was too small for those weights may suit the present ones.
         with _plain_mode(latent.device), contextlib.suppress(BudgetTooSmall):
-            return engine.decode(latent)
-        return None
+            edited = torch.cuda.Event()
+            edited.record()  # the caller's stream may still be editing them
+            image, beside = engine.decode(latent), _side_stream(latent.device)
+            beside.wait_event(edited)
+            return image, beside
+        return None, None
 
     def _check_call_is_supported(self, latent: Tensor) -> None:
         if latent.requires_grad and torch.is_grad_enabled():
@@ -240,6 +258,11 @@ class Decoder:
         with torch.set_grad_enabled(torch.is_grad_enabled() and latent.requires_grad):
             result = self._vae.decode(latent)
         return getattr(result, "sample", result)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # or its kernel would queue behind the decode's
 
 
 def _check_kind(latent: object) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from labkit import _device, _units
 from labkit._errors import InputError, is_out_of_memory
 from labkit.decode import _footprint
+from labkit.decode._buffers import Buffers
 from labkit.decode._execute import execute
 from labkit.decode._graphs import Graphs
 from labkit.decode._monitor import Monitor
@@ -21,15 +22,18 @@ from labkit.decode._precision import Precision
 from labkit.decode._steps import Steps, latent_channels
 from labkit.decode._sweep import execute_sweeps
 from labkit.decode._techniques import Techniques, Unfused
+from labkit.decode._workspace import Workspace
 from labkit.memory import _free, _resident
 from labkit.memory._planner import Layout
-from labkit.memory._pool import Pool, Spec
+from labkit.memory._pool import Pool
 from labkit.ops.conv._convolver import Convolver
 from labkit.ops.conv._database import Database
 
 _FREE_SHARE = 0.9  # other programs and other threads allocate too
 _STEPS_PER_DOUBLING = 4  # free memory is rounded down to these, or no plan would be met twice
 _UNTENDED_GROWTH = 3  # of a plan's size, in PyTorch's GPU allocator without `one_block`
+
+_Lent = contextlib.AbstractContextManager[list[Tensor]]
 
 
 class Identity(NamedTuple):
@@ -47,7 +51,7 @@ class Setting(NamedTuple):
 
     budget_bytes: int | None
     graphs: bool
-    pool: Pool
+    pools: Callable[[torch.device], Pool]
     database: Database
     monitor: Monitor
     techniques: Techniques = Techniques()
@@ -75,6 +79,8 @@ class Engine:
         self._roomy: set[torch.Size] = set()  # shapes that a GPU's free memory has held
         # Each graph keeps memory, so a budget has room for one.
         self._graphs = Graphs() if setting.budget_bytes is None else Graphs(1)
+        self._pool = setting.pools(device)
+        self._workspace = Workspace(self._pool, device)
         conv = Convolver(self.planner.chooser(Solvers()), half_sums=precision.half_sums)
         self._convolver = functools.lru_cache(MAX_SHAPES)(
             lambda solvers, chooser=self.planner.chooser: conv.choosing(chooser(solvers))
@@ -132,20 +138,23 @@ class Engine:
         if self._setting.budget_bytes is not None:
             return self._setting.budget_bytes
         image_bytes = self._image_shape(shape).numel() * self.identity.image_dtype.itemsize
-        idle_bytes = self._setting.pool._idle_bytes() if self.planner.pooled else 0
+        idle_bytes = self._pool._idle_bytes()
         return _FREE_SHARE * (_free.free_bytes(self.identity.device) + idle_bytes) - image_bytes
 
     def run(self, latent: Tensor, plan: Plan, image: Tensor | None = None) -> Tensor:
         """Call it inside `switched`."""
         device, precision = self.identity[:2]
         image = self._or_new(image, latent.shape)
-        graph = plan.graph and self._setting.graphs
-        if self._setting.budget_bytes is not None and not graph:
+        if not self._setting.graphs:
+            plan = plan._replace(graph=False)
+        if self._setting.budget_bytes is not None and not plan.graph:
             self._graphs.clear()
+            self._workspace.drop()
         method = self._execute_tightly if self._is_tight(plan) else self._execute
         execute_part = functools.partial(method, plan)
         for part, into in zip(latent.split(plan.batch), image.split(plan.batch), strict=True):
-            if graph:
+            if plan.graph:
+                self._hold_buffers(plan, part.shape)
                 name = plan.solvers, plan.schedule
                 result, hit = self._graphs(
                     execute_part, name, part.to(device, precision.first_dtype)
@@ -164,7 +173,8 @@ class Engine:
         """Give back the memory that is kept between calls."""
         self._roomy.clear()
         self._graphs.clear()
-        self._setting.pool.trim()
+        self._workspace.drop()
+        self._pool.trim()
         if self.identity.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -194,6 +204,17 @@ class Engine:
             raise torch.OutOfMemoryError("out of memory: the host has no room left to spill to")
         return plan
 
+    def _hold_buffers(self, plan: Plan, shape: torch.Size) -> None:
+        """Smaller shapes share a larger one's block, except where a budget has no room for that."""
+        is_planned = self.planner.pooled and plan.schedule is None
+        size_bytes = self.planner.buffers(shape).layout.size_bytes if is_planned else 0
+        spare_bytes = self._workspace.held_bytes - size_bytes
+        if spare_bytes < 0 or (spare_bytes and self._setting.budget_bytes is not None):
+            self._graphs.drop_captures()
+            self._workspace.drop()
+            if is_planned:
+                self._workspace.hold(self.planner.buffers(shape))
+
     def _is_tight(self, plan: Plan) -> bool:
         """Whether a GPU's allocator, left to itself, might reserve more than there is room for."""
         if self.identity.device.type != "cuda":
@@ -205,9 +226,9 @@ class Engine:
         device, image = self.identity.device, self._or_new(image, latent.shape)
         if not torch.cuda.is_current_stream_capturing():
             # One pixel allocates all that lasts: the solvers' weights, and cuBLAS's workspace.
-            pixel = Plan(1, 0, Solvers(plan.solvers.large_weights))
-            self._execute(pixel, latent[:1, :, :1, :1])
-        with _footprint.one_block((plan.schedule or plan).size_bytes, device):
+            self._execute(self.planner.for_one_pixel(plan), latent[:1, :, :1, :1])
+        held_bytes = self._workspace.held_bytes if plan.graph and plan.schedule is None else 0
+        with _footprint.one_block((plan.schedule or plan).size_bytes - held_bytes, device):
             return self._execute(plan, latent, image)
 
     def _execute(self, plan: Plan, latent: Tensor, image: Tensor | None = None) -> Tensor:
@@ -216,15 +237,14 @@ class Engine:
         if schedule is not None:
             image, size = self._or_new(image, latent.shape), schedule.arena_bytes
             tidy = self._tidier(plan, latent.shape, size)
-            with self._buffers(plan, [((size,), torch.uint8)], Layout([0], size, size)) as block:
-                arena = block[0] if block else torch.empty(size, dtype=torch.uint8, device=device)
+            with self._arena(plan, size) as (arena,):
                 layers = self.planner.layers
                 return execute_sweeps(layers, schedule.sweeps, conv, latent, arena, image, tidy)
         latent = latent.to(device, precision.first_dtype)
         if not self._setting.techniques.fusion:
             conv = Unfused(conv)
         if self.planner.pooled:
-            with self._buffers(plan, *self.planner.buffers(latent.shape)) as buffers:
+            with self._buffers(plan, self.planner.buffers(latent.shape)) as buffers:
                 result = execute(self._steps, conv, latent, buffers)
         else:
             result = execute(self._steps, conv, latent)
@@ -233,19 +253,25 @@ class Engine:
     def _tidier(self, plan: Plan, shape: torch.Size, arena_bytes: int) -> Callable[[], None]:
         if self.identity.device.type != "cpu":
             return lambda: None
-        resident_bytes = min(arena_bytes, self._setting.pool._idle_bytes())
+        resident_bytes = min(arena_bytes, self._pool._idle_bytes())
         return _resident.tidier(max(plan.size_bytes, self.allowed_bytes(shape)) - resident_bytes)
 
-    def _buffers(
-        self, plan: Plan, specs: list[Spec], layout: Layout
-    ) -> contextlib.AbstractContextManager[list[Tensor] | None]:
-        if not self.planner.pooled or not layout.size_bytes:
-            return contextlib.nullcontext()
-        pool, budget_bytes = self._setting.pool, self._setting.budget_bytes
+    def _arena(self, plan: Plan, size_bytes: int) -> _Lent:
+        """On a GPU it lies in `one_block`, with the strips."""
+        device = self.identity.device
+        if self.planner.pooled and device.type == "cpu" and size_bytes:
+            layout = Layout([0], size_bytes, size_bytes)
+            return self._buffers(plan, Buffers([((size_bytes,), torch.uint8)], layout))
+        return contextlib.nullcontext([torch.empty(size_bytes, dtype=torch.uint8, device=device)])
+
+    def _buffers(self, plan: Plan, buffers: Buffers) -> _Lent:
+        if plan.graph:
+            return contextlib.nullcontext(self._workspace.held(buffers))
         # An earlier call's larger block would serve, but then leave no room for the temporaries.
-        if budget_bytes and pool._idle_bytes() - layout.size_bytes > budget_bytes - plan.size_bytes:
-            pool.trim()
-        return pool._planned(specs, layout)
+        spare_bytes = self._pool._idle_bytes() - buffers.layout.size_bytes
+        if spare_bytes > (self._setting.budget_bytes or math.inf) - plan.size_bytes:
+            self._pool.trim()
+        return self._workspace.lent(buffers)
 
     def _or_new(self, image: Tensor | None, latent_shape: torch.Size) -> Tensor:
         if image is not None:

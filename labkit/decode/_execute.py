@@ -17,7 +17,7 @@ from labkit.decode._steps import (
     is_normed,
 )
 from labkit.ops import _attention, _norm, _pointwise, _to_image
-from labkit.ops._sum import Sum, joined, shortcut_bias
+from labkit.ops._sum import Shortcut, Sum, joined, shortcut_bias
 from labkit.ops.conv._convolver import Convolver, named
 
 Outs = Iterator[Tensor | None]
@@ -63,15 +63,16 @@ def _residual(step: Residual, conv: Convolver, skip: Sum, affine: Tensor, outs: 
     weight, bias = step.conv2
     if step.shortcut is None:
         return conv(value.x, weight, joined(bias, skip.bias), addend=skip.x, out=next(outs))
-    value = conv(value.x, weight, bias, out=next(outs))
-    bias = joined(shortcut_bias(*step.shortcut, skip.bias), value.bias)
-    return Sum(_pointwise.add_conv(value.x, skip.x, step.shortcut.weight), bias)
+    bias = bias + shortcut_bias(*step.shortcut, skip.bias)
+    addend = Shortcut(skip.x, step.shortcut.weight)
+    return conv(value.x, weight, bias, addend=addend, out=next(outs))
 
 
 def _attend(step: FoldedAttention, skip: Sum, affine: Tensor, outs: Outs) -> Sum:
     tokens = _norm.apply(skip.x, affine, silu=False, out=next(outs))
     x = _pointwise.linear(tokens, *step.query, out=next(outs))
-    x = _attention.attend(x, tokens, next(outs))
+    has_scratch = _attention.scratch_shape(tokens.flatten(1, 2).shape, x.device, x.dtype)
+    x = _attention.attend(x, tokens, next(outs), next(outs) if has_scratch else None)
     del tokens
     x = _pointwise.linear(x, step.out.weight, None, out=next(outs))
     return Sum(x, joined(step.out.bias, skip.bias), skip.x)

@@ -74,7 +74,12 @@ def frame_bytes(
         strip_elements = min(elements, max(_strips.elements(device), batch * layer.channels))
         if not _device.runs_triton(device):  # a bias is added to the whole tensor at once
             most = max(most, _widened_bytes(layer, device) * elements + 4 * strip_elements)
-        if layer.attention is not None:
+        if layer.attention is None:
+            continue
+        tokens = batch, height * width, layer.channels
+        if scratch := _attention.scratch_shape(tokens, device, layer.dtype):  # which is planned
+            most = max(most, 2 * 4 * -(-scratch[2] // _attention.FUSED_TILE) * scratch[:2].numel())
+        else:
             scores = _attention_bytes(layer, height * width, device)
             queries = _attention.chunk_queries(batch, height * width, device)
             most = max(most, batch * scores.at(queries) + elements * layer.dtype.itemsize)

@@ -30,6 +30,10 @@ class Graphs:
     def clear(self) -> None:
         self._recent.clear()
 
+    def drop_captures(self) -> None:
+        """Their shapes still count as seen, so each is captured again at its next call."""
+        self._recent = OrderedDict.fromkeys(self._recent)
+
     def __call__(
         self, fn: Callable[[Tensor], Tensor], name: Hashable, x: Tensor
     ) -> tuple[Tensor, bool]:

@@ -1,5 +1,6 @@
 """How to run a latent of a given shape through the executor, within a memory budget."""
 
+import dataclasses
 import functools
 import json
 import math
@@ -16,7 +17,7 @@ from labkit.decode._buffers import list_buffers, plan_buffers
 from labkit.decode._layers import layers_of
 from labkit.decode._precision import Precision
 from labkit.decode._problems import problems, strip_problems
-from labkit.decode._schedule import Schedule, Scheduler, widest_pixel_bytes
+from labkit.decode._schedule import Schedule, Scheduler, one_pixel_bytes, widest_pixel_bytes
 from labkit.decode._steps import Steps
 from labkit.memory import _free
 from labkit.memory._planner import peak_live_bytes
@@ -79,14 +80,29 @@ class Planner:
     ) -> None:
         self.layers = layers_of(steps)
         self._wraps = self.layers[-1].wraps
-        # A convolution's result has to be copied into a planned buffer. A CPU hardly notices that,
-        # but a GPU is bound by its memory.
-        self.pooled = device.type == "cpu" and techniques.pooling
         self.buffers = functools.lru_cache(MAX_SHAPES)(
-            functools.partial(plan_buffers, steps, dtype=precision.first_dtype)
+            functools.partial(plan_buffers, steps, dtype=precision.first_dtype, device=device)
         )
         self._steps, self._precision, self._device = steps, precision, device
         self._database, self._budget_bytes, self._techniques = database, budget_bytes, techniques
+
+    @functools.cached_property
+    def pooled(self) -> bool:
+        """Whether a whole frame's buffers are planned into one block.
+
+        Some solvers have to copy their result there. A CPU hardly notices, but a GPU is bound by
+        its memory.
+        """
+        if self._device.type == "cpu" or not self._techniques.pooling:
+            return self._techniques.pooling
+        choose, pixel = self.chooser(Solvers()), (1, self.layers[0].channels, 1, 1)
+        return all(
+            (solver := choose(problem)).workspace_bytes(problem)
+            <= solver.workspace_bytes(dataclasses.replace(problem, into=False))
+            for problem in problems(
+                self._steps, pixel, self._device, self._precision.first_dtype, into=True
+            )
+        )
 
     def chooser(self, solvers: Solvers) -> Callable[[Problem], Solver]:
         if not self._techniques.solvers:
@@ -132,6 +148,13 @@ class Planner:
             if plan := self._named(kind, number, shape, allowed_bytes):
                 names[plan] = names.get(plan) or f"{kind} {number}"
         return {name or "by rule": plan for plan, name in names.items()}
+
+    def for_one_pixel(self, plan: Plan) -> Plan:
+        """The same calls, on a 1×1 latent."""
+        schedule = plan.schedule and plan.schedule._replace(
+            arena_bytes=one_pixel_bytes(self.layers)
+        )
+        return Plan(1, 0, plan.solvers, schedule)
 
     def least_bytes(self, shape: torch.Size) -> int:
         strips_bytes = self._scheduler(shape).least_bytes
@@ -206,7 +229,7 @@ class Planner:
         if self.pooled:
             size_bytes += self.buffers(part).layout.size_bytes
         else:
-            buffers = list_buffers(self._steps, part, self._precision.first_dtype)[1]
+            buffers = list_buffers(self._steps, part, self._precision.first_dtype, self._device)[1]
             live_bytes += peak_live_bytes(buffers)
         return size_bytes + _footprint.reserved_bytes(live_bytes, self._device)
 

@@ -23,10 +23,12 @@ def problems(
     """This follows `execute` line by line, and a test holds the two together."""
     batch, _, height, width = latent_shape
 
-    def problem(conv: Conv, epilogue: str, *, upsample: bool = False, into: bool = into) -> Problem:
+    def problem(
+        conv: Conv, epilogue: str, shortcut: int = 0, *, upsample: bool = False, into: bool = into
+    ) -> Problem:
         return same_size(
             (batch, height, width, conv.weight.shape[1]), conv.weight.shape, device, dtype,
-            upsample=upsample, into=into, epilogue=epilogue, half_sums=half_sums,
+            upsample=upsample, into=into, epilogue=epilogue, shortcut=shortcut, half_sums=half_sums,
         )  # fmt: skip
 
     for index, step in enumerate(steps):
@@ -41,7 +43,7 @@ def problems(
                 dtype = step.dtype
             case Residual(_, conv1, _, conv2, shortcut):
                 yield problem(conv1, "norm")
-                yield problem(conv2, "residual" if shortcut is None else "none")
+                yield problem(conv2, "residual", shortcut.weight.shape[1] if shortcut else 0)
             case ToImage(_, conv) if not _to_image.is_fused(device, len(conv.weight)):
                 yield problem(conv, "none", into=False)
 

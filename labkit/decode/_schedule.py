@@ -224,6 +224,11 @@ class Scheduler:
         return (a.scale, a.channels, a.dtype) == (b.scale, b.channels, b.dtype)
 
 
+def one_pixel_bytes(layers: Layers) -> int:
+    """An arena that holds any schedule's two activations, for a 1×1 latent."""
+    return 2 * in_arena(max(_attention.padded(x.scale**2) * x.pixel_bytes for x in layers))
+
+
 def widest_pixel_bytes(layers: Layers) -> int:
     return max(layer.pixel_bytes for layer in layers if layer.scale == layers[-1].scale)
 
@@ -232,5 +237,5 @@ def _rates(device: torch.device, dtype: torch.dtype) -> _Rates:
     if device.type != "cuda":
         per_thread = 4e10 if _device.cpu_has_arithmetic(dtype) else 2e9
         return _Rates(per_thread * torch.get_num_threads(), 5e9, 2e-4)
-    units = torch.cuda.get_device_properties(device).multi_processor_count
+    units = _device.multiprocessors(device)
     return _Rates(units * 4e12 / dtype.itemsize, units * 1.5e10, 1e-4)

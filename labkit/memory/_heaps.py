@@ -15,16 +15,16 @@ from labkit.memory._sources import Memory, Source
 
 _FIXED_HEAP_BYTES = 4 * 2**20
 _PAGE_BYTES = 2 * 2**20  # a GPU's page and a CPU's huge page: the least that is worth a heap
-# Up to this, one call for more memory costs little more than a call for less. Beyond it, the
-# unused end of a heap would matter more than the calls saved.
-_MAX_HEAP_BYTES = 64 * 2**20
+# Up to 256 MiB, one call for more memory costs little more than a call for less: on an H200, 96 µs
+# against 62 for a page. But a heap's end may go unused, so only a large pool makes one past 64.
+_HEAP_BYTES, _MAX_HEAP_BYTES = 64 * 2**20, 256 * 2**20
 _SEVERAL = 4
 # Of the newest heap. Sooner, a pool that has stopped growing would often hold a heap for nothing.
 _PREFETCH_WHEN_FREE = 0.25
 _IDLE_S = 5.0
 # Sizes that keep rising leave a heap behind for each. But giving back costs the caller time, so a
 # miss does it only when idle heaps outweigh those in use by this much.
-_IDLE_SLACK_BYTES = 4 * _MAX_HEAP_BYTES
+_IDLE_SLACK_BYTES = _MAX_HEAP_BYTES
 
 
 class Policy(NamedTuple):
@@ -51,6 +51,9 @@ class _Lane:
     large_bytes: int = _FIXED_HEAP_BYTES  # more than this gets memory of its own
     spare: _Spare | None = None
 
+    def most_heap_bytes(self) -> int:
+        return min(max(self.reserved_bytes // 2, _HEAP_BYTES), _MAX_HEAP_BYTES)
+
     def runs_low(self) -> bool:
         heaps = self.shared.heaps
         return bool(heaps) and self.shared.free_bytes < _PREFETCH_WHEN_FREE * heaps[-1].size_bytes
@@ -63,6 +66,7 @@ class Heaps:
         self.busy_bytes = 0  # the size of the heaps that hold anything
         self.largest_prefetch_bytes = 0
         self.created = self.waits = 0
+        self.missed_s = 0.0  # the callers' time, where no heap had room
         self._device, self._policy = device, policy
         self._lanes: dict[int, _Lane] = {}
         self._homes: dict[Heap, tuple[_Lane, Blocks]] = {}
@@ -78,7 +82,9 @@ class Heaps:
         if found is None and (large or size_bytes > _FIXED_HEAP_BYTES):
             found = lane.direct.take(size_bytes)
         if found is None:
+            start_s = time.perf_counter()
             found = self._take_from_new_heap(lane, size_bytes, large, whole)
+            self.missed_s += time.perf_counter() - start_s
         if found[0].used_bytes == size_bytes:
             self.busy_bytes += found[0].size_bytes
         if self._policy.prefetch and lane.spare is None and not large and lane.runs_low():
@@ -143,9 +149,9 @@ class Heaps:
         """As large as all shared heaps before it together, so that n bytes take log n calls."""
         if not self._policy.grow:
             return _FIXED_HEAP_BYTES
-        doubled_bytes = min(sum(heap.size_bytes for heap in lane.shared.heaps), _MAX_HEAP_BYTES)
+        doubled_bytes = min(sum(heap.size_bytes for heap in lane.shared.heaps), _HEAP_BYTES)
         # Room for a few like it, but only in a pool that has shown such a demand.
-        several_bytes = min(_SEVERAL * request_bytes, lane.reserved_bytes, _MAX_HEAP_BYTES)
+        several_bytes = min(_SEVERAL * request_bytes, lane.reserved_bytes, lane.most_heap_bytes())
         return aligned(max(doubled_bytes, several_bytes, request_bytes, 1), _PAGE_BYTES)
 
     def _create(self, lane: _Lane, blocks: Blocks, size_bytes: int) -> None:
@@ -206,4 +212,6 @@ class Heaps:
         self.reserved_bytes += size_bytes
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
         if self._policy.grow:
-            lane.large_bytes = min(max(lane.reserved_bytes, _FIXED_HEAP_BYTES), _MAX_HEAP_BYTES)
+            lane.large_bytes = min(
+                max(lane.reserved_bytes, _FIXED_HEAP_BYTES), lane.most_heap_bytes()
+            )

@@ -120,6 +120,7 @@ class _Pools:
             "hit_rate": mean("hit_rate", "requests"),
             "fragmentation": mean("fragmentation", "peak_reserved_bytes"),
             "heaps_created": sum(each["heaps_created"] for each in stats),
+            "missed_s": sum(each.missed_s for each in heaps),
             "largest_prefetch_bytes": max(each.largest_prefetch_bytes for each in heaps),
         }
 

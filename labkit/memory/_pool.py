@@ -1,11 +1,10 @@
 """`labkit.Pool`: tensors, threads and streams. `_heaps` decides where the bytes come from."""
 
-import contextlib
 import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -83,6 +82,8 @@ class Pool:
             storage = self._lease(size_bytes, size_bytes, whole=False)
             self._requests += 1
         # Not a view of the heap: all its tensors would share a version, and upset autograd.
+        if len(size) == 1:  # parsing a shape is a fifth of the call
+            return blank.data.set_(storage)
         return blank.data.set_(storage, 0, size)  # type: ignore[call-overload]
 
     def release(self, tensor: Tensor) -> None:
@@ -128,21 +129,26 @@ class Pool:
     def __repr__(self) -> str:
         return f"<Pool on {self._device}: {self._live_bytes} of {self._heaps.reserved_bytes} bytes>"
 
-    @contextlib.contextmanager
-    def _planned(self, specs: Sequence[Spec], layout: Layout) -> Iterator[list[Tensor]]:
-        """A tensor for each spec, in one block. Those with disjoint lifetimes may share bytes."""
+    def _lease_block(self, layout: Layout, buffers: int) -> torch.UntypedStorage:
+        """For so many planned buffers. As with a tensor, dropping it releases it too."""
         with self._lock:
             block = self._lease(layout.size_bytes, layout.peak_live_bytes, whole=True)
-            self._requests += len(specs)
-        try:
-            tensors = []
-            for (shape, dtype), start in zip(specs, layout.offsets, strict=True):
-                part = block[start : start + math.prod(shape) * dtype.itemsize]
-                tensors.append(self._blank(dtype).data.set_(part, 0, shape))  # type: ignore[call-overload]
-            yield tensors
-        finally:
-            with self._lock:
-                self._end(self._leases[id(block)])
+            self._requests += buffers
+        return block
+
+    def _release_block(self, block: torch.UntypedStorage) -> None:
+        with self._lock:
+            self._end(self._leases[id(block)])
+
+    def _carve(
+        self, block: torch.UntypedStorage, specs: Sequence[Spec], layout: Layout
+    ) -> list[Tensor]:
+        """A tensor for each spec. Those with disjoint lifetimes may share bytes."""
+        tensors = []
+        for (shape, dtype), start in zip(specs, layout.offsets, strict=True):
+            part = _slice(block, slice(start, start + math.prod(shape) * dtype.itemsize))
+            tensors.append(self._blank(dtype).data.set_(part, 0, shape))  # type: ignore[call-overload]
+        return tensors
 
     def _idle_bytes(self) -> int:
         with self._lock:
@@ -193,6 +199,8 @@ class Pool:
         return 0 if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu)
 
     def _blank(self, dtype: torch.dtype | None) -> Tensor:
+        if type(dtype) is torch.dtype and dtype in self._blanks:
+            return self._blanks[dtype]
         dtype = torch.get_default_dtype() if dtype is None else dtype
         if not isinstance(dtype, torch.dtype):
             raise InputError(f"dtype is a torch.dtype such as torch.float32, not {dtype!r}")
@@ -203,6 +211,8 @@ class Pool:
 
 
 def _checked_size(shape: Any) -> Sequence[int]:
+    if type(shape) is int and 0 <= shape < _MAX_BYTES:
+        return (shape,)
     try:
         size = torch.Size((int(shape),) if isinstance(shape, _INTEGERS) else shape)
     except (TypeError, ValueError, RuntimeError):

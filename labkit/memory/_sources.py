@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import sys
 import threading
@@ -31,12 +32,18 @@ Source = Callable[[int], Memory]
 def default_source(device: torch.device) -> Source:
     if device.type == "cpu":
         return _from_system
-    # Through PyTorch, so that its statistics, limits and snapshots see the heaps.
-    return lambda size_bytes: Memory(torch.UntypedStorage(size_bytes, device=device))
+    return functools.partial(_from_pytorch, device)
 
 
 def out_of_memory(size_bytes: int, cause: object) -> torch.OutOfMemoryError:
     return torch.OutOfMemoryError(f"out of memory for a heap of {_units.size(size_bytes)}: {cause}")
+
+
+def _from_pytorch(device: torch.device, size_bytes: int) -> Memory:
+    """So that its statistics, limits and snapshots see the heaps."""
+    storage = torch.UntypedStorage(size_bytes, device=device)
+    Tally.count(storage, is_seen=True)
+    return Memory(storage)
 
 
 def _from_system(size_bytes: int) -> Memory:
@@ -75,24 +82,27 @@ def _advise(pages: mmap.mmap, advice: str) -> None:
 
 
 class Tally:
-    """The heaps made since it was, that PyTorch's own statistics cannot see."""
+    """The heaps made since it was. Those that PyTorch's own statistics see are counted apart."""
 
     _open: ClassVar["weakref.WeakSet[Tally]"] = weakref.WeakSet()
     _lock = threading.RLock()
 
     def __init__(self) -> None:
-        self.held_bytes = self.peak_bytes = 0
+        self.held_bytes = self.peak_bytes = self.seen_bytes = 0
         with self._lock:
             self._open.add(self)
 
     @classmethod
-    def count(cls, storage: torch.UntypedStorage) -> None:
+    def count(cls, storage: torch.UntypedStorage, *, is_seen: bool = False) -> None:
         with cls._lock:
             for tally in cls._open:
-                tally._add(storage.nbytes())
-                weakref.finalize(storage, tally._add, -storage.nbytes())
+                tally._add(storage.nbytes(), is_seen)
+                weakref.finalize(storage, tally._add, -storage.nbytes(), is_seen)
 
-    def _add(self, size_bytes: int) -> None:
+    def _add(self, size_bytes: int, is_seen: bool) -> None:
         with self._lock:
+            if is_seen:
+                self.seen_bytes += size_bytes
+                return
             self.held_bytes += size_bytes
             self.peak_bytes = max(self.peak_bytes, self.held_bytes)

@@ -4,6 +4,8 @@ A VAE's one head is 512 wide. Flash kernels cannot hold such an accumulator in r
 kernel that SDPA falls back to is over twice as slow as two plain matmuls.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,13 +20,26 @@ _CHUNK_SCORES = 2**26
 _KEY_ALIGNMENT = 16
 # Lifts probabilities of 1/tokens out of fp16's subnormals. A power of two, so it rounds nothing.
 _GAIN = 64.0
+FUSED_TILE = 128
+_FUSED_CHUNK_TILES = 66  # of queries: with 512 channels, two programs for each of 132 processors
 
 
-def attend(queries: Tensor, tokens: Tensor, out: Tensor | None = None) -> Tensor:
-    """`softmax(queries @ tokens.T) @ tokens` over the pixels. All are [batch, ..., channels]."""
+def attend(
+    queries: Tensor, tokens: Tensor, out: Tensor | None = None, scratch: Tensor | None = None
+) -> Tensor:
+    """`softmax(queries @ tokens.T) @ tokens` over the pixels. All are [batch, ..., channels].
+
+    `scratch`, if given, has the shape of `scratch_shape`.
+    """
     out = torch.empty_like(queries) if out is None else out
     queries, tokens, mixed = (x.flatten(1, -2) for x in (queries, tokens, out))
     batch, count, _ = tokens.shape
+    if shape := scratch_shape(tokens.shape, tokens.device, tokens.dtype):
+        from labkit.ops import _attention_tma_triton
+
+        scratch = tokens.new_empty(shape) if scratch is None else scratch
+        _attention_tma_triton.attend(queries, tokens, mixed, scratch)
+        return out
     if padded(count) > count:
         tokens = F.pad(tokens, (0, 0, 0, padded(count) - count))
     rows = chunk_queries(batch, count, out.device)
@@ -37,6 +52,18 @@ def mix(queries: Tensor, tokens: Tensor, count: int, out: Tensor) -> Tensor:
     """One chunk, [batch, queries, channels]. `tokens` has zeros from `count` to `padded(count)`."""
     weights = _softmax(_scores(queries, tokens), count, tokens.dtype)
     return out.baddbmm_(weights, tokens, beta=0, alpha=1 / _GAIN)
+
+
+def scratch_shape(
+    tokens_shape: Sequence[int], device: torch.device, dtype: torch.dtype
+) -> torch.Size | None:
+    """Of one chunk's weights, where the softmax is fused into the matmuls. Else None."""
+    batch, count, channels = tokens_shape
+    if dtype.itemsize != 2 or channels % 8 or not _device.runs_tma(device):
+        return None
+    tiles = -(-count // FUSED_TILE)
+    chunks = -(-batch * tiles // _FUSED_CHUNK_TILES)
+    return torch.Size((batch, -(-tiles // chunks) * FUSED_TILE, padded(count)))
 
 
 def padded(count: int) -> int:

@@ -4,7 +4,6 @@ A program takes a run of consecutive pixels and a block of channels. No size tha
 image is a compile-time constant or is specialized on, so a new size compiles nothing.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,12 +28,12 @@ def add_and_measure(x: Tensor, bias: Tensor | None, addend: Tensor | None) -> Mo
     most_runs = max(1, _MEASURE_PROGRAMS // (batch * blocks))
     run_pixels = triton.cdiv(pixels, most_runs * _MEASURE_BLOCK_P) * _MEASURE_BLOCK_P
     runs = triton.cdiv(pixels, run_pixels)
-    values = x.new_empty((batch, 2, channels, runs), dtype=torch.float32)
+    moments = Moments.empty(batch, channels, runs, x.device)
     _measure_kernel[(blocks, runs, batch)](
-        x, None if addend is None else bias, addend, values, pixels, run_pixels, channels,
+        x, None if addend is None else bias, addend, *moments, pixels, run_pixels, channels,
         BLOCK_P=_MEASURE_BLOCK_P, BLOCK_C=_BLOCK_C, STAGES=_MEASURE_STAGES,
     )  # fmt: skip
-    return Moments(values, pixels, run_pixels)
+    return moments
 
 
 def affine(
@@ -44,8 +43,7 @@ def affine(
     batch, _, channels, runs = moments.values.shape
     out = moments.values.new_empty((batch, 2, channels))
     _affine_kernel[(groups, batch)](
-        moments.values, owed, weight, bias, out,
-        moments.pixels, moments.run_pixels, runs, channels // groups, eps,
+        *moments, owed, weight, bias, out, runs, channels // groups, eps,
         BLOCK=2048, num_warps=8,
     )  # fmt: skip
     return out
@@ -67,6 +65,7 @@ def _measure_kernel(
     bias_ptr: tl.tensor,
     addend_ptr: tl.tensor,
     moments_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
     pixels: tl.int32,
     run_pixels: tl.int32,
     channels: tl.tensor,
@@ -107,17 +106,17 @@ def _measure_kernel(
     out = moments_ptr + (item * 2 * channels + c) * runs + run
     tl.store(out, pivot + summed / count, in_c)
     tl.store(out + channels * runs, tl.sum(squares, 0) - summed * (summed / count), in_c)
+    tl.store(counts_ptr + run, count)
 
 
-@triton.jit(do_not_specialize=["pixels", "run_pixels", "runs", "group_channels"])
+@triton.jit(do_not_specialize=["runs", "group_channels"])
 def _affine_kernel(
     moments_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
     owed_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     affine_ptr: tl.tensor,
-    pixels: tl.int32,
-    run_pixels: tl.int32,
     runs: tl.int32,
     group_channels: tl.int32,
     eps: tl.float32,
@@ -126,7 +125,6 @@ def _affine_kernel(
     channels = tl.num_programs(0) * group_channels
     first_c, item = tl.program_id(0) * group_channels, tl.program_id(1).to(tl.int64)
     means_ptr = moments_ptr + (item * 2 * channels + first_c) * runs
-    series_runs = tl.cdiv(pixels, run_pixels)
 
     # Each lane merges the runs that it loads by Chan's update, and then the lanes are merged.
     count = tl.zeros((BLOCK,), tl.float32)
@@ -135,7 +133,7 @@ def _affine_kernel(
     for start in range(0, group_channels * runs, BLOCK):
         i = start + tl.arange(0, BLOCK)
         inside = i < group_channels * runs
-        n = tl.where(inside, tl.minimum(run_pixels, pixels - i % series_runs * run_pixels), 0)
+        n = tl.load(counts_ptr + i % runs, inside, 0.0)
         step = tl.load(means_ptr + i, inside, 0.0) - mean
         if owed_ptr is not None:
             step += tl.load(owed_ptr + first_c + i // runs, inside, 0.0)
@@ -174,8 +172,10 @@ def _apply_kernel(
     BLOCK_C: tl.constexpr,
 ) -> None:
     blocks, item = tl.cdiv(channels, BLOCK_C), tl.program_id(1).to(tl.int64)
-    p = tl.program_id(0) // blocks * BLOCK_P + tl.arange(0, BLOCK_P)
-    c = tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C)
+    # From the bottom up: the pass before left the last rows in L2, and the next wants the first.
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    p = tile // blocks * BLOCK_P + tl.arange(0, BLOCK_P)
+    c = tile % blocks * BLOCK_C + tl.arange(0, BLOCK_C)
     y = load_normalized(x_ptr, affine_ptr, item, p, c, pixels, channels, SILU)
     at = (item * pixels + p)[:, None] * channels + c[None, :]
     tl.store(out_ptr + at, y, (p < pixels)[:, None] & (c < channels)[None, :])
@@ -193,11 +193,13 @@ def load_normalized(
     SILU: tl.constexpr,
 ) -> tl.tensor:
     """Pixels `p` × channels `c` of one item, normalized; channels past the last are zero."""
-    in_c = (c < channels)[None, :]
+    in_c = c < channels
     at = (item * pixels + p)[:, None] * channels + c[None, :]
-    x = tl.load(x_ptr + at, (p < pixels)[:, None] & in_c, 0.0)
-    scale_ptr = affine_ptr + item * 2 * channels + c[None, :]
-    y = x.to(tl.float32) * tl.load(scale_ptr, in_c, 0.0) + tl.load(scale_ptr + channels, in_c, 0.0)
-    if SILU:
-        y *= tl.sigmoid(y)
+    x = tl.load(x_ptr + at, (p < pixels)[:, None] & in_c[None, :], 0.0)
+    scale_ptr = affine_ptr + item * 2 * channels + c
+    scale, shift = tl.load(scale_ptr, in_c, 0.0), tl.load(scale_ptr + channels, in_c, 0.0)
+    y = x.to(tl.float32) * scale[None, :] + shift[None, :]
+    if SILU:  # sigmoid's division checks its range, which doubles the instructions
+        root = tl.rsqrt(1 + tl.exp2(y * -1.4426950408889634))
+        y *= root * root
     return y.to(x.dtype)

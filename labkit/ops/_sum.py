@@ -2,19 +2,27 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
 class Moments(NamedTuple):
-    """Each run's mean and sum of squared deviations, by channel.
-
-    The runs cover `pixels`, and only the last is short. An upsampling has four such series in a
-    row, one for each phase.
-    """
+    """The mean and the sum of squared deviations of each run of pixels, by channel."""
 
     values: Tensor  # [batch, 2, channels, runs], fp32
-    pixels: int
-    run_pixels: int
+    counts: Tensor  # [runs], fp32: the pixels in each
+
+    @staticmethod
+    def empty(batch: int, channels: int, runs: int, device: torch.device) -> "Moments":
+        values = torch.empty((batch, 2, channels, runs), dtype=torch.float32, device=device)
+        return Moments(values, values.new_empty(runs))
+
+
+class Shortcut(NamedTuple):
+    """An addend that has yet to pass a 1×1 convolution."""
+
+    x: Tensor
+    weight: Tensor  # [out, in, 1, 1], dense
 
 
 class Sum(NamedTuple):

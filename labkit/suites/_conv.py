@@ -124,9 +124,11 @@ class ConvSuite(Suite):
 
     def _work_of(self, **case: Any) -> Work:
         problem = problem_of(case, self._device)
-        flops = 2 * problem.out_elements * problem.depth * (4 / 9 if problem.upsample else 1)
-        outputs = problem.out_elements * (2 if problem.epilogue == "residual" else 1)
+        depth = problem.depth * (4 / 9 if problem.upsample else 1) + problem.shortcut
+        added = (problem.shortcut or problem.outputs) * (problem.epilogue == "residual")
+        outputs = problem.out_elements // problem.outputs * (problem.outputs + added)
         elements = problem.in_elements + outputs + problem.outputs * problem.depth
+        flops = 2 * problem.out_elements * depth
         return _options.conv_work(flops, elements, problem.dtype, self._device)
 
 
@@ -154,10 +156,7 @@ def _variant(solver: Solver) -> Callable[[_Job], Result]:
 
 
 def _reference(job: _Job) -> Result:
-    y = job.exact_convolution()
-    if job.addend is not None:
-        y += job.addend
-        y += job.bias
+    y = job.exact_output()
     return y, None if job.problem.epilogue == "none" else job.exact_affine(y)
 
 

@@ -21,6 +21,7 @@ _DEFAULTS: Case = {
     "groups": 1,
     "upsample": False,
     "epilogue": "none",
+    "shortcut": 0,
 }
 
 
@@ -48,6 +49,7 @@ def problem_of(case: Case, device: torch.device) -> Problem:
         upsample=switch("upsample", case["upsample"]),
         channels_first=case["layout"] == "nchw",
         epilogue=case["epilogue"],
+        shortcut=_whole("shortcut", case["shortcut"], least=0),
     )
     _check(problem)
     return problem
@@ -61,7 +63,7 @@ def case_of(problem: Problem) -> Case:
         "layout": "nchw" if problem.channels_first else "nhwc",
         "batch": problem.batch,
         **{name: a if a == b else [a, b] for name, (a, b) in pairs.items()},
-        **{name: getattr(problem, name) for name in ("groups", "upsample", "epilogue")},
+        **{name: getattr(problem, name) for name in ("groups", "upsample", "epilogue", "shortcut")},
     }
     return {
         **{name: getattr(problem, name) for name in _SIZES},
@@ -87,6 +89,8 @@ def _check(problem: Problem) -> None:
         raise InputError("upsample goes only with a plain 3×3 convolution")
     if problem.channels_first and problem.epilogue != "none":
         raise InputError("an epilogue goes only with the layout nhwc")
+    if problem.shortcut and (problem.epilogue != "residual" or problem.upsample):
+        raise InputError("a shortcut goes only with epilogue=residual, and without upsample")
 
 
 def _whole(name: str, value: object, least: int = 1) -> int:

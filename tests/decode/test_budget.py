@@ -34,7 +34,7 @@ CONFIGS = [
 def added_bytes(decoder, latent):
     """The image, and the peak beyond it by PyTorch's allocator and the pool's mappings."""
     decoder(latent)  # packs the weights
-    decoder._setting.pool.trim()
+    decoder._setting.pools(CPU).trim()
     image, peak_bytes = Peak(CPU).call(lambda: decoder(latent))
     return image, peak_bytes - image.nbytes
 

@@ -23,7 +23,7 @@ from labkit.ops import _strips
 )
 def test_the_plan_has_the_executors_own_lifetimes(config):
     steps, latent = pack(lower(small_vae(**config)), torch.float32), torch.randn(2, 4, 3, 5)
-    specs, layout = plan_buffers(steps, latent.shape, latent.dtype)
+    specs, layout = plan_buffers(steps, latent.shape, latent.dtype, latent.device)
     live, peaks = {}, []
 
     def fresh(index):

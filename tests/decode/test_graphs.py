@@ -9,6 +9,7 @@ from helpers import relative_error, small_vae
 from torch import nn
 
 import labkit
+from labkit import _device
 from labkit.decode._models import seeded_vae
 
 pytestmark = pytest.mark.gpu
@@ -37,6 +38,35 @@ def test_a_shape_that_comes_back_is_replayed(graphs):
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     assert relative_error(decoder(latent), first) < 1e-6
     assert (torch.cuda.memory_stats()["allocation.all.allocated"] - before < 10) == graphs
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_twenty_decodes_of_three_sizes_by_the_pools_count_and_pytorchs(graphs):
+    if not _device.runs_tma(torch.device("cuda", 0)):
+        pytest.skip("other cards have no convolution that fills a planned buffer for nothing")
+    vae = nn.Module.to(small_vae((128, 128)), "cuda", torch.bfloat16)
+    decoder = labkit.Decoder(vae, graphs=graphs)
+    latents = [torch.randn(1, 4, side, side).to("cuda", torch.bfloat16) for side in (64, 96, 128)]
+    expected = [vae.decode(latent).sample for latent in latents]
+    for index in range(20):
+        assert relative_error(decoder(latents[index % 3]), expected[index % 3]) < 0.03
+    stats = decoder.stats()["pool"]
+    assert stats["efficiency"] > 0.9 and stats["fragmentation"] < 0.05 and stats["hit_rate"] > 0.85
+    assert stats["reserved_bytes"] == stats["peak_reserved_bytes"] * graphs
+    before_bytes = torch.cuda.memory_allocated()
+    decoder._engine._workspace.drop()
+    freed_bytes = before_bytes - torch.cuda.memory_allocated()
+    assert freed_bytes == pytest.approx(stats["reserved_bytes"], abs=2**20)
+
+
+def test_an_edit_that_is_still_queued_shows_in_the_image():
+    vae, latent = small_vae().cuda(), torch.randn(1, 4, 8, 8, device="cuda")
+    decoder = labkit.Decoder(vae)
+    for _ in range(4):
+        decoder(latent)
+    torch.cuda._sleep(200_000_000)
+    vae.decoder.conv_out.bias.data += 1
+    assert relative_error(decoder(latent), vae.decode(latent).sample) < 1e-4
 
 
 def test_a_replay_follows_the_tf32_switch(monkeypatch):

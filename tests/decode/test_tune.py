@@ -49,8 +49,11 @@ def test_a_decode_through_each_solver(device, name, ran):
     latent = torch.randn(2, 4, 3, 5, device=device)
     if "triton" in name and not labkit._device.runs_triton(device):
         pytest.skip("a Triton solver")
-    image = execute(pack(lower(vae), torch.float32), convolver(name), latent)
-    assert relative_error(image, vae.decode(latent).sample) < 2e-5
+    if "TMA" in name and not labkit._device.runs_tma(device):
+        pytest.skip("a solver for Hopper")
+    dtype, tolerance = (torch.float16, 5e-3) if "TMA" in name else (torch.float32, 2e-5)
+    image = execute(pack(lower(vae), dtype), convolver(name), latent.to(dtype))
+    assert relative_error(image, vae.decode(latent).sample) < tolerance
     assert name in {solver for _, solver in ran}
 
 

@@ -33,6 +33,10 @@ LAYERS = [
     {"inputs": 128, "outputs": 128, "epilogue": "residual"},
     {"inputs": 32, "outputs": 32, "epilogue": "norm", "upsample": True},
 ]
+HOPPER_LAYERS = [
+    {"inputs": 128, "outputs": 128, "epilogue": "norm", "upsample": True},
+    {"inputs": 64, "outputs": 32, "epilogue": "residual", "shortcut": 24},
+]
 
 
 class AbsentDriver:
@@ -80,6 +84,9 @@ def main(target, *dtypes):
             engine.run(latent, engine.planner._named("tile", 4, latent.shape, 2**30))
             for layer in LAYERS:
                 convolve("triton", dtype, shape, **layer)
+            if target == "sm_90" and dtype != "fp32":
+                for layer in HOPPER_LAYERS:
+                    convolve("triton, TMA", dtype, shape, **layer)
             counts.setdefault(dtype, []).append(len(compiled))
     for name in ("triton, tall", "triton, wide", "triton, one size"):
         convolve(name, dtypes[0], SHAPES[0], inputs=256, outputs=256, epilogue="residual")
@@ -87,6 +94,9 @@ def main(target, *dtypes):
     _device.rounds_fp32 = lambda device, op: op == "conv"  # as a GPU does by default
     convolve("triton", "fp32", SHAPES[0], **LAYERS[1])
     if target == "sm_90":
+        for kernel in compiled.values():  # two small tiles must fit a multiprocessor
+            if kernel.name in ("_tma_kernel", "_weights_kernel", "_mix_kernel"):
+                assert kernel.metadata.num_warps == 8 or kernel.metadata.shared < 113 * 1024
         from labkit.timing._stamps_triton import _stamp_kernel
 
         _stamp_kernel[(1,)](torch.zeros(3, dtype=torch.int64), num_warps=1)

@@ -15,6 +15,18 @@ def test_chunks_match_float64_even_with_large_scores(device, dtype, batch, count
     assert relative_error(_attention.attend(queries, tokens), exact) < TOLERANCES[dtype]
 
 
+@pytest.mark.parametrize(("batch", "count", "channels"), [(1, 300, 136), (2, 129, 8)])
+def test_tiles_whose_scores_lie_far_apart(device, monkeypatch, batch, count, channels):
+    monkeypatch.setattr(_attention, "_FUSED_CHUNK_TILES", 2)
+    queries, tokens = torch.randn(2, batch, count, channels, device=device).half()
+    tokens *= torch.tensor([1, 30, 0.1], device=device).repeat_interleave(128)[:count, None].half()
+    queries[:, ::2] /= 100  # for these, every tile counts
+    exact = (queries.double() @ tokens.double().mT).softmax(-1) @ tokens.double()
+    mixed = _attention.attend(queries, tokens)
+    for rows in (slice(0, None, 2), slice(1, None, 2)):
+        assert relative_error(mixed[:, rows], exact[:, rows]) < TOLERANCES[torch.float16]
+
+
 def test_a_long_row_keeps_its_small_probabilities_in_fp16(device):
     count = 2**17 + 5
     scores = torch.randn(1, 2, count + 11, device=device)

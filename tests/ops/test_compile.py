@@ -16,7 +16,8 @@ def test_every_kernel_compiles_and_a_new_size_compiles_nothing(target):
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout.splitlines()[-1])
 
-    sources = [path.read_text() for path in (ROOT / "labkit/ops").rglob("*_triton.py")]
+    paths = (ROOT / "labkit/ops").rglob("*_triton.py")
+    sources = [path.read_text() for path in paths if target == "sm_90" or "tma" not in path.name]
     assert set(re.findall(r"def (\w+_kernel)\(", "".join(sources))) <= set(result["kernels"])
     for counts in result["counts"].values():
         assert len(set(counts)) == 1

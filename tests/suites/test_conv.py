@@ -92,5 +92,6 @@ def test_the_query_study_gives_the_share_and_sees_a_false_flag(monkeypatch):
 
 
 def test_other_suites_have_no_query():
+    pytest.importorskip("ipywidgets")  # a GPU box has none
     with pytest.raises(ValueError, match="not 'small'"):
         labkit.Lab(small_suite(), headless=False).workspace_query()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from labkit import _device
-from labkit.ops._sum import Sum
+from labkit.ops._sum import Shortcut, Sum
 from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._solver import Solver
 
@@ -26,12 +26,14 @@ def same_size(
     upsample: bool = False,
     into: bool = False,
     epilogue: str = "none",
+    shortcut: int = 0,
     has_halo: bool = False,
     half_sums: bool = False,
 ) -> Problem:
     """Stride 1, and zero padding that keeps the size. A halo is the padding above and below."""
     batch, height, width, inputs = x_shape
     outputs, _, down, across = weight_shape
+    fuses = _device.runs_triton(device)  # elsewhere an epilogue would make several problems of one
     return Problem(
         device=device,
         dtype=dtype,
@@ -44,8 +46,8 @@ def same_size(
         padding=(0 if has_halo else down // 2, across // 2),
         upsample=upsample,
         into=into,
-        # Only Triton fuses it. Elsewhere it would make three problems of one.
-        epilogue=epilogue if _device.runs_triton(device) else "none",
+        epilogue=epilogue if fuses else "none",
+        shortcut=shortcut if fuses else 0,
         half_sums=half_sums and dtype == torch.float16,
     )
 
@@ -71,7 +73,7 @@ class Convolver:
         bias: Tensor,
         *,
         upsample: bool = False,
-        addend: Tensor | None = None,
+        addend: Tensor | Shortcut | None = None,
         normed: bool = False,
         has_halo: bool = False,
         out: Tensor | None = None,
@@ -81,6 +83,7 @@ class Convolver:
         problem = same_size(
             x.shape, weight.shape, x.device, x.dtype,
             upsample=upsample, into=out is not None, epilogue=epilogue,
+            shortcut=addend.x.shape[3] if isinstance(addend, Shortcut) else 0,
             has_halo=has_halo, half_sums=self._half_sums,
         )  # fmt: skip
         solver = self._choose(problem)

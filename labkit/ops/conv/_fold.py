@@ -15,3 +15,11 @@ def fold_upsample(weight: Tensor) -> Tensor:
     padded = F.pad(wide.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
     rows = padded[:, :, 1:] + padded[:, :, :-1]
     return rows[..., 1:] + rows[..., :-1]
+
+
+def by_phase(weight: Tensor, upsample: bool) -> Tensor:
+    """[phases, out, down, across, in]. Each phase of an upsampling is a 2×2 convolution."""
+    if not upsample:
+        return weight.permute(0, 2, 3, 1)[None]
+    taps = fold_upsample(weight).flip(2, 3).permute(1, 2, 3, 0)
+    return torch.stack([taps[:, y::2, x::2] for y in (0, 1) for x in (0, 1)])

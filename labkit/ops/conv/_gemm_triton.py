@@ -1,6 +1,5 @@
 """The implicit GEMM's kernel. A program makes a run of consecutive pixels × a block of outputs."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -30,14 +29,14 @@ def convolve(
     series = problem.batch if measure else 1
     pixels = problem.batch // series * rows * columns
     runs = phases * triton.cdiv(pixels, tile.pixels)
-    values = x.new_empty((series, 2, outputs, runs), dtype=torch.float32) if measure else None
+    moments = Moments.empty(series, outputs, runs, x.device) if measure else None
     sizes = problem.height, problem.width, rows, columns, pixels
     # The epilogue would take 150 registers. At 128, two programs share a multiprocessor, and one's
     # epilogue hides behind the other's loop.
     shares = tile.warps == 8 and tile.pixels * tile.outputs <= 128 * 128 and x.itemsize == 2
     capped = {"maxnreg": 128} if shares and not _device.is_rocm() else {}
     _gemm_kernel[(runs * triton.cdiv(outputs, tile.outputs), series)](
-        x, weight, out, bias, addend, values, inputs, outputs, *sizes,
+        x, weight, out, bias, addend, *(moments or (None, None)), inputs, outputs, *sizes,
         *(sizes if fixed else [0] * len(sizes)),
         down, across, *problem.stride, *problem.padding, *problem.dilation, problem.scale,
         BLOCK_P=tile.pixels, BLOCK_O=tile.outputs, BLOCK_I=tile.inputs,
@@ -45,7 +44,7 @@ def convolve(
         SUMS=tl.float16 if problem.half_sums else tl.float32,
         num_warps=tile.warps, num_stages=tile.stages, **capped,
     )  # fmt: skip
-    return None if values is None else Moments(values, pixels, tile.pixels)
+    return moments
 
 
 @triton.jit(do_not_specialize=["height", "width", "rows", "columns", "pixels"])
@@ -56,6 +55,7 @@ def _gemm_kernel(
     bias_ptr: tl.tensor,
     addend_ptr: tl.tensor,
     moments_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
     inputs: tl.tensor,
     outputs: tl.tensor,
     height: tl.int32,
@@ -136,3 +136,4 @@ def _gemm_kernel(
         moments_ptr += phase * series_runs + run
         tl.store(moments_ptr, mean, in_o)
         tl.store(moments_ptr + outputs * runs, tl.sum(deviation * deviation, 0), in_o)
+        tl.store(counts_ptr + phase * series_runs + run, count)

@@ -1,6 +1,6 @@
-"""Call the vendor's library (cuDNN, MIOpen or oneDNN), which allocates its own result.
+"""Call the vendor's library (cuDNN, MIOpen or oneDNN), which mostly allocates its own result.
 
-So a given output is filled in pieces. So is a huge one.
+Then a given output is filled in pieces. So is a huge one.
 """
 
 from collections.abc import Callable
@@ -27,6 +27,29 @@ def conv(problem: Problem, x: Tensor, weight: Tensor, has_halo: bool = False) ->
     """Channels-first indices, in and out. With a halo, `x` needs no padding above and below."""
     padding = 0 if has_halo else problem.padding[0], problem.padding[1]
     return F.conv2d(x, weight, None, problem.stride, padding, problem.dilation, problem.groups)
+
+
+def fills(problem: Problem) -> bool:
+    """Whether `conv_into` can do this. Only cuDNN's plain convolution takes an output."""
+    return (
+        problem.into
+        and problem.on_gpu
+        and problem.groups == 1
+        and max(problem.in_elements, problem.out_elements) <= MAX_ELEMENTS
+        and not _device.is_rocm()
+        and torch.backends.cudnn.enabled
+        and torch.backends.cudnn.is_available()
+    )
+
+
+def conv_into(problem: Problem, x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    cudnn = torch.backends.cudnn
+    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    torch.ops.aten.cudnn_convolution.out(
+        x.permute(0, 3, 1, 2), weight, problem.padding, problem.stride, problem.dilation, 1,
+        cudnn.benchmark, deterministic, problem.conv_rounds, out=out.permute(0, 3, 1, 2),
+    )  # fmt: skip
+    return out
 
 
 def run(

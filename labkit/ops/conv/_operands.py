@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from labkit.ops import _norm
+from labkit.ops._sum import Shortcut
 from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._solver import Solver
 
@@ -30,7 +31,14 @@ class Operands:
         filters = problem.empty(problem.outputs, *problem.filter, problem.inputs // problem.groups)
         self.weight = random(filters, problem.depth**-0.5).permute(0, 3, 1, 2)
         self.bias = random(self.x.new_empty(problem.outputs, dtype=torch.float32))
-        self.addend = random(problem.output()) if problem.epilogue == "residual" else None
+        self.addend: Tensor | Shortcut | None = None
+        if problem.shortcut:
+            sides = problem.batch, problem.out_height, problem.out_width
+            weight = self.x.new_empty((problem.outputs, problem.shortcut, 1, 1))
+            skip = random(problem.empty(*sides, problem.shortcut))
+            self.addend = Shortcut(skip, random(weight, problem.shortcut**-0.5))
+        elif problem.epilogue == "residual":
+            self.addend = random(problem.output())
         self.groups = math.gcd(32, problem.outputs)
         self.out = problem.output() if problem.into else None
 
@@ -61,11 +69,21 @@ class Operands:
         ]
         return torch.cat(outputs).permute(0, 2, 3, 1)
 
+    def exact_output(self) -> Tensor:
+        """With what the epilogue adds."""
+        y = self.exact_convolution()
+        if isinstance(self.addend, Shortcut):
+            y += self.addend.x.double() @ self.addend.weight.flatten(1).double().T
+        elif self.addend is not None:
+            y += self.addend
+            y += self.bias
+        return y
+
     def exact_affine(self, y: Tensor) -> Tensor:
-        """The norm of the output `y`, in float64. A bias without an addend is still owed."""
+        """The norm of the output `y`, in float64. Without a plain addend, the bias is owed."""
         pixels = y.flatten(1, 2)
         strips = pixels.split(max(1, 2**22 // (len(y) * y.shape[-1])), 1)
-        owed = self.bias.double() * (self.addend is None)
+        owed = self.bias.double() * (not isinstance(self.addend, Tensor))
         sums = [
             sum((strip.double() + owed).pow(power).sum(1) for strip in strips) for power in (1, 2)
         ]

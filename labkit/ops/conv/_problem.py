@@ -36,6 +36,7 @@ class Problem:
     channels_first: bool = False  # in memory, for the input and the output alike
     into: bool = False  # whether the caller provides the output
     epilogue: str = "none"
+    shortcut: int = 0  # the residual's channels, if it has yet to pass a 1×1 convolution
     half_sums: bool = False  # whether fp16 products may be summed in fp16
     # Whether PyTorch's switches let fp32 operands be rounded, as to tf32, when this was made.
     conv_rounds: bool = field(init=False)
@@ -54,6 +55,7 @@ class Problem:
             "rows unpadded": self.padding == (0, 1),
             f"batch {self.batch}": self.batch > 1,
             f"then {self.epilogue}": self.epilogue != "none",
+            f"shortcut from {self.shortcut}": self.shortcut,
         }
         return ", ".join([shape, *(remark for remark, holds in remarks.items() if holds)])
 
@@ -61,8 +63,9 @@ class Problem:
     def key(self) -> str:
         """Its name in the database, which is kept by device."""
         values = {part.name: getattr(self, part.name) for part in fields(self)[1:]}
-        if not self.half_sums:  # stored keys do not have it
-            del values["half_sums"]
+        for name in ("shortcut", "half_sums"):  # stored keys do not have them
+            if not values[name]:
+                del values[name]
         return json.dumps(values, default=str, separators=(",", ":"))
 
     @cached_property

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from labkit.ops._sum import Sum
+from labkit.ops._pointwise import add_conv
+from labkit.ops._sum import Shortcut, Sum
 from labkit.ops.conv._problem import Problem
 
 
@@ -43,11 +44,14 @@ class Solver(ABC):
         x: Tensor,
         packed: Any,
         bias: Tensor,
-        addend: Tensor | None,
+        addend: Tensor | Shortcut | None,
         out: Tensor | None,
     ) -> Sum:
         """Whatever of the epilogue a solver does not fuse is left to the next pass."""
-        return Sum(self.run(problem, x, packed, out), bias, addend)
+        y = self.run(problem, x, packed, out)
+        if isinstance(addend, Shortcut):
+            return Sum(add_conv(y, *addend), bias)
+        return Sum(y, bias, addend)
 
     def __repr__(self) -> str:
         return f"<solver {self.name!r}>"

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from labkit.ops._sum import Shortcut
 from labkit.ops.conv._operands import Operands, Result
 
 # Of the worst pixel, where outputs are near 1. About four times what rounding gives.
@@ -25,7 +26,10 @@ class Verifier:
         coins = operands.bias.double().bernoulli_(0.5, generator=generator)
         self._signs = (2 * coins - 1)[:, None] * problem.outputs**-0.5
         self._expected = self._projected_convolution()
-        if operands.addend is not None:
+        if isinstance(operands.addend, Shortcut):
+            skip, weight = operands.addend
+            self._expected += _times(skip, weight.flatten(1).double().T @ self._signs)
+        elif operands.addend is not None:
             self._expected += _times(operands.addend, self._signs)
             self._expected += operands.bias.double() @ self._signs
         dtype = torch.bfloat16 if problem.half_sums else problem.dtype  # they are about as coarse

@@ -70,6 +70,7 @@ def test_find_rejects_what_is_wrong_or_fails(add, into):
 def test_the_check_passes_every_solver_and_sees_wrong_statistics(device, dtype):
     for changes in [
         {"epilogue": "residual"},
+        {"epilogue": "residual", "shortcut": 16, "outputs": 8},
         {"epilogue": "norm", "upsample": True},
         {"groups": 2, "stride": (2, 1), "filter": (2, 3), "dilation": (2, 1), "batch": 2},
     ]:
@@ -131,21 +132,24 @@ def test_immediate_runs_nothing_and_guesses_among_dynamic_solvers(add, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("rocm", "triton", "plain", "upsampling"),
+    ("card", "triton", "plain", "upsampling"),
     [
-        (False, True, "vendor", "folded upsample"),
-        (True, True, "triton", "triton"),  # MIOpen would stall on every new size
-        (True, False, "im2col", "winograd"),
+        ("Ada", True, "vendor", "folded upsample"),
+        ("Hopper", True, "triton, TMA", "triton, TMA"),
+        ("Hopper", False, "vendor", "folded upsample"),
+        ("AMD", True, "triton", "triton"),  # MIOpen would stall on every new size
+        ("AMD", False, "im2col", "winograd"),
     ],
 )
-def test_the_guess_on_a_gpu(monkeypatch, rocm, triton, plain, upsampling):
+def test_the_guess_on_a_gpu(monkeypatch, card, triton, plain, upsampling):
+    monkeypatch.setattr(_device, "_is_hopper", lambda device: card == "Hopper")
     monkeypatch.setattr(_device, "runs_triton", lambda device: triton)
     monkeypatch.setattr(_device, "shared_bytes", lambda device: 227 * 1024)
     for name in LIBRARY:
-        monkeypatch.setattr(SOLVERS[name], "dynamic", not rocm)
+        monkeypatch.setattr(SOLVERS[name], "dynamic", card != "AMD")
     layer = {"device": torch.device("cuda", 0), "dtype": torch.bfloat16, "inputs": 512}
     for upsample, name in [(False, plain), (True, upsampling)]:
-        problem = small_problem(**layer, outputs=512, upsample=upsample)
+        problem = small_problem(**layer, outputs=512, upsample=upsample, epilogue="norm")
         assert _select.immediate(problem, Database(None)).name == name
 
 

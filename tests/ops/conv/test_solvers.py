@@ -107,7 +107,10 @@ def workspace_used_bytes(solver, operands):
         return solver.run(problem, operands.x, packed, operands.out)
 
     run()  # a GPU's matmul library keeps what its first call allocates
-    with mock.patch.multiple(F, **{name: bare(name) for name in LIBRARY_CALLS}):
+    with (
+        mock.patch.multiple(F, **{name: bare(name) for name in LIBRARY_CALLS}),
+        mock.patch.object(_library, "conv_into", lambda problem, x, weight, out: out),
+    ):
         y, peak_bytes = peak_call(run, problem.device)
     return peak_bytes - (0 if problem.into else y.nbytes)
 
@@ -175,6 +178,34 @@ def test_the_epilogue_gives_the_next_norm_despite_a_large_mean(device, upsample,
         y, affine = operands.bind(solver)()
         scale, shift = affine.double()[..., None, None].unbind(1)
         assert relative_error(y.permute(0, 3, 1, 2) * scale + shift, expected) < 3e-5, solver
+
+
+@pytest.mark.parametrize("patches", [1, 2])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {"height": 1, "width": 1, "epilogue": "norm"},
+        {"height": 21, "width": 35, "batch": 2, "outputs": 136, "epilogue": "residual"},
+        {"height": 9, "width": 17, "outputs": 256, "epilogue": "norm", "upsample": True},
+        {"height": 19, "inputs": 72, "epilogue": "residual", "shortcut": 80},
+        {"height": 20, "padding": (0, 1), "into": True},
+        {"width": 18, "filter": (2, 3), "padding": (2, 0), "epilogue": "norm"},
+    ],
+    ids=str,
+)
+def test_each_of_hoppers_tiles(device, monkeypatch, patches, layer):
+    problem = small_problem(device=device, dtype=torch.float16, **{"outputs": 8, **layer})
+    if not _device.runs_tma(device):
+        pytest.skip("needs Hopper, or the interpreter")
+    from labkit.ops.conv import _tma_triton
+
+    name = "_LARGE" if patches == 2 else "_SMALL"
+    monkeypatch.setattr(_tma_triton, name, getattr(_tma_triton, name)._replace(wave_time=0))
+    operands = Operands(problem)
+    operands.x += 3  # so that a pixel past the edge would spoil the statistics
+    y, affine = operands.bind(SOLVERS["triton, TMA"])()
+    assert relative_error(y, operands.exact_output()) < TOLERANCES[torch.float16]
+    assert affine is None or relative_error(affine, operands.exact_affine(y)) < 2e-3
 
 
 @pytest.mark.parametrize("name", ["vendor", "folded upsample"])

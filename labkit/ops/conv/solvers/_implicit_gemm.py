@@ -1,14 +1,13 @@
 """Triton's implicit GEMM: a matmul that gathers its rows from the image as it goes.
 
-Its tiles narrow to the channels that there are, and it fuses the whole epilogue.
+Its tiles narrow to the channels that there are, and it fuses bias, residual and statistics.
 """
 
-import torch
 from torch import Tensor
 
 from labkit import _device
-from labkit.ops._sum import Sum
-from labkit.ops.conv._fold import fold_upsample
+from labkit.ops._sum import Shortcut, Sum
+from labkit.ops.conv._fold import by_phase
 from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._solver import Solver
 from labkit.ops.conv._tile import Tile, fitted
@@ -43,13 +42,7 @@ class ImplicitGemm(Solver):
         return (1.3 + 0.1 * larger) * work
 
     def pack(self, problem: Problem, weight: Tensor) -> Tensor:
-        """[phases, out, down, across, in]. Each phase of an upsampling is a 2×2 convolution."""
-        if problem.upsample:
-            taps = fold_upsample(weight).flip(2, 3).permute(1, 2, 3, 0)
-            taps = torch.stack([taps[:, y::2, x::2] for y in (0, 1) for x in (0, 1)])
-        else:
-            taps = weight.permute(0, 2, 3, 1)[None]
-        return taps.to(problem.dtype).contiguous()
+        return by_phase(weight, problem.upsample).to(problem.dtype).contiguous()
 
     def run(self, problem: Problem, x: Tensor, packed: Tensor, out: Tensor | None) -> Tensor:
         from labkit.ops.conv._gemm_triton import convolve
@@ -64,12 +57,12 @@ class ImplicitGemm(Solver):
         x: Tensor,
         packed: Tensor,
         bias: Tensor,
-        addend: Tensor | None,
+        addend: Tensor | Shortcut | None,
         out: Tensor | None,
     ) -> Sum:
         from labkit.ops.conv._gemm_triton import convolve
 
-        if problem.epilogue == "none":
+        if problem.epilogue == "none" or isinstance(addend, Shortcut):
             return super().run_and_add(problem, x, packed, bias, addend, out)
         out, tile = problem.output(out), self._tile(problem)
         # A bias alone stays owed: the norm takes it for nothing, and rounds once less.

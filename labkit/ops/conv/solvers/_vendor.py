@@ -18,7 +18,7 @@ class Vendor(Solver):
 
     def workspace_bytes(self, problem: Problem) -> int:
         upsampled = 4 * problem.in_elements * problem.dtype.itemsize if problem.upsample else 0
-        return upsampled + _library.workspace_bytes(problem, 1)
+        return upsampled + (0 if _library.fills(problem) else _library.workspace_bytes(problem, 1))
 
     def cost(self, problem: Problem) -> float:
         return 1.0
@@ -30,6 +30,8 @@ class Vendor(Solver):
     def run(self, problem: Problem, x: Tensor, packed: Tensor, out: Tensor | None) -> Tensor:
         if problem.upsample:
             x = F.interpolate(x.permute(0, 3, 1, 2), scale_factor=2).permute(0, 2, 3, 1)
+        if out is not None and _library.fills(problem):
+            return _library.conv_into(problem, x, packed, out)
         return _library.run(
             problem,
             lambda part, has_halo: _library.conv(problem, part, packed, has_halo),
