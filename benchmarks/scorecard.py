@@ -1,11 +1,16 @@
-"""Measure an optimization plan without Jupyter: `scorecard.py [PLAN] [OUTPUT.csv]`."""
+"""Measure an optimization plan without Jupyter: `scorecard.py [PLAN] [OUTPUT.json] [STORE]`."""
 
+import json
 import sys
+from pathlib import Path
 
+from labkit.results._rows import without_nan
 from labkit.suites import _find
 
-card = _find.scorecard(sys.argv[1] if sys.argv[1:] else "decode", None, quick=False).run()
+plan, output, store = [*sys.argv[1:], None, None, None][:3]
+card = _find.scorecard(plan or "decode", None, quick=False).run(store)
 print(card.attrs["conditions"], card.attrs["note"], sep="\n")
 print(card.drop(columns=["section", "about"]).round(4).to_string(index=False, na_rep=""))
-if sys.argv[2:]:
-    card.assign(conditions=card.attrs["conditions"]).to_csv(sys.argv[2], index=False)
+if output:
+    recorded = without_nan({**card.attrs, "rows": card.to_dict("records")})
+    Path(output).write_text(json.dumps(recorded, indent=1))

@@ -7,7 +7,6 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from labkit import _device, _units
 from labkit._errors import InputError, require_choice, switch
 from labkit.decode import _finite, _precision
-from labkit.decode._engine import BudgetTooSmall, Engine, Identity, Setting
+from labkit.decode._engine import BudgetTooSmall, Engine, Identity, Setting, plain_mode
 from labkit.decode._lower import Unsupported, lower
 from labkit.decode._models import families_with, load_vae
 from labkit.decode._monitor import Monitor
@@ -119,7 +118,7 @@ class Decoder:
             except Unsupported as reason:
                 raise InputError(f"there is nothing to tune, since {reason}") from None
             self._drop_engines()  # their plans and graphs belong to the old choices
-            with _plain_mode(engine.identity.device), engine.switched():
+            with plain_mode(engine.identity.device), engine.switched():
                 database = self._setting.database
                 return tune(engine, latent.detach(), database, mode, limit_bytes, progress)
 
@@ -137,14 +136,14 @@ class Decoder:
         steps, engine = self._current(latent, beside)
         is_same = engine.identity is earlier
         self._monitor.looked_up("weights", is_same)
-        with _plain_mode(engine.identity.device):
-            if image is None or not is_same:
-                del image
+        if image is None or not is_same:
+            del image
+            with plain_mode(engine.identity.device):
                 image = engine.decode(latent)
-            # This waits for the GPU, as it must: the next call may come on another stream.
-            notices = _finite.mend(
-                image, latent, engine.identity.precision, lambda *part: self._retry(steps, *part)
-            )
+        # This waits for the GPU, as it must: the next call may come on another stream.
+        notices = _finite.mend(
+            image, latent, engine.identity.precision, functools.partial(self._retry, steps)
+        )
         if not self._setting.techniques.caches:
             self._engine = None
         return image, notices
@@ -162,7 +161,7 @@ class Decoder:
             raise
         _check_shape(latent, latent_channels(steps))
         precision = _precision.resolve(self._precision, device, image_dtype)
-        with _plain_mode(device):
+        with plain_mode(device):
             is_beside = beside is not None and beside.device == device
             with torch.cuda.stream(beside) if is_beside else contextlib.nullcontext():
                 identity = Identity(device, precision, image_dtype, structure, fingerprint(tensors))
@@ -185,6 +184,7 @@ class Decoder:
         if self._setting.budget_bytes is not None:
             self._engine.release()
 
+        @plain_mode(identity.device)
         def decode(name: str) -> str:
             precision = _precision.resolve(name, identity.device, identity.image_dtype)
             if self._wider is None or self._wider.identity.precision != precision:
@@ -208,11 +208,11 @@ class Decoder:
         if latent.ndim != 4 or latent.shape[1] != engine.latent_channels or not latent.numel():
             return None, None
         # A budget that was too small for those weights may suit the present ones.
-        with _plain_mode(latent.device), contextlib.suppress(BudgetTooSmall):
-            edited = torch.cuda.Event()
+        with torch.cuda.device(latent.device.index), contextlib.suppress(BudgetTooSmall):
+            edited = torch.Event(latent.device)  # torch.cuda's looks its stream up in Python
             edited.record()  # the caller's stream may still be editing them
-            image, beside = engine.decode(latent), _side_stream(latent.device)
-            beside.wait_event(edited)
+            image, beside = engine.decode_at_once(latent), _side_stream(latent.device)
+            edited.wait(beside)
             return image, beside
         return None, None
 
@@ -280,15 +280,3 @@ def _check_shape(latent: Tensor, channels: int) -> None:
         raise InputError(f"this latent has {shape[1]} channels{like}; this VAE takes {channels}")
     if not latent.numel():
         raise InputError(f"this latent is empty: its shape is {shape}")
-
-
-@contextlib.contextmanager
-def _plain_mode(device: torch.device) -> Iterator[None]:
-    """No autograd and no autocast; and no inference mode, whose buffers later calls can't reuse."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-        _device.current(device),
-    ):
-        yield

@@ -61,6 +61,18 @@ class BudgetTooSmall(InputError):
     """No plan fits."""
 
 
+@contextlib.contextmanager
+def plain_mode(device: torch.device) -> Iterator[None]:
+    """No autograd and no autocast; and no inference mode, whose buffers later calls can't reuse."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        _device.current(device),
+    ):
+        yield
+
+
 class Engine:
     def __init__(self, steps: Steps, identity: Identity, setting: Setting) -> None:
         self.identity, self._setting = identity, setting
@@ -119,6 +131,19 @@ class Engine:
                 why = f"it ran out of memory with a plan for {_units.size(plan.size_bytes)}"
                 plan = self._at_least(latent.shape, plan.size_bytes // 2)
                 plan = plan._replace(graph=False, why=why)
+
+    def decode_at_once(self, latent: Tensor) -> Tensor:
+        """As `decode`, in any mode. If the shape is the last one's, the GPU starts before planning.
+
+        After a wait, the host's caches are cold, and getting to the replay takes most of a
+        millisecond.
+        """
+        self._graphs.start(latent.detach())
+        try:
+            with plain_mode(self.identity.device):
+                return self.decode(latent)
+        finally:
+            self._graphs.forget_start()
 
     def plan(self, shape: torch.Size) -> Plan:
         if self._setting.budget_bytes is None:

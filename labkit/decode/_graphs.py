@@ -19,6 +19,10 @@ class _Captured(NamedTuple):
     input: Tensor
     output: Tensor
 
+    def replay(self, x: Tensor) -> None:
+        self.input.copy_(x)
+        self.graph.replay()
+
 
 class Graphs:
     """The graphs share their working memory, so a result lasts only until the next call."""
@@ -26,6 +30,7 @@ class Graphs:
     def __init__(self, max_shapes: int = _MAX_SHAPES) -> None:
         self._max_shapes = max_shapes
         self._recent: OrderedDict[Hashable, _Captured | None] = OrderedDict()
+        self._started: _Captured | None = None
 
     def clear(self) -> None:
         self._recent.clear()
@@ -34,11 +39,25 @@ class Graphs:
         """Their shapes still count as seen, so each is captured again at its next call."""
         self._recent = OrderedDict.fromkeys(self._recent)
 
+    def start(self, x: Tensor) -> None:
+        """Replay the last graph now, if it takes `x`. If the next call asks for that, it is done.
+
+        Call `forget_start` before `x` changes.
+        """
+        last = next(reversed(self._recent.values()), None)
+        if last is not None and last.input.shape == x.shape:
+            last.replay(x)
+            self._started = last
+
+    def forget_start(self) -> None:
+        self._started = None
+
     def __call__(
         self, fn: Callable[[Tensor], Tensor], name: Hashable, x: Tensor
     ) -> tuple[Tensor, bool]:
         """`fn(x)`, and whether it was replayed. Functions of one `name` do the same."""
-        key = (name, x.shape, _library_settings())
+        key, started = (name, x.shape, _library_settings()), self._started
+        self.forget_start()
         if key not in self._recent:
             # The first call compiles kernels and loads libraries, which a capture cannot hold.
             # And a shape that never comes back is not worth capturing.
@@ -56,8 +75,8 @@ class Graphs:
             with contextlib.suppress(RuntimeError):
                 self._recent[key] = self._capture(fn, x)
             return result, False
-        captured.input.copy_(x)
-        captured.graph.replay()
+        if captured is not started:
+            captured.replay(x)
         return captured.output, True
 
     def _capture(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> _Captured:

@@ -59,6 +59,15 @@ def test_twenty_decodes_of_three_sizes_by_the_pools_count_and_pytorchs(graphs):
     assert freed_bytes == pytest.approx(stats["reserved_bytes"], abs=2**20)
 
 
+def test_a_replay_that_was_started_for_one_latent_serves_no_other():
+    vae = small_vae().cuda()
+    decoder = labkit.Decoder(vae)
+    for items in (1, 1, 1, 1, 2, 1, 2, 2, 1):  # of this size, a batch goes one at a time
+        latent = torch.randn(items, 4, 128, 128, device="cuda", dtype=torch.float64)
+        with torch.inference_mode(items == 2):
+            assert relative_error(decoder(latent), vae.decode(latent.float()).sample) < 1e-4
+
+
 def test_an_edit_that_is_still_queued_shows_in_the_image():
     vae, latent = small_vae().cuda(), torch.randn(1, 4, 8, 8, device="cuda")
     decoder = labkit.Decoder(vae)

@@ -60,6 +60,13 @@ def convolve(solver, dtype, shape, **layer):
     Operands(problem).bind(SOLVERS[solver])()
 
 
+def check_hopper_kernel(kernel):
+    """Harmless-looking edits break either of these, and then cost a third of the time."""
+    assert kernel.metadata.num_warps == 8 or kernel.metadata.shared < 113 * 1024  # two must fit
+    products = [line for line in kernel.asm["sass"].splitlines() if "HGMMA" in line]
+    assert not all("gsb0" in line for line in products), "ptxas waits after each product"
+
+
 def main(target, *dtypes):
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[target]))
     _device.runs_triton = lambda device: True
@@ -94,9 +101,9 @@ def main(target, *dtypes):
     _device.rounds_fp32 = lambda device, op: op == "conv"  # as a GPU does by default
     convolve("triton", "fp32", SHAPES[0], **LAYERS[1])
     if target == "sm_90":
-        for kernel in compiled.values():  # two small tiles must fit a multiprocessor
+        for kernel in compiled.values():
             if kernel.name in ("_tma_kernel", "_weights_kernel", "_mix_kernel"):
-                assert kernel.metadata.num_warps == 8 or kernel.metadata.shared < 113 * 1024
+                check_hopper_kernel(kernel)
         from labkit.timing._stamps_triton import _stamp_kernel
 
         _stamp_kernel[(1,)](torch.zeros(3, dtype=torch.int64), num_warps=1)

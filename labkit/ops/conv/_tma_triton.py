@@ -17,19 +17,18 @@ from labkit.ops._descriptor_triton import described
 from labkit.ops._sum import Moments, Shortcut
 from labkit.ops.conv._problem import Problem
 
-_ROWS, _COLUMNS = 8, 16  # of a patch
-_OUTPUTS, _INPUTS = 128, 64
+_COLUMNS, _OUTPUTS, _INPUTS = 16, 128, 64
 
 
 class _Tile(NamedTuple):
-    patches: int  # one above the other
+    rows: int
     sharing: int  # programs on a multiprocessor
     wave_time: float
 
 
 # The large tile reads a quarter less from L2. But nothing hides its epilogue, as one small tile's
-# loop hides another's; and small ones fill the card more evenly.
-_LARGE, _SMALL = _Tile(2, 1, 1.0), _Tile(1, 2, 1.1)
+# loop hides another's, so it takes no addend. And small ones fill the card more evenly.
+_LARGE, _SMALL = _Tile(16, 1, 1.0), _Tile(8, 2, 1.1)
 _compiled: set[tuple[torch.device, torch.dtype]] = set()
 
 
@@ -46,8 +45,7 @@ def convolve(
         for tile in (_LARGE, _SMALL):
             _launch(problem, tile, x, weight, out, None, None)
         _compiled.add((x.device, x.dtype))
-    # A second loop would keep the large tile's prefetching from running on into the next tile.
-    tiles = (_SMALL,) if isinstance(addend, Shortcut) else (_LARGE, _SMALL)
+    tiles = (_LARGE, _SMALL) if addend is None else (_SMALL,)
     tile = min(tiles, key=lambda tile: _runs(problem, tile)[0] * tile.wave_time)
     return _launch(problem, tile, x, weight, out, bias, addend)
 
@@ -55,7 +53,7 @@ def convolve(
 def _runs(problem: Problem, tile: _Tile) -> tuple[int, int]:
     """The waves of tiles, and how many programs share one item, phase and block of outputs."""
     rows, columns = problem.out_height // problem.scale, problem.out_width // problem.scale
-    tiles = -(-rows // (tile.patches * _ROWS)) * -(-columns // _COLUMNS)
+    tiles = -(-rows // tile.rows) * -(-columns // _COLUMNS)
     series = problem.batch * problem.scale**2 * -(-problem.outputs // _OUTPUTS)
     slots = tile.sharing * _device.multiprocessors(problem.device)
     choices = (min(tiles, max(1, turns * slots // series)) for turns in (1, 2, 4))
@@ -79,13 +77,13 @@ def _launch(
 
     def read(x: Tensor, weight: Tensor, depth: int) -> tuple[object, ...]:
         return (
-            described(x, x.shape, [1, tile.patches * _ROWS, _COLUMNS, _INPUTS]),
+            described(x, x.shape, [1, tile.rows, _COLUMNS, _INPUTS]),
             described(weight, [weight.numel() // depth, depth], [_OUTPUTS, _INPUTS]),
         )
 
     def by_phase(y: Tensor) -> object:
         shape = [batch, rows, scale, columns, scale * outputs]
-        return described(y, shape, [1, _ROWS, 1, _COLUMNS, _OUTPUTS])
+        return described(y, shape, [1, tile.rows, 1, _COLUMNS, _OUTPUTS])
 
     # What is absent has a stand-in that is never read, since None would compile another kernel.
     main, written = read(x, weight, down * across * inputs), by_phase(out)
@@ -96,7 +94,7 @@ def _launch(
         moments.values if bias is None else bias, *moments,
         inputs, skip_inputs, outputs, rows, columns, down, across, *problem.padding, scale,
         int(isinstance(addend, Tensor)),
-        num_warps=4 * tile.patches, num_stages=3,
+        IS_LARGE=tile.sharing == 1, num_warps=8 // tile.sharing, num_stages=3,
     )  # fmt: skip
     return moments
 
@@ -126,21 +124,20 @@ def _tma_kernel(
     pad_x: tl.int32,
     scale: tl.int32,
     adds: tl.int32,
+    IS_LARGE: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = x_desc.block_shape[1]
     COLUMNS: tl.constexpr = x_desc.block_shape[2]
     BLOCK_O: tl.constexpr = weight_desc.block_shape[0]
     BLOCK_I: tl.constexpr = weight_desc.block_shape[1]
     BLOCK_P: tl.constexpr = ROWS * COLUMNS
-    IS_LARGE: tl.constexpr = out_desc.block_shape[1] < ROWS
     # Programs that read the same pixels are neighbours, so all but one find them in the cache.
     blocks, phases, item = tl.cdiv(outputs, BLOCK_O), scale * scale, tl.program_id(1)
     run, runs = tl.program_id(0) // blocks, tl.num_programs(0) // blocks
     first_o, phase = tl.program_id(0) % blocks * BLOCK_O, run % phases
     phase_y, phase_x = phase // scale, phase % scale
     first_filter, channel = phase * outputs + first_o, phase_x * outputs + first_o
-    o = first_o + tl.arange(0, BLOCK_O)
-    bias = tl.load(bias_ptr + o, o < outputs * adds, 0.0)
+    o, p = first_o + tl.arange(0, BLOCK_O), tl.arange(0, BLOCK_P)
     steps = tl.cdiv(inputs, BLOCK_I) * down * across
     tl.assume(steps > 0)  # or flattening adds a second epilogue, for a loop that never runs
     # The loops divide by no variable: that would hold up each step's loads.
@@ -162,60 +159,27 @@ def _tma_kernel(
             y = tl.dot(weight, x.reshape(BLOCK_P, BLOCK_I).T, y)
             dy, dx = tl.where(dx + 1 < across, dy, dy + 1), tl.where(dx + 1 < across, dx + 1, 0)
             dy, start = tl.where(dy < down, dy, 0), tl.where(dy < down, start, start + BLOCK_I)
-        if IS_LARGE:  # a patch at a time: shared memory has no room for more beside the stages
-            y, lower = y.reshape(BLOCK_O, 2, BLOCK_P // 2).permute(0, 2, 1).split()
-            count, mean, squares = _finish(
-                lower, bias, addend_desc, out_desc, item, top + ROWS // 2, phase_y, left, channel,
-                adds, rows, columns, count, mean, squares,
-            )  # fmt: skip
-        else:
+        if not IS_LARGE:
             for i in range(0, skip_inputs, BLOCK_I):
                 skip = skip_desc.load([item, top, left, i]).reshape(BLOCK_P, BLOCK_I)
                 y = tl.dot(shortcut_desc.load([first_o, i]), skip.T, y)
-        count, mean, squares = _finish(
-            y, bias, addend_desc, out_desc, item, top, phase_y, left, channel,
-            adds, rows, columns, count, mean, squares,
-        )  # fmt: skip
+            if adds:
+                y += tl.load(bias_ptr + o, o < outputs, 0.0)[:, None]
+                addend = addend_desc.load([item, top, phase_y, left, channel])
+                y += addend.reshape(BLOCK_P, BLOCK_O).T.to(tl.float32)
+        patch = y.to(out_desc.dtype).T.reshape(1, ROWS, 1, COLUMNS, BLOCK_O)
+        out_desc.store([item, top, phase_y, left, channel], patch)
+
+        # The tile's moments, about its own mean, join the program's by Chan's update.
+        more = tl.minimum(ROWS, rows - top) * tl.minimum(COLUMNS, columns - left)
+        inside = ((p // COLUMNS < rows - top) & (p % COLUMNS < columns - left))[None, :]
+        own_mean = tl.sum(tl.where(inside, y, 0.0), 1) / more
+        deviation = tl.where(inside, y - own_mean[:, None], 0.0)
+        step, share = own_mean - mean, more / (count + more)
+        squares += tl.sum(deviation * deviation, 1) + step * step * (count * share)
+        count, mean = count + more, mean + step * share
 
     moments_ptr += (item.to(tl.int64) * 2 * outputs + o) * runs + run
     tl.store(moments_ptr, mean, o < outputs)
     tl.store(moments_ptr + outputs * runs, squares, o < outputs)
     tl.store(counts_ptr + run, count)
-
-
-@triton.jit
-def _finish(
-    y: tl.tensor,
-    bias: tl.tensor,
-    addend_desc: tl.tensor_descriptor,
-    out_desc: tl.tensor_descriptor,
-    item: tl.tensor,
-    top: tl.tensor,
-    phase_y: tl.tensor,
-    left: tl.tensor,
-    channel: tl.tensor,
-    adds: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    count: tl.tensor,
-    mean: tl.tensor,
-    squares: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Write a patch, and merge its moments into the program's by Chan's update."""
-    ROWS: tl.constexpr = out_desc.block_shape[1]
-    COLUMNS: tl.constexpr = out_desc.block_shape[3]
-    y += bias[:, None]
-    if adds:
-        addend = addend_desc.load([item, top, phase_y, left, channel])
-        y += addend.reshape(ROWS * COLUMNS, y.shape[0]).T.to(tl.float32)
-    patch = y.to(out_desc.dtype).T.reshape(1, ROWS, 1, COLUMNS, y.shape[0])
-    out_desc.store([item, top, phase_y, left, channel], patch)
-
-    p = tl.arange(0, ROWS * COLUMNS)
-    inside = ((p // COLUMNS < rows - top) & (p % COLUMNS < columns - left))[None, :]
-    more = tl.minimum(ROWS, tl.maximum(rows - top, 0)) * tl.minimum(COLUMNS, columns - left)
-    own_mean = tl.sum(tl.where(inside, y, 0.0), 1) / tl.maximum(more, 1)
-    deviation = tl.where(inside, y - own_mean[:, None], 0.0)
-    step, share = own_mean - mean, more / tl.maximum(count + more, 1.0)
-    squares += tl.sum(deviation * deviation, 1) + step * step * (count * share)
-    return count + more, mean + step * share, squares

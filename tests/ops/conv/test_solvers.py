@@ -180,12 +180,13 @@ def test_the_epilogue_gives_the_next_norm_despite_a_large_mean(device, upsample,
         assert relative_error(y.permute(0, 3, 1, 2) * scale + shift, expected) < 3e-5, solver
 
 
-@pytest.mark.parametrize("patches", [1, 2])
+@pytest.mark.parametrize("tile", ["_SMALL", "_LARGE"])
 @pytest.mark.parametrize(
     "layer",
     [
         {"height": 1, "width": 1, "epilogue": "norm"},
         {"height": 21, "width": 35, "batch": 2, "outputs": 136, "epilogue": "residual"},
+        {"height": 35, "width": 33, "batch": 3, "epilogue": "norm"},
         {"height": 9, "width": 17, "outputs": 256, "epilogue": "norm", "upsample": True},
         {"height": 19, "inputs": 72, "epilogue": "residual", "shortcut": 80},
         {"height": 20, "padding": (0, 1), "into": True},
@@ -193,14 +194,13 @@ def test_the_epilogue_gives_the_next_norm_despite_a_large_mean(device, upsample,
     ],
     ids=str,
 )
-def test_each_of_hoppers_tiles(device, monkeypatch, patches, layer):
+def test_each_of_hoppers_tiles(device, monkeypatch, tile, layer):
     problem = small_problem(device=device, dtype=torch.float16, **{"outputs": 8, **layer})
     if not _device.runs_tma(device):
         pytest.skip("needs Hopper, or the interpreter")
     from labkit.ops.conv import _tma_triton
 
-    name = "_LARGE" if patches == 2 else "_SMALL"
-    monkeypatch.setattr(_tma_triton, name, getattr(_tma_triton, name)._replace(wave_time=0))
+    monkeypatch.setattr(_tma_triton, tile, getattr(_tma_triton, tile)._replace(wave_time=0))
     operands = Operands(problem)
     operands.x += 3  # so that a pixel past the edge would spoil the statistics
     y, affine = operands.bind(SOLVERS["triton, TMA"])()
