@@ -52,9 +52,12 @@ def one_block(size_bytes: int, device: torch.device) -> Iterator[None]:
     that is larger than the last, and come to about three times the live bytes. Nothing that lasts
     may be allocated inside, since that would pin the block.
     """
+    is_capturing = torch.cuda.is_current_stream_capturing()
+    if not is_capturing:
+        torch.cuda.empty_cache()  # what packing the weights has left would come on top
     torch.empty(max(0, size_bytes - _GPU_FIXED_BYTES), dtype=torch.uint8, device=device)
     yield
-    if not torch.cuda.is_current_stream_capturing():
+    if not is_capturing:
         torch.cuda.empty_cache()  # or the next image would be carved from it
 
 

@@ -71,7 +71,7 @@ def techniques(
         metric="wall",
         note=note + " This CPU has no bf16 arithmetic." * _lacks_bf16(where),
         device=where,
-        max_time_s=_options.max_time_s(quick) / 2,
+        max_time_s=_options.max_time_s(quick) / (2 if where.type == "cpu" else 1),
     )
     suite._figures = {
         "efficiency": functools.partial(of_pool, "efficiency"),

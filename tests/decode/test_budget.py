@@ -237,7 +237,7 @@ def test_a_gpus_tight_path_gives_the_same_pixels_and_its_block_back(monkeypatch,
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
     assert_exact(decoder(latent), vae, latent)
-    assert emptied == [True]
+    assert emptied == [True, True]
 
 
 def test_another_error_is_not_retried(monkeypatch):

@@ -41,6 +41,8 @@ def convolve(
     addend: Tensor | Shortcut | None = None,
 ) -> Moments:
     """Fill `out`. The bias is added only with a plain addend."""
+    if x.data_ptr() % 16:  # a caller's latent may start anywhere, and the copy engine cannot
+        x = x.clone()
     if (x.device, x.dtype) not in _compiled:  # both now, so that no later size waits for one
         for tile in (_LARGE, _SMALL):
             _launch(problem, tile, x, weight, out, None, None)

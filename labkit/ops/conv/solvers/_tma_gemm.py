@@ -33,11 +33,11 @@ class TmaGemm(Solver):
         )
 
     def cost(self, problem: Problem) -> float:
-        # cuDNN's bare convolution is a little faster, but needs another pass for an epilogue, or
-        # to copy a transposed one's result. Tiles that the channels do not fill are wasted.
-        saves_a_pass = problem.epilogue != "none" or (problem.upsample and problem.into)
+        # cuDNN's bare convolution is a little faster, but an epilogue takes it another pass. Its
+        # transposed one only ties, and needs other weights. Half-empty tiles are wasted.
+        gains = problem.epilogue != "none" or problem.upsample
         fills = problem.outputs % 128 == problem.inputs % 64 == 0
-        return (4 / 9 if problem.upsample else 1) * (0.9 if saves_a_pass and fills else 1.5)
+        return (4 / 9 if problem.upsample else 1) * (0.9 if gains and fills else 1.5)
 
     def pack(self, problem: Problem, weight: Tensor) -> Tensor:
         return by_phase(weight, problem.upsample).to(problem.dtype).contiguous()
