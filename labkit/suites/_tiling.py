@@ -10,6 +10,7 @@ from torch import Tensor
 
 from labkit import _device, _units
 from labkit._errors import InputError, switch
+from labkit.bench._definition import NotApplicable
 from labkit.bench._suite import Suite
 from labkit.decode import _work
 from labkit.decode._decoder import Decoder
@@ -26,6 +27,8 @@ _TILE = 512  # as diffusers tiles SD; for smaller images, half their longer side
 _TIME_S = 6.0  # these decodes take up to seconds, and an interval needs several rounds
 # Past this, diffusers in fp32 needs more memory than most cards have.
 _MOST_REFERENCE_PIXELS = 2048**2
+# A default budget with less than this for each pixel is near the least, and would take minutes.
+_LEAST_PIXEL_BYTES = 64
 
 
 def tiling(
@@ -42,6 +45,7 @@ def tiling(
     model, vae, note = _peers.studied(checkpoint, where)
     like = {"width": 512, "height": 512, "dtype": _options.dtype_name(dtype, where), **vae}
     default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
+    is_default = budgets is None
     if budgets is None:
         budgets = (_QUICK_BUDGETS if quick else _BUDGETS)[where.type]
 
@@ -56,7 +60,7 @@ def tiling(
     }
     for budget_bytes in _parsed(budgets):
         name = f"labkit in {_units.size(budget_bytes)}"
-        variants[name] = functools.partial(_labkit, budget_bytes)
+        variants[name] = functools.partial(_unless_slow if is_default else _labkit, budget_bytes)
     suite = Suite(
         "tiling",
         _options.cases_from(default_sizes if sizes is None else sizes, like),
@@ -103,6 +107,12 @@ def _whole(peers: _Peers, latent: Tensor) -> Tensor:
 
 def _labkit(budget_bytes: int | None, peers: _Peers, latent: Tensor) -> Tensor:
     return _peers.by_engine(peers.decoder(budget_bytes), latent)
+
+
+def _unless_slow(budget_bytes: int, peers: _Peers, latent: Tensor) -> Tensor:
+    if latent.is_cuda and latent[0, 0].numel() * peers.scale**2 * _LEAST_PIXEL_BYTES > budget_bytes:
+        raise NotApplicable
+    return _labkit(budget_bytes, peers, latent)
 
 
 def _reference(peers: _Peers, latent: Tensor) -> Tensor:
