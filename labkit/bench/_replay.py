@@ -31,8 +31,34 @@ _TIMES = ("allocate", "whole")
 _COUNTS = ("hit_rate", "fragmentation", "heaps_created", "missed_s", "largest_prefetch_bytes")
 
 
-class Replay:
-    """`facts` are the trace's own, `rows` the policies', and `timelines` their bytes by event."""
+@dataclasses.dataclass
+class Outcome:
+    title: str
+    facts: dict[str, Any]  # the trace's own
+    rows: list[Row]  # one for each policy
+
+    def heading(self) -> str:
+        facts, size = self.facts, _units.size
+        text = (
+            f"{facts['allocations']:,} allocations · {size(facts['peak_live_bytes'])} live at the "
+            f"peak · a static plan needs {size(facts['planned_bytes'])}"
+        )
+        if _units.known(facts["recorded_heaps"]):
+            text += f" · GPGMM reserved {size(facts['recorded_peak_heap_bytes'])}"
+        return text
+
+    def remarks(self) -> list[str]:
+        """What each cure bought, in words, and why a policy has no figures."""
+        naive, *others = self.rows
+        failed = [f"{row['policy']}: {row['reason']}" for row in self.rows if row["reason"]]
+        if naive["reason"]:
+            return failed
+        cures = [row for row in others if row["policy"] != PYTORCH and not row["reason"]]
+        return [f"{row['policy']}: {_bought(row, naive)}" for row in cures] + failed
+
+
+class Replay(Outcome):
+    """Making one measures it. `timelines` are each policy's bytes by event."""
 
     def __init__(self, name: _text.PathLike, device: _device.DeviceLike, *, quick: bool) -> None:
         self._trace = trace = read_trace(name)
@@ -40,7 +66,7 @@ class Replay:
         self.title = find_trace(name).stem
         blocks = padded(trace.buffers, trace.alignment)
         heaps, heap_bytes = trace.recorded_heaps or (None, None)
-        self.facts: dict[str, Any] = {
+        self.facts = {
             "allocations": len(trace.buffers),
             "requested_bytes": sum(buffer.size_bytes for buffer in trace.buffers),
             "aligned_bytes": sum(buffer.size_bytes for buffer in blocks),
@@ -58,25 +84,6 @@ class Replay:
         with QUIET, _device.current(self.device):
             self._measure(*((_QUICK_ROUNDS, _QUICK_BUDGET_S) if quick else (_ROUNDS, _BUDGET_S)))
         self.rows = [self._row(policy) for policy in POLICIES]
-
-    def heading(self) -> str:
-        facts, size = self.facts, _units.size
-        text = (
-            f"{facts['allocations']:,} allocations · {size(facts['peak_live_bytes'])} live at the "
-            f"peak · a static plan needs {size(facts['planned_bytes'])}"
-        )
-        if facts["recorded_heaps"]:
-            text += f" · GPGMM reserved {size(facts['recorded_peak_heap_bytes'])}"
-        return text
-
-    def remarks(self) -> list[str]:
-        """What each cure bought, in words, and why a policy has no figures."""
-        naive, *others = self.rows
-        failed = [f"{row['policy']}: {row['reason']}" for row in self.rows if row["reason"]]
-        if naive["reason"]:
-            return failed
-        cures = [row for row in others if row["policy"] != PYTORCH and not row["reason"]]
-        return [f"{row['policy']}: {_bought(row, naive)}" for row in cures] + failed
 
     def profiles(self) -> list[Profile]:
         """Of the naive pool and the cured one, over the trace's start. None if either failed."""

@@ -5,6 +5,7 @@ from labkit.results._rows import Row
 
 STATUS = {"wrong": "wrong", "error": "failed", "oom": "out of memory", "unchecked": "unchecked"}
 POOL_FIGURES = ("peak reserved", "efficiency", "fragmentation", "hit rate", "heaps")
+_MOST_NAMED = 4
 
 
 def spread(row: Row) -> str:
@@ -26,12 +27,16 @@ def roofline(row: Row) -> str:
 
 
 def remarks(rows: list[Row]) -> list[str]:
-    """One case's reasons and warnings. What holds for several variants is said once."""
-    variants: dict[str, list[str]] = {}
+    """The rows' reasons and warnings. What holds for several variants is said once."""
+    variants: dict[str, dict[str, None]] = {}
     for row in rows:
         for text in filter(None, [row["reason"], *row["warnings"]]):
-            variants.setdefault(text, []).append(row["variant"])
-    return [f"{', '.join(names)}: {text}" for text, names in variants.items()]
+            variants.setdefault(text, {})[row["variant"]] = None
+    count = len({row["variant"] for row in rows})
+    return [
+        f"{'Every variant' if len(names) == count > _MOST_NAMED else ', '.join(names)}: {text}"
+        for text, names in variants.items()
+    ]
 
 
 def conditions(row: Row) -> str:

@@ -1,31 +1,23 @@
 """`labkit.Lab`: a suite in a notebook, live or headless."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator
-from typing import Any
 
-import pandas as pd
-from IPython import get_ipython
 from IPython.display import HTML, display
 
-from labkit import _device, _shipped, _text
+from labkit import _device, _text
 from labkit._errors import InputError, switch
 from labkit.bench import _steadiness
-from labkit.bench._cases import label
 from labkit.bench._code_hash import code_hash
 from labkit.bench._replay import Replay
 from labkit.bench._suite import Suite
-from labkit.results._store import Store, StoreLike, as_store
+from labkit.results._store import StoreLike, as_store
 from labkit.suites import _conv_query, _find, _options, _precisions
 from labkit.suites._conv import ConvSuite
 from labkit.suites._peers import Checkpoint
 from labkit.suites._photograph import Photograph
 from labkit.timing._timer import QUIET
-from labkit.ui import _figures, _html, _pictures, _query, _replay, _scorecard, _table, _worker
+from labkit.ui import _figures, _pictures, _query, _recorded, _replay, _scorecard, _show, _worker
 from labkit.ui._board import Board
-from labkit.ui._browser import Browser
-from labkit.ui._flames import flames
 from labkit.ui._live import Live
 
 
@@ -47,7 +39,7 @@ class Lab:
     ) -> None:
         if not isinstance(suite, Suite):
             raise InputError(f"Lab takes a labkit.Suite, not {type(suite).__name__}")
-        self._suite, self._headless, store = suite, _is_headless(headless), as_store(store)
+        self._suite, self._headless, store = suite, _show.is_headless(headless), as_store(store)
         self._board = Board(store, list(suite.variants), suite.baseline, suite._note)
         self._board.add_cases(suite.cases)
         if isinstance(suite, ConvSuite):
@@ -68,9 +60,10 @@ class Lab:
             self._board.add_results(suite.run(store=store, profile=profile))
 
     @staticmethod
-    def recorded(name: str) -> "Recorded":
-        """A shipped suite's run on a GPU, to browse on any machine."""
-        return Recorded(name)
+    def recorded(name: str) -> _recorded.Recorded | HTML:
+        """A shipped suite's run on a GPU, or the "scorecard" or "replays", to browse anywhere."""
+        studies = {"scorecard": _recorded.scorecard, "replays": _recorded.replays}
+        return studies[str(name)]() if str(name) in studies else _recorded.Recorded(name)
 
     @staticmethod
     def replay(
@@ -86,7 +79,7 @@ class Lab:
         replays = []
         with QUIET:
             for number, name in enumerate(names, 1):
-                with _working(f"Replaying {name} ({number} of {len(names)})"):
+                with _show.working(f"Replaying {name} ({number} of {len(names)})"):
                     replays.append(Replay(name, device, quick=quick))
             shown = [_replay.outputs(replay, opened=replay is replays[0]) for replay in replays]
             for output in itertools.chain(*shown):
@@ -104,7 +97,7 @@ class Lab:
         if suite is not None and not isinstance(suite, Suite):
             raise InputError(f"suite is a labkit.Suite, not {type(suite).__name__}")
         card = _find.scorecard(plan, suite, quick=switch("quick", quick))
-        with _working("Measuring each phase and each technique"):
+        with _show.working("Measuring each phase and each technique"):
             table = card.run(store)
         display(HTML(_scorecard.tables(table)))
 
@@ -117,7 +110,7 @@ class Lab:
     ) -> None:
         """Show a photograph decoded whole, in blended tiles and in labkit's, and what differs."""
         where, quick = _device.resolve(device), switch("quick", quick)
-        with _working("Decoding the photograph"):
+        with _show.working("Decoding the photograph"):
             html = _pictures.tiles(Photograph(checkpoint, where, quick=quick))
         display(HTML(html))
 
@@ -132,7 +125,7 @@ class Lab:
     ) -> None:
         """Show each precision's speed, and its PSNR and largest error on a photograph."""
         where, quick = _device.resolve(device), switch("quick", quick)
-        with _working("Measuring each precision"):
+        with _show.working("Measuring each precision"):
             study = _precisions.study(size, checkpoint, where, store, quick)
         weights = "the demo VAE" if checkpoint is None else "the same weights"
         display(HTML(_pictures.precisions(study, weights)))
@@ -140,7 +133,7 @@ class Lab:
     def time_against_memory(self) -> None:
         """Plot each variant's time against its peak memory. With no results yet, it measures."""
         board = self._board
-        with _working("Measuring every case"):
+        with _show.working("Measuring every case"):
             if not any(map(board.timed, board.entries.values())):
                 board.add_results(self._suite.run(store=board.store))
                 if self._live is not None:
@@ -152,7 +145,7 @@ class Lab:
         """Show how well reruns of the baseline agree, with and without stabilization."""
         if not self._headless:
             _worker.let_browser_draw()
-        _show_steadiness(_steadiness.rerun(self._suite, reruns), recorded=False)
+        _show.steadiness(_steadiness.rerun(self._suite, reruns), recorded=False)
 
     def workspace_query(self) -> None:
         """For the conv suite: show what the query's skip saves, in itself and of a whole call."""
@@ -168,81 +161,7 @@ class Lab:
     def _ipython_display_(self) -> None:
         with QUIET:
             if self._headless:
-                _show_static(self._board)
+                _show.static(self._board)
             else:
                 self._live = self._live or Live(self._board, self._suite)
                 display(self._live.widget)
-
-
-class Recorded:
-    """What `Lab.recorded` gives."""
-
-    def __init__(self, name: str) -> None:
-        store = Store(_shipped.RECORDED / "gpu.sqlite")
-        results = store.results(str(name))
-        if results.empty:
-            raise InputError(f"no run of {name!r} comes with labkit")
-        self._name, last = name, results.iloc[-1]
-        variants = list(results["variant"].unique())
-        self._board = Board(store, variants, last["baseline"], last["note"], True)
-        self._board.add_cases(results["params"])
-        self._board.add_results(results)
-
-    def steadiness(self) -> None:
-        """Show the recorded reruns, with and without stabilization."""
-        path = _shipped.RECORDED / f"{self._name}-steadiness.csv"
-        if not path.exists():
-            raise InputError(f"no reruns of {self._name} were recorded")
-        _show_steadiness(pd.read_csv(path), recorded=True)
-
-    def _ipython_display_(self) -> None:
-        with QUIET:
-            if _is_headless(None):
-                _show_static(self._board)
-            else:
-                display(Browser(self._board).widget)
-
-
-@contextlib.contextmanager
-def _working(text: str) -> Iterator[None]:
-    """Say so to whoever is watching, and let nothing else draw or measure meanwhile."""
-    notice = None if _is_headless(None) else display(HTML(_html.soft(f"{text}…")), display_id=True)
-    if notice is not None:
-        _worker.let_browser_draw()
-    try:
-        with QUIET:
-            yield
-    finally:
-        if notice is not None:
-            notice.update(HTML(""))
-
-
-def _show_static(board: Board) -> None:
-    display(HTML(_table.table(board)))
-    if board.contest:  # its many shapes would bury what follows
-        details = "".join(_table.details(board, entry) for entry in board.entries.values())
-        display(HTML(_html.folded("Each shape in full", details)))
-    opened = True  # only the first, so that the page stays short
-    for entry in board.entries.values():
-        if not board.contest and (figure := _figures.samples(board, entry)) is not None:
-            display(HTML(_table.details(board, entry)))
-            display(_figures.bundle(figure), raw=True)
-        if graph := flames(board, entry):
-            title = "Flame graphs" + f" of {label(entry.case)}" * board.contest
-            display({"text/html": _html.folded(title, graph, opened=opened)}, raw=True)
-            opened = False
-
-
-def _show_steadiness(table: pd.DataFrame, *, recorded: bool) -> None:
-    heading = f"{table['device'].iloc[0]} · {table['rerun'].nunique()} reruns of each"
-    with QUIET:
-        display(HTML(_table.steadiness(_steadiness.summarize(table), heading, recorded=recorded)))
-        display(_figures.bundle(_figures.steadiness(table)), raw=True)
-
-
-def _is_headless(choice: bool | None) -> bool:
-    if choice is not None:
-        return choice
-    kernel: Any = getattr(get_ipython(), "kernel", None)
-    # A front end with a person at it offers to answer input(). papermill and nbconvert do not.
-    return kernel is None or not kernel.get_parent().get("content", {}).get("allow_stdin", False)

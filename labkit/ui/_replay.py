@@ -3,7 +3,7 @@
 from html import escape
 
 from labkit import _units
-from labkit.bench._replay import Replay
+from labkit.bench._replay import Outcome, Replay
 from labkit.memory._play import ALL_CURES, BASELINE
 from labkit.profiles import _page
 from labkit.results import _words
@@ -14,7 +14,7 @@ _FLAMES = "The allocator's flame graph, before and after"
 
 
 def outputs(replay: Replay, *, opened: bool) -> list[dict[str, object]]:
-    shown: list[dict[str, object]] = [{"text/html": _table(replay)}]
+    shown: list[dict[str, object]] = [{"text/html": table(replay)}]
     if replay.timelines:
         shown.append(_figures.bundle(_figures.reserved(replay.timelines)))
     if profiles := [profile.by("host") for profile in replay.profiles()]:
@@ -25,7 +25,7 @@ def outputs(replay: Replay, *, opened: bool) -> list[dict[str, object]]:
     return shown
 
 
-def _table(replay: Replay) -> str:
+def table(replay: Outcome, badge: str = "") -> str:
     grid = _html.grid(
         ["", "allocating", "", "whole replay", "", *_words.POOL_FIGURES],
         (
@@ -38,7 +38,7 @@ def _table(replay: Replay) -> str:
             for index, row in enumerate(replay.rows)
         ),
     )
-    title = f"{escape(replay.title)} {_html.soft('on ' + replay.facts['device'])}"
+    title = f"{badge}{escape(replay.title)} {_html.soft('on ' + replay.facts['device'])}"
     remarks = "".join(f"<li>{escape(remark)}</li>" for remark in replay.remarks())
     warnings = "".join(map(_html.warning, replay.facts["warnings"]))
     return (

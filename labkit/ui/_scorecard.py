@@ -20,7 +20,7 @@ _NAMES = {
 }
 
 
-def tables(card: pd.DataFrame) -> str:
+def tables(card: pd.DataFrame, badge: str = "") -> str:
     rows, attrs = card.to_dict("records"), card.attrs
     baselines = [row["name"] for row in rows if row["section"] == "baseline"]
     counts = card["verdict"].value_counts()
@@ -34,7 +34,7 @@ def tables(card: pd.DataFrame) -> str:
     about = _html.soft(f"{attrs['note']} Measured on {cases}.{mean}".strip())
     html = (
         f'<div class="lk-title">{escape(attrs["title"])} {tally}</div>'
-        f'<div class="lk-about"><b>{escape(attrs["conditions"])}</b><br>{about}</div>'
+        f'<div class="lk-about">{badge}<b>{escape(attrs["conditions"])}</b><br>{about}</div>'
     )
     header = ["", "time", *(f"over {name}" for name in baselines), "time saved, 95%"]
     phases = [row for row in rows if row["section"] in ("baseline", "phase")]

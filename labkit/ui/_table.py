@@ -120,6 +120,8 @@ def _is_wrapped(board: Board) -> bool:
 def _cell(row: Row | None, earlier: Row | None, slowest_s: float, bar_colour: str) -> str:
     if row is None:
         return soft("not measured")
+    if row["status"] == "skipped":
+        return soft("skipped")
     if row["status"] == "ok":
         verdict = row["verdict"]
         badge = verdict and tag(f"{_units.times(row['speedup'])} {verdict}", verdict)

@@ -1,3 +1,4 @@
+import json
 import math
 import random
 
@@ -8,7 +9,7 @@ import labkit
 from labkit import _shipped
 from labkit.bench._plan_file import read_plan
 from labkit.bench._scorecard import Scorecard
-from labkit.results import _environment, _rows
+from labkit.results import _environment, _rows, _words
 from labkit.suites import _find
 from labkit.ui._scorecard import tables
 
@@ -137,3 +138,17 @@ def test_the_shipped_plan_keeps_fusion_out_of_its_phases():
     assert [phase.time_saved for phase in plan.phases] == [0.25, 0.2, 0.3, None, None]
     assert plan.after == "Phase 2" and plan.phases[3].techniques == ("fusion",)
     assert plan.techniques["solvers"].needs == {"layout", "engine", "caches", "fusion"}
+
+
+def test_the_recorded_scorecard_shows_each_of_its_verdicts():
+    rows = json.loads((_shipped.RECORDED / "scorecard.json").read_text())["rows"]
+    html = labkit.Lab.recorded("scorecard").data
+    assert "Recorded" in html and "nan" not in html.split("</style>")[-1]
+    for verdict in ("achieved", "missed", "unclear"):
+        assert html.count(f">{verdict}<") == sum(row["verdict"] == verdict for row in rows)
+
+
+def test_a_warning_names_a_variant_once_however_many_cases_have_it():
+    rows = [{"variant": name, "reason": "", "warnings": ["hot"]} for name in "abcdeabcde"]
+    assert _words.remarks(rows) == ["Every variant: hot"]
+    assert _words.remarks([*rows[:2], *rows[5:7]]) == ["a, b: hot"]

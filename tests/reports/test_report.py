@@ -71,7 +71,8 @@ def test_the_memory_report_draws_offline(tmp_path, page):
     done = run("report", "memory", "-p", "quick", "true", "-o", tmp_path / "memory.html")
     assert done.returncode == 0, done.stderr
     page.goto((tmp_path / "memory.html").as_uri())
-    expect(page.locator(".lk-remarks li")).to_have_count(4)
+    expect(page.locator(".lk-remarks").first.locator("li")).to_have_count(4)
+    expect(page.locator(".lk-title", has_text="Recorded")).to_have_count(4)
     expect(page.locator(".js-plotly-plot").first.locator(".legendtext").first).to_have_text("live")
     flame = page.frame_locator("iframe.lk-flame")
     flame.get_by_role("button", name="naive → all three").click()
@@ -87,7 +88,8 @@ def test_the_tiling_report_shows_its_pictures_offline(tmp_path, page):
     page.goto((tmp_path / "tiling.html").as_uri())
     widths = page.locator(".lk-pictures img").evaluate_all("all => all.map(i => i.naturalWidth)")
     assert widths == [208] * 5
-    expect(page.locator(".js-plotly-plot").last.locator(".legendtext")).to_have_count(4)
+    expect(page.locator(".js-plotly-plot").nth(1).locator(".legendtext")).to_have_count(4)
+    expect(page.get_by_text("skipped", exact=True)).to_have_count(1)  # in the recorded run
     assert set(labkit.Store().results("tiling")["status"]) == {"ok"} and not page.blocked
 
 

@@ -1,0 +1,61 @@
+"""Put things in a notebook's output, live or headless."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+from IPython import get_ipython
+from IPython.display import HTML, display
+
+from labkit.bench import _steadiness
+from labkit.bench._cases import label
+from labkit.timing._timer import QUIET
+from labkit.ui import _figures, _html, _table, _worker
+from labkit.ui._board import Board
+from labkit.ui._flames import flames
+
+
+@contextlib.contextmanager
+def working(text: str) -> Iterator[None]:
+    """Say so to whoever is watching, and let nothing else draw or measure meanwhile."""
+    notice = None if is_headless(None) else display(HTML(_html.soft(f"{text}…")), display_id=True)
+    if notice is not None:
+        _worker.let_browser_draw()
+    try:
+        with QUIET:
+            yield
+    finally:
+        if notice is not None:
+            notice.update(HTML(""))
+
+
+def static(board: Board) -> None:
+    display(HTML(_table.table(board)))
+    if board.contest:  # its many shapes would bury what follows
+        details = "".join(_table.details(board, entry) for entry in board.entries.values())
+        display(HTML(_html.folded("Each shape in full", details)))
+    opened = True  # only the first, so that the page stays short
+    for entry in board.entries.values():
+        if not board.contest and (figure := _figures.samples(board, entry)) is not None:
+            display(HTML(_table.details(board, entry)))
+            display(_figures.bundle(figure), raw=True)
+        if graph := flames(board, entry):
+            title = "Flame graphs" + f" of {label(entry.case)}" * board.contest
+            display({"text/html": _html.folded(title, graph, opened=opened)}, raw=True)
+            opened = False
+
+
+def steadiness(table: pd.DataFrame, *, recorded: bool) -> None:
+    heading = f"{table['device'].iloc[0]} · {table['rerun'].nunique()} reruns of each"
+    with QUIET:
+        display(HTML(_table.steadiness(_steadiness.summarize(table), heading, recorded=recorded)))
+        display(_figures.bundle(_figures.steadiness(table)), raw=True)
+
+
+def is_headless(choice: bool | None) -> bool:
+    if choice is not None:
+        return choice
+    kernel: Any = getattr(get_ipython(), "kernel", None)
+    # A front end with a person at it offers to answer input(). papermill and nbconvert do not.
+    return kernel is None or not kernel.get_parent().get("content", {}).get("allow_stdin", False)
