@@ -38,7 +38,7 @@ def attend(
         from labkit.ops import _attention_tma_triton
 
         scratch = tokens.new_empty(shape) if scratch is None else scratch
-        _attention_tma_triton.attend(queries, tokens, mixed, scratch)
+        _attention_tma_triton.attend(queries, tokens, mixed, scratch, FUSED_TILE)
         return out
     if padded(count) > count:
         tokens = F.pad(tokens, (0, 0, 0, padded(count) - count))

@@ -9,31 +9,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from labkit.ops._attention import FUSED_TILE
 from labkit.ops._descriptor_triton import described
 
+_DEPTH = 64
 # Two such programs share a multiprocessor, and one's exponentials hide behind the other's loop.
-_SIDE, _DEPTH = FUSED_TILE, 64
 _OPTIONS = {"num_warps": 4, "num_stages": 3}
 
 
-def attend(queries: Tensor, tokens: Tensor, out: Tensor, weights: Tensor) -> None:
-    """All are [batch, rows, columns]. `weights` is scratch, with a row for a chunk's each query."""
+def attend(queries: Tensor, tokens: Tensor, out: Tensor, weights: Tensor, side: int) -> None:
+    """All are [batch, rows, columns]. `weights` is scratch for a chunk of whole tiles."""
     batch, count, channels = tokens.shape
-    rows, tiles = weights.shape[1], triton.cdiv(count, _SIDE)
+    rows, tiles = weights.shape[1], triton.cdiv(count, side)
     tops, totals = (tokens.new_empty((batch, tiles, rows), dtype=torch.float32) for _ in range(2))
-    whole, deep, wide = [1, _SIDE, _SIDE], [1, _SIDE, _DEPTH], [1, _DEPTH, _SIDE]
+    whole, deep, wide = [1, side, side], [1, side, _DEPTH], [1, _DEPTH, side]
 
     def tiled(x: Tensor, box: list[int]) -> object:
         return described(x, x.shape, box)
 
     for first in range(0, count, rows):
-        blocks = triton.cdiv(min(rows, count - first), _SIDE)
+        blocks = triton.cdiv(min(rows, count - first), side)
         _weights_kernel[(tiles, blocks, batch)](
             tiled(queries, deep), tiled(tokens, deep), tiled(weights, whole), tops, totals,
             first, rows, count, channels, **_OPTIONS,
         )  # fmt: skip
-        _mix_kernel[(triton.cdiv(channels, _SIDE), blocks, batch)](
+        _mix_kernel[(triton.cdiv(channels, side), blocks, batch)](
             tiled(weights, deep), tiled(tokens, wide), tiled(out, whole), tops, totals,
             first, rows, tiles, **_OPTIONS,
         )  # fmt: skip
