@@ -173,8 +173,7 @@ class Engine:
         if not self._setting.graphs:
             plan = plan._replace(graph=False)
         if self._setting.budget_bytes is not None and not plan.graph:
-            self._graphs.clear()
-            self._workspace.drop()
+            self._drop_graphs()
         method = self._execute_tightly if self._is_tight(plan) else self._execute
         execute_part = functools.partial(method, plan)
         for part, into in zip(latent.split(plan.batch), image.split(plan.batch), strict=True):
@@ -197,8 +196,7 @@ class Engine:
     def release(self) -> None:
         """Give back the memory that is kept between calls."""
         self._roomy.clear()
-        self._graphs.clear()
-        self._workspace.drop()
+        self._drop_graphs()
         self._pool.trim()
         if self.identity.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -228,6 +226,11 @@ class Engine:
         if plan is None:
             raise torch.OutOfMemoryError("out of memory: the host has no room left to spill to")
         return plan
+
+    def _drop_graphs(self) -> None:
+        """And with them the block whose addresses they hold."""
+        self._graphs.clear()
+        self._workspace.drop()
 
     def _hold_buffers(self, plan: Plan, shape: torch.Size) -> None:
         """Smaller shapes share a larger one's block, except where a budget has no room for that."""

@@ -11,12 +11,14 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+from labkit import _device
+
 
 class Stamps:
     def __init__(self, device: torch.device) -> None:
         # Each multiprocessor counts its own cycles, and a launch cannot choose where it lands. So
         # stamp on as many as there are, and pair the stamps that share one.
-        self._programs = torch.cuda.get_device_properties(device).multi_processor_count
+        self._programs = _device.multiprocessors(device)
         self._stamps = torch.zeros((2, self._programs, 3), dtype=torch.int64, device=device)
         self._halves = self._stamps.unbind()
         self.take(0)  # compile now, outside any sample

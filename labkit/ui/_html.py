@@ -34,6 +34,10 @@ def problem(text: str) -> str:
     return f'<div class="lk-problem">{escape(text)}</div>' if text else ""
 
 
+def recorded_badge(recorded: bool) -> str:
+    return tag("Recorded", "recorded") if recorded else ""
+
+
 def warning(text: str) -> str:
     return f'<div class="lk-warning">⚠ {escape(text)}</div>'
 

@@ -12,11 +12,9 @@ from labkit._errors import InputError
 from labkit.bench._replay import Outcome
 from labkit.results._store import Store
 from labkit.timing._timer import QUIET
-from labkit.ui import _html, _replay, _scorecard, _show
+from labkit.ui import _replay, _scorecard, _show
 from labkit.ui._board import Board
 from labkit.ui._browser import Browser
-
-_BADGE = _html.tag("Recorded", "recorded")
 
 
 class Recorded:
@@ -52,7 +50,7 @@ def replays() -> HTML:
     tables = []
     for name in _shipped.traces():
         facts = _read(f"replay-{name}.json")
-        tables.append(_replay.table(Outcome(name, facts, facts["policies"]), _BADGE))
+        tables.append(_replay.table(Outcome(name, facts, facts["policies"]), recorded=True))
     return HTML("".join(tables))
 
 
@@ -60,7 +58,7 @@ def scorecard() -> HTML:
     recorded = _read("scorecard.json")
     card = pd.DataFrame(recorded.pop("rows"))
     card.attrs = recorded
-    return HTML(_scorecard.tables(card, _BADGE))
+    return HTML(_scorecard.tables(card, recorded=True))
 
 
 def _read(name: str) -> dict[str, Any]:

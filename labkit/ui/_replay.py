@@ -25,7 +25,7 @@ def outputs(replay: Replay, *, opened: bool) -> list[dict[str, object]]:
     return shown
 
 
-def table(replay: Outcome, badge: str = "") -> str:
+def table(replay: Outcome, *, recorded: bool = False) -> str:
     grid = _html.grid(
         ["", "allocating", "", "whole replay", "", *_words.POOL_FIGURES],
         (
@@ -38,7 +38,8 @@ def table(replay: Outcome, badge: str = "") -> str:
             for index, row in enumerate(replay.rows)
         ),
     )
-    title = f"{badge}{escape(replay.title)} {_html.soft('on ' + replay.facts['device'])}"
+    title = _html.recorded_badge(recorded)
+    title += f"{escape(replay.title)} {_html.soft('on ' + replay.facts['device'])}"
     remarks = "".join(f"<li>{escape(remark)}</li>" for remark in replay.remarks())
     warnings = "".join(map(_html.warning, replay.facts["warnings"]))
     return (

@@ -20,7 +20,7 @@ _NAMES = {
 }
 
 
-def tables(card: pd.DataFrame, badge: str = "") -> str:
+def tables(card: pd.DataFrame, *, recorded: bool = False) -> str:
     rows, attrs = card.to_dict("records"), card.attrs
     baselines = [row["name"] for row in rows if row["section"] == "baseline"]
     counts = card["verdict"].value_counts()
@@ -32,6 +32,7 @@ def tables(card: pd.DataFrame, badge: str = "") -> str:
     cases = "; ".join(map(label, attrs["cases"]))
     mean = " Figures are geometric means over the cases." * (len(attrs["cases"]) > 1)
     about = _html.soft(f"{attrs['note']} Measured on {cases}.{mean}".strip())
+    badge = _html.recorded_badge(recorded)
     html = (
         f'<div class="lk-title">{escape(attrs["title"])} {tally}</div>'
         f'<div class="lk-about">{badge}<b>{escape(attrs["conditions"])}</b><br>{about}</div>'

@@ -10,7 +10,7 @@ from labkit.results import _words
 from labkit.results._rows import Row
 from labkit.ui import _contest
 from labkit.ui._board import Board, Entry
-from labkit.ui._html import colour, dot, grid, problem, soft, style, tag, warnings
+from labkit.ui._html import colour, dot, grid, problem, recorded_badge, soft, style, tag, warnings
 
 _MOST_COLUMNS = 4  # with more variants, a case takes several lines, and each cell is named
 
@@ -107,7 +107,7 @@ def steadiness(summary: pd.DataFrame, heading: str, *, recorded: bool) -> str:
             for case in summary.index.unique("case")
         ),
     )
-    badge = tag("Recorded", "recorded") if recorded else ""
+    badge = recorded_badge(recorded)
     legend = soft("Each cell: the median, and the range of the reruns as a share of it.")
     top = f'<div class="lk-about">{badge}<b>{escape(heading)}</b><br>{legend}</div>'
     return f'{style()}<div class="lk">{top}{figures}</div>'

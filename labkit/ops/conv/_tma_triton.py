@@ -83,16 +83,16 @@ def _launch(
             described(weight, [weight.numel() // depth, depth], [_OUTPUTS, _INPUTS]),
         )
 
-    def by_phase(y: Tensor) -> object:
+    def like_out(y: Tensor) -> object:
         shape = [batch, rows, scale, columns, scale * outputs]
         return described(y, shape, [1, tile.rows, 1, _COLUMNS, _OUTPUTS])
 
     # What is absent has a stand-in that is never read, since None would compile another kernel.
-    main, written = read(x, weight, down * across * inputs), by_phase(out)
+    main, written = read(x, weight, down * across * inputs), like_out(out)
     skip_inputs = addend.x.shape[3] if isinstance(addend, Shortcut) else 0
     _tma_kernel[(runs * -(-outputs // _OUTPUTS), batch)](
         *main, *(read(*addend, skip_inputs) if isinstance(addend, Shortcut) else main),
-        by_phase(addend) if isinstance(addend, Tensor) else written, written,
+        like_out(addend) if isinstance(addend, Tensor) else written, written,
         moments.values if bias is None else bias, *moments,
         inputs, skip_inputs, outputs, rows, columns, down, across, *problem.padding, scale,
         int(isinstance(addend, Tensor)),
