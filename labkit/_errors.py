@@ -1,5 +1,6 @@
 """How labkit names what went wrong."""
 
+import numbers
 from collections.abc import Collection
 
 _MAX_REASON_CHARS = 300
@@ -37,6 +38,12 @@ def switch(name: str, value: object) -> bool:
     if value not in (True, False):
         raise InputError(f"{name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def positive_whole(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise InputError(f"{name} must be a whole number from 1 up, not {value!r}")
+    return int(value)
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

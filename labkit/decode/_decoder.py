@@ -3,23 +3,28 @@
 import contextlib
 import functools
 import math
+import operator
 import os
 import threading
 import time
 import warnings
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from labkit import _device, _units
-from labkit._errors import InputError, require_choice, switch
-from labkit.decode import _finite, _precision
-from labkit.decode._engine import BudgetTooSmall, Engine, Identity, Setting, plain_mode
-from labkit.decode._lower import Unsupported, lower
-from labkit.decode._models import families_with, load_vae
+from labkit._errors import InputError, positive_whole, require_choice, switch
+from labkit.decode import _finite, _host, _latents, _precision
+from labkit.decode._engine import Engine, Identity, Setting, plain_mode
+from labkit.decode._fit import BudgetTooSmall
+from labkit.decode._lower import lower, own_tile
+from labkit.decode._models import load_vae
 from labkit.decode._monitor import Monitor
-from labkit.decode._steps import Steps, flatten, latent_channels
+from labkit.decode._steps import Steps, flatten, is_causal
+from labkit.decode._stock import Unsupported
+from labkit.decode._streaming import ClipStream, Report, reporting
 from labkit.memory._pool import Pool
 from labkit.ops._fingerprint import fingerprint
 from labkit.ops.conv._database import Database, default_path
@@ -37,7 +42,8 @@ class Decoder:
     `precision` is "auto" (the VAE's dtype, or autocast's where that is on), "fp32", "tf32", "bf16",
     "fp16", "mixed" or "fp16-accumulate". `memory_budget` is bytes, or text such as "2GiB": the most
     that a call may add beyond weights and its image. By default it is what the device has free. The
-    image is the same in any budget. `graphs=False` turns CUDA graph replay off.
+    image is the same in any budget. `graphs=False` turns CUDA graph replay off. `chunk` is the
+    latent frames that a video VAE takes at a time; by default the budget or tuning decides.
     """
 
     def __init__(
@@ -47,7 +53,10 @@ class Decoder:
         memory_budget: int | float | str | None = None,
         *,
         graphs: bool = True,
+        chunk: int | None = None,
     ) -> None:
+        if chunk is not None:
+            chunk = positive_whole("chunk", chunk)
         require_choice("precision", precision, _precision.NAMES)
         if memory_budget is not None:
             memory_budget = _units.parse_size("memory_budget", memory_budget)
@@ -62,7 +71,12 @@ class Decoder:
         self._precision = precision
         self._monitor = Monitor()
         self._setting = Setting(
-            memory_budget, graphs, functools.cache(Pool), Database(default_path()), self._monitor
+            memory_budget,
+            graphs,
+            functools.cache(Pool),
+            Database(default_path()),
+            self._monitor,
+            chunk,
         )
         self._device = torch.device("cpu")  # of the last engine
         self._engine: Engine | None = None
@@ -72,7 +86,7 @@ class Decoder:
 
     def __call__(self, latent: Tensor) -> Tensor:
         """Decode a latent whose scale and shift have been undone, as `vae.decode` expects."""
-        _check_kind(latent)
+        _latents.check_kind(latent)
         with self._lock:
             start_s = time.perf_counter()
             try:
@@ -86,6 +100,30 @@ class Decoder:
             warnings.warn(notice, RuntimeWarning, stacklevel=2)
         return image
 
+    def stream(
+        self, latent: Tensor, *, progress: bool | Report = False
+    ) -> Generator[Tensor, None, None]:
+        """The same decode in pieces, each as soon as it is ready. Join them along the frames' axis,
+        or for a latent without frames along the batch.
+
+        `progress=True` draws a bar, and a function is called with the frames done and their total.
+        To cancel, close the generator, or raise from that function.
+        """
+        _latents.check_kind(latent)
+        progress = progress if callable(progress) else switch("progress", progress)
+        with self._lock:
+            try:
+                self._check_call_is_supported(latent)
+                steps, engine = self._current(latent)
+            except Unsupported:
+                return self._stream_calls(latent, _host.frames_at_once(self._vae, latent), progress)
+            if engine.identity.takes_clips:
+                widen = functools.partial(self._widened, steps, engine.identity)
+                return ClipStream(engine, steps, latent, self._monitor, widen).frames(progress)
+            with plain_mode(engine.identity.device), engine.switched():
+                batch = engine.plan(engine.sample_of(latent).shape).batch
+        return self._stream_calls(latent, batch, progress)
+
     def tune(
         self,
         latent: Tensor,
@@ -94,8 +132,8 @@ class Decoder:
         workspace_limit: int | str | None = None,
         progress: bool = True,
     ) -> "pd.DataFrame":
-        """Time the tiles and batches that fit this latent's decode, then the solvers on each of
-        its convolutions, and remember the fastest.
+        """Time the tiles, batches or chunks that fit this latent's decode, then the solvers on
+        each of its convolutions, and remember the fastest.
 
         "hybrid" keeps what was tuned before, and tries only solvers that compile nothing for a new
         size. "find" times them all afresh. `workspace_limit` is bytes, or text such as "64MiB".
@@ -106,7 +144,7 @@ class Decoder:
         from labkit.ops.conv._find import MODES
         from labkit.timing._timer import QUIET
 
-        _check_kind(latent)
+        _latents.check_kind(latent)
         require_choice("mode", mode, MODES)
         progress, limit_bytes = switch("progress", progress), math.inf
         if workspace_limit is not None:
@@ -127,6 +165,19 @@ class Decoder:
         the hit rates of the `caches` and the `pool`.
         """
         return {**self._monitor.stats(), "pool": self._setting.pools(self._device).stats()}
+
+    def _stream_calls(
+        self, latent: Tensor, count: int, progress: bool | Report
+    ) -> Generator[Tensor, None, None]:
+        """For frames that do not depend on each other, or a VAE that is not known to."""
+        axis = 2 if latent.ndim == 5 else 0
+        with reporting(progress) as report:
+            for index, part in enumerate(latent.split(count, axis)):
+                ready = [self(part)]
+                more = latent.shape[axis] - index * count - part.shape[axis]
+                done = index * count + ready[0].shape[axis]
+                report(done, done + more)
+                yield ready.pop()  # so that only the caller holds it
 
     def _decode(self, latent: Tensor) -> tuple[Tensor, list[str]]:
         """The image, and what to warn of."""
@@ -159,12 +210,14 @@ class Decoder:
         except Unsupported:
             self._drop_engines()
             raise
-        _check_shape(latent, latent_channels(steps))
+        _latents.check_shape(latent, steps)
+        takes_clips = is_causal(steps) and latent.shape[2] > 1
         precision = _precision.resolve(self._precision, device, image_dtype)
         with plain_mode(device):
             is_beside = beside is not None and beside.device == device
             with torch.cuda.stream(beside) if is_beside else contextlib.nullcontext():
-                identity = Identity(device, precision, image_dtype, structure, fingerprint(tensors))
+                digest = fingerprint(tensors)
+            identity = Identity(device, precision, image_dtype, structure, digest, takes_clips)
             if self._engine is None or self._engine.identity != identity:
                 self._drop_engines()  # free the old weights before packing the new
                 self._engine = Engine(steps, identity, self._setting)
@@ -183,19 +236,25 @@ class Decoder:
         self._monitor.events["overflow"] += 1
         if self._setting.budget_bytes is not None:
             self._engine.release()
+        self._wider = self._widened(steps, identity, lambda wider: wider.decode(latent, image))
+        return self._wider.identity.precision.name
+
+    def _widened(self, steps: Steps, identity: Identity, use: Callable[[Engine], object]) -> Engine:
+        """An engine with more range than fp16 has, which `use` has found to fit the budget."""
 
         @plain_mode(identity.device)
-        def decode(name: str) -> str:
+        def used(name: str) -> Engine:
             precision = _precision.resolve(name, identity.device, identity.image_dtype)
-            if self._wider is None or self._wider.identity.precision != precision:
-                self._wider, setting = None, self._setting._replace(graphs=False)
-                self._wider = Engine(steps, identity._replace(precision=precision), setting)
-            self._wider.decode(latent, image)
-            return precision.name
+            engine, wanted = self._wider, identity._replace(precision=precision)
+            if engine is None or engine.identity != wanted:
+                engine = self._wider = None  # free those weights first
+                engine = Engine(steps, wanted, self._setting._replace(graphs=False))
+            use(engine)
+            return engine
 
         with contextlib.suppress(BudgetTooSmall):
-            return decode("tf32")  # which still has fp16's digits
-        return decode("bf16")
+            return used("tf32")  # which still has fp16's digits
+        return used("bf16")
 
     def _decode_ahead(self, latent: Tensor) -> tuple[Tensor | None, torch.cuda.Stream | None]:
         """Start the GPU on the last call's weights, so that checking them costs it no idle time.
@@ -205,7 +264,10 @@ class Decoder:
         engine = self._engine
         if engine is None or not latent.is_cuda or latent.device != engine.identity.device:
             return None, None
-        if latent.ndim != 4 or latent.shape[1] != engine.latent_channels or not latent.numel():
+        is_images = latent.ndim == 4 or (latent.ndim == 5 and latent.shape[2] == 1)
+        if engine.identity.takes_clips or not is_images:  # a clip dwarfs the check
+            return None, None
+        if latent.shape[1] != engine.latent_channels or not latent.numel():
             return None, None
         # A budget that was too small for those weights may suit the present ones.
         with torch.cuda.device(latent.device.index), contextlib.suppress(BudgetTooSmall):
@@ -221,15 +283,9 @@ class Decoder:
             raise Unsupported("the latent requires gradients")
         if latent.is_cuda and torch.cuda.is_current_stream_capturing():
             raise Unsupported("the caller is capturing a CUDA graph")
-        tile = getattr(self._vae, "tile_latent_min_size", None)
         # Whoever sets a budget asks for labkit's tiles instead.
-        is_unbound = self._setting.budget_bytes is None
-        if (
-            tile
-            and self._vae.use_tiling
-            and is_unbound
-            and max(latent.shape[-2:], default=0) > tile
-        ):
+        tile = own_tile(self._vae) if self._setting.budget_bytes is None else None
+        if tile and any(map(operator.gt, latent.shape[-2:], tile)):
             raise Unsupported("the VAE's own tiling is on")
 
     def _placement(self, tensors: list[Tensor]) -> tuple[torch.device, torch.dtype]:
@@ -250,33 +306,9 @@ class Decoder:
             self._announced.add(reason)
             unbound = "" if self._setting.budget_bytes is None else ", with no memory budget"
             warnings.warn(f"labkit is using the VAE's own decode{unbound}: {reason}", stacklevel=3)
-        # What the engine takes, the fallback takes too. An offload hook moves the latent itself.
-        weight = next(getattr(self._vae, "decoder", self._vae).parameters(), None)
-        if weight is not None and weight.is_floating_point() and weight.element_size() > 1:
-            offloaded = weight.is_meta or hasattr(self._vae, "_hf_hook")
-            latent = latent.to(latent.device if offloaded else weight.device, weight.dtype)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and latent.requires_grad):
-            result = self._vae.decode(latent)
-        return getattr(result, "sample", result)
+        return _host.decode(self._vae, latent)
 
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)  # or its kernel would queue behind the decode's
-
-
-def _check_kind(latent: object) -> None:
-    if not isinstance(latent, Tensor) or not latent.is_floating_point():
-        kind = latent.dtype if isinstance(latent, Tensor) else type(latent).__name__
-        raise InputError(f"a latent is a floating-point tensor, not {kind}")
-
-
-def _check_shape(latent: Tensor, channels: int) -> None:
-    shape = list(latent.shape)
-    if latent.ndim != 4:
-        raise InputError(f"this VAE takes [batch, {channels}, height, width], not {shape}")
-    if shape[1] != channels:
-        like = f", like {families}" if (families := families_with(shape[1])) else ""
-        raise InputError(f"this latent has {shape[1]} channels{like}; this VAE takes {channels}")
-    if not latent.numel():
-        raise InputError(f"this latent is empty: its shape is {shape}")

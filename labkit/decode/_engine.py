@@ -3,34 +3,35 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from labkit import _device, _units
-from labkit._errors import InputError, is_out_of_memory
-from labkit.decode import _footprint
+from labkit import _device
+from labkit.decode import _footprint, _shapes
 from labkit.decode._buffers import Buffers
+from labkit.decode._clip_plan import CHUNKS, ClipPlanner
+from labkit.decode._clips import Clips, Piece, Progress
 from labkit.decode._execute import execute
+from labkit.decode._fit import Attempt, Fitter
 from labkit.decode._graphs import Graphs
+from labkit.decode._image_plan import ImagePlanner
 from labkit.decode._monitor import Monitor
-from labkit.decode._pack import pack
+from labkit.decode._pack import pack, still
 from labkit.decode._plan import MAX_SHAPES, Plan, Planner, Solvers
 from labkit.decode._precision import Precision
-from labkit.decode._steps import Steps, latent_channels
+from labkit.decode._steps import Steps, is_causal, latent_channels
 from labkit.decode._sweep import execute_sweeps
 from labkit.decode._techniques import Techniques, Unfused
 from labkit.decode._workspace import Workspace
-from labkit.memory import _free, _resident
+from labkit.memory import _resident
 from labkit.memory._planner import Layout
 from labkit.memory._pool import Pool
 from labkit.ops.conv._convolver import Convolver
 from labkit.ops.conv._database import Database
 
-_FREE_SHARE = 0.9  # other programs and other threads allocate too
-_STEPS_PER_DOUBLING = 4  # free memory is rounded down to these, or no plan would be met twice
 _UNTENDED_GROWTH = 3  # of a plan's size, in PyTorch's GPU allocator without `one_block`
 
 _Lent = contextlib.AbstractContextManager[list[Tensor]]
@@ -44,6 +45,7 @@ class Identity(NamedTuple):
     image_dtype: torch.dtype
     structure: list[Hashable]
     fingerprint: bytes
+    takes_clips: bool  # if not, it takes each frame as an image
 
 
 class Setting(NamedTuple):
@@ -54,11 +56,8 @@ class Setting(NamedTuple):
     pools: Callable[[torch.device], Pool]
     database: Database
     monitor: Monitor
+    chunk: int | None
     techniques: Techniques = Techniques()
-
-
-class BudgetTooSmall(InputError):
-    """No plan fits."""
 
 
 @contextlib.contextmanager
@@ -78,25 +77,23 @@ class Engine:
         self.identity, self._setting = identity, setting
         self.latent_channels = latent_channels(steps)
         device, precision = identity[:2]
-        self._steps = pack(steps, precision.dtype, precision.first_dtype)
-        self.planner = Planner(
-            self._steps,
-            precision,
-            device,
-            setting.database,
-            setting.budget_bytes,
-            setting.techniques,
+        self._steps = pack(
+            steps if identity.takes_clips else still(steps), precision.dtype, precision.first_dtype
         )
-        self._plan = functools.lru_cache(MAX_SHAPES)(self.planner.plan)
-        self._roomy: set[torch.Size] = set()  # shapes that a GPU's free memory has held
+        self._pool = setting.pools(device)
+        self.planner = self._planner()
+        self.fitter = self._fitter(self.planner)
         # Each graph keeps memory, so a budget has room for one.
         self._graphs = Graphs() if setting.budget_bytes is None else Graphs(1)
-        self._pool = setting.pools(device)
         self._workspace = Workspace(self._pool, device)
         conv = Convolver(self.planner.chooser(Solvers()), half_sums=precision.half_sums)
         self._convolver = functools.lru_cache(MAX_SHAPES)(
             lambda solvers, chooser=self.planner.chooser: conv.choosing(chooser(solvers))
         )
+
+    @functools.cached_property
+    def stream_fitter(self) -> Fitter:
+        return self._fitter(self._planner(streams=True))
 
     @contextlib.contextmanager
     def switched(self) -> Iterator[None]:
@@ -111,26 +108,20 @@ class Engine:
 
     def decode(self, latent: Tensor, image: Tensor | None = None) -> Tensor:
         """Into `image`, or else into a tensor of its own: never a graph's buffer."""
-        monitor = self._setting.monitor
+        if latent.ndim == 5 and not self.identity.takes_clips:
+            image = self._or_new(image, latent.shape)
+            for frames, into in zip(_as_images(latent), _as_images(image), strict=True):
+                self.decode(frames, into)
+            return image
         with self.switched():
-            misses = self._plan.cache_info().misses
-            plan, is_least = self.plan(latent.shape), False
-            monitor.looked_up("plans", misses == self._plan.cache_info().misses)
-            while True:
-                monitor.planned(plan, self.identity.precision.name)
-                try:
+            misses = self.fitter.plans.cache_info().misses
+            plan = self.plan(latent.shape)
+            is_known = misses == self.fitter.plans.cache_info().misses
+            self._setting.monitor.looked_up("plans", is_known)
+            for attempt in self.attempts(self.fitter, latent.shape, plan):
+                with attempt as plan:
                     return self.run(latent, plan, image)
-                except Exception as error:
-                    if is_least or not is_out_of_memory(error):
-                        raise
-                # Out here, since the traceback keeps the failed attempt's tensors alive.
-                monitor.events["out_of_memory"] += 1
-                self.release()
-                least_bytes = self.planner.least_bytes(latent.shape)
-                is_least = plan.size_bytes // 2 <= least_bytes
-                why = f"it ran out of memory with a plan for {_units.size(plan.size_bytes)}"
-                plan = self._at_least(latent.shape, plan.size_bytes // 2)
-                plan = plan._replace(graph=False, why=why)
+        raise AssertionError("the last attempt raises")
 
     def decode_at_once(self, latent: Tensor) -> Tensor:
         """As `decode`, in any mode. If the shape is the last one's, the GPU starts before planning.
@@ -138,7 +129,7 @@ class Engine:
         After a wait, the host's caches are cold, and getting to the replay takes most of a
         millisecond.
         """
-        self._graphs.start(latent.detach())
+        self._graphs.start(latent.detach()[:, :, 0] if latent.ndim == 5 else latent.detach())
         try:
             with plain_mode(self.identity.device):
                 return self.decode(latent)
@@ -146,25 +137,16 @@ class Engine:
             self._graphs.forget_start()
 
     def plan(self, shape: torch.Size) -> Plan:
-        if self._setting.budget_bytes is None:
-            return self._plan_for_free_memory(shape)
-        plan = self._plan(shape, self._setting.budget_bytes)
-        if plan is None:
-            *_, height, width = self._image_shape(shape)
-            least_bytes = self.planner.least_bytes(shape)
-            raise BudgetTooSmall(
-                f"the memory budget is too small: the least is {least_bytes} bytes "
-                f"({math.ceil(least_bytes / 2**20 * 100) / 100:.2f} MiB) for a {width}×{height} "
-                f"image in {self.identity.precision.name}"
-            )
-        return plan
+        return self.fitter.plan(shape)
 
-    def allowed_bytes(self, shape: torch.Size) -> float:
-        if self._setting.budget_bytes is not None:
-            return self._setting.budget_bytes
-        image_bytes = self._image_shape(shape).numel() * self.identity.image_dtype.itemsize
-        idle_bytes = self._pool._idle_bytes()
-        return _FREE_SHARE * (_free.free_bytes(self.identity.device) + idle_bytes) - image_bytes
+    def sample_of(self, latent: Tensor) -> Tensor:
+        """A part that is planned like the whole."""
+        if self.identity.takes_clips:
+            return latent[:1, :, : 1 + max(*CHUNKS, self._setting.chunk or 0)]
+        return _as_images(latent)[0] if latent.ndim == 5 else latent
+
+    def attempts(self, fitter: Fitter, shape: torch.Size, plan: Plan) -> Iterator[Attempt]:
+        return fitter.attempts(shape, plan, self._setting.monitor, self.release)
 
     def run(self, latent: Tensor, plan: Plan, image: Tensor | None = None) -> Tensor:
         """Call it inside `switched`."""
@@ -174,6 +156,11 @@ class Engine:
             plan = plan._replace(graph=False)
         if self._setting.budget_bytes is not None and not plan.graph:
             self._drop_graphs()
+        if plan.chunks is not None:
+            clip, into = (x if x.ndim == 5 else x[:, :, None] for x in (latent, image))
+            for _ in self.pieces(clip, plan, new=lambda shape: into):
+                pass
+            return image
         method = self._execute_tightly if self._is_tight(plan) else self._execute
         execute_part = functools.partial(method, plan)
         for part, into in zip(latent.split(plan.batch), image.split(plan.batch), strict=True):
@@ -190,42 +177,55 @@ class Engine:
                 execute_part(part, into)
         return image
 
+    def pieces(
+        self,
+        latent: Tensor,
+        plan: Plan,
+        start: int = 0,
+        progress: Progress = lambda done: None,
+        new: Callable[[torch.Size], Tensor] | None = None,
+    ) -> Generator[Piece, None, None]:
+        """A clip, as the plan's segments. Advance it inside `switched`."""
+        assert plan.chunks is not None
+        device, block_bytes = self.identity.device, plan.chunks.block_bytes
+        around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        if self._is_tight(plan):
+            # One pixel allocates all that lasts: the solvers' weights, and cuBLAS's workspace.
+            pixel = latent[:1, :, :2, :1, :1]
+            self.run(pixel, self.planner.for_one_pixel(plan))
+            torch.cuda.empty_cache()
+            around = functools.partial(_footprint.one_block, plan.chunks.temporary_bytes, device)
+        self._make_room(plan, block_bytes)
+        tidy = self._tidier(plan, latent.shape, block_bytes)
+
+        def report(done: float) -> None:
+            tidy()
+            progress(done)
+
+        conv, dtype = self._convolver(plan.solvers), self.identity.precision.first_dtype
+        clips = Clips(self._steps, conv, plan.chunks, dtype, device, self._workspace)
+        yield from clips.pieces(latent, start, new or self._empty, report, around)
+
     def forget_plans(self) -> None:
-        self._plan.cache_clear()
+        self.fitter.plans.cache_clear()
 
     def release(self) -> None:
         """Give back the memory that is kept between calls."""
-        self._roomy.clear()
+        self.fitter.roomy.clear()
         self._drop_graphs()
         self._pool.trim()
         if self.identity.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def _plan_for_free_memory(self, shape: torch.Size) -> Plan:
-        plan = self._plan(shape, math.inf)
-        assert plan is not None
-        # Asking a GPU's driver takes as long as a small decode's launches. If memory has run short
-        # since, the allocation fails cleanly. Where it is the host's, the process would be killed.
-        if shape in self._roomy:
-            return plan
-        allowed_bytes = self.allowed_bytes(shape)
-        if plan.size_bytes > allowed_bytes:
-            steps = math.floor(math.log2(max(allowed_bytes, 1)) * _STEPS_PER_DOUBLING)
-            plan = self._at_least(shape, int(2 ** (steps / _STEPS_PER_DOUBLING)))
-            why = f"{plan.why}; {_units.size(max(allowed_bytes, 0))} is free"
-            return plan._replace(graph=False, why=why)  # others need that memory between calls
-        if not _free.shares_host_memory(self.identity.device) and len(self._roomy) < MAX_SHAPES:
-            self._roomy.add(shape)
-        return plan
+    def _planner(self, *, streams: bool = False) -> Planner:
+        (device, precision), setting = self.identity[:2], self._setting
+        shared = self._steps, precision, device, setting.database, setting.budget_bytes
+        if is_causal(self._steps):
+            return ClipPlanner(*shared, setting.techniques, chunk=setting.chunk, streams=streams)
+        return ImagePlanner(*shared, setting.techniques)
 
-    def _at_least(self, shape: torch.Size, allowed_bytes: int) -> Plan:
-        """For limits that are only guesses. Below the least, that is still worth a try."""
-        plan = self._plan(shape, allowed_bytes) or self._plan(
-            shape, self.planner.least_bytes(shape)
-        )
-        if plan is None:
-            raise torch.OutOfMemoryError("out of memory: the host has no room left to spill to")
-        return plan
+    def _fitter(self, planner: Planner) -> Fitter:
+        return Fitter(planner, self._setting.budget_bytes, self._pool, self.identity.image_dtype)
 
     def _drop_graphs(self) -> None:
         """And with them the block whose addresses they hold."""
@@ -248,6 +248,9 @@ class Engine:
         if self.identity.device.type != "cuda":
             return False
         budget_bytes = self._setting.budget_bytes or math.inf
+        if plan.chunks is not None:
+            growth_bytes = (_UNTENDED_GROWTH - 1) * plan.chunks.temporary_bytes
+            return plan.size_bytes > 0 and plan.size_bytes + growth_bytes > budget_bytes
         return plan.schedule is not None or _UNTENDED_GROWTH * plan.size_bytes > budget_bytes
 
     def _execute_tightly(self, plan: Plan, latent: Tensor, image: Tensor | None = None) -> Tensor:
@@ -266,10 +269,11 @@ class Engine:
             image, size = self._or_new(image, latent.shape), schedule.arena_bytes
             tidy = self._tidier(plan, latent.shape, size)
             with self._arena(plan, size) as (arena,):
+                assert isinstance(self.planner, ImagePlanner)
                 layers = self.planner.layers
                 return execute_sweeps(layers, schedule.sweeps, conv, latent, arena, image, tidy)
         latent = latent.to(device, precision.first_dtype)
-        if not self._setting.techniques.fusion:
+        if not (self._setting.techniques.fusion or is_causal(self._steps)):
             conv = Unfused(conv)
         if self.planner.pooled:
             with self._buffers(plan, self.planner.buffers(latent.shape)) as buffers:
@@ -282,7 +286,9 @@ class Engine:
         if self.identity.device.type != "cpu":
             return lambda: None
         resident_bytes = min(arena_bytes, self._pool._idle_bytes())
-        return _resident.tidier(max(plan.size_bytes, self.allowed_bytes(shape)) - resident_bytes)
+        return _resident.tidier(
+            max(plan.size_bytes, self.fitter.allowed_bytes(shape)) - resident_bytes
+        )
 
     def _arena(self, plan: Plan, size_bytes: int) -> _Lent:
         """On a GPU it lies in `one_block`, with the strips."""
@@ -295,19 +301,22 @@ class Engine:
     def _buffers(self, plan: Plan, buffers: Buffers) -> _Lent:
         if plan.graph:
             return contextlib.nullcontext(self._workspace.held(buffers))
-        # An earlier call's larger block would serve, but then leave no room for the temporaries.
-        spare_bytes = self._pool._idle_bytes() - buffers.layout.size_bytes
-        if spare_bytes > (self._setting.budget_bytes or math.inf) - plan.size_bytes:
-            self._pool.trim()
+        self._make_room(plan, buffers.layout.size_bytes)
         return self._workspace.lent(buffers)
 
-    def _or_new(self, image: Tensor | None, latent_shape: torch.Size) -> Tensor:
-        if image is not None:
-            return image
-        device, _, image_dtype = self.identity[:3]
-        return torch.empty(self._image_shape(latent_shape), dtype=image_dtype, device=device)
+    def _make_room(self, plan: Plan, block_bytes: int) -> None:
+        """An earlier call's larger block would serve, but leave no room for the temporaries."""
+        spare_bytes = self._pool._idle_bytes() - block_bytes
+        if spare_bytes > (self._setting.budget_bytes or math.inf) - plan.size_bytes:
+            self._pool.trim()
 
-    def _image_shape(self, latent_shape: torch.Size) -> torch.Size:
-        last = self.planner.layers[-1]
-        items, _, height, width = latent_shape
-        return torch.Size((items, last.channels, height * last.scale, width * last.scale))
+    def _or_new(self, image: Tensor | None, shape: torch.Size) -> Tensor:
+        return self._empty(_shapes.image_shape(self._steps, shape)) if image is None else image
+
+    def _empty(self, shape: torch.Size) -> Tensor:
+        return torch.empty(shape, dtype=self.identity.image_dtype, device=self.identity.device)
+
+
+def _as_images(clips: Tensor) -> list[Tensor]:
+    """Views of [batch, channels, height, width], as few as will do."""
+    return [clips[:, :, 0]] if clips.shape[2] == 1 else list(clips.transpose(1, 2))

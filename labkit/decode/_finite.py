@@ -10,10 +10,10 @@ from labkit.decode._precision import Precision
 
 _MAX_NAMED_ITEMS = 8
 
+_Retry = Callable[[Tensor, Tensor], str]
 
-def mend(
-    image: Tensor, latent: Tensor, precision: Precision, retry: Callable[[Tensor, Tensor], str]
-) -> list[str]:
+
+def mend(image: Tensor, latent: Tensor, precision: Precision, retry: _Retry | None) -> list[str]:
     """Gives the warnings. `retry` decodes one item into its image wider, and says in what."""
     if _is_finite(image):
         return []
@@ -24,13 +24,19 @@ def mend(
     return [f"{cause} ({_named(items)})" for cause, items in causes.items()]
 
 
-def _mend_item(
-    image: Tensor, latent: Tensor, precision: Precision, retry: Callable[[Tensor, Tensor], str]
-) -> str:
+def overflowed(image: Tensor, latent: Tensor, precision: Precision) -> bool:
+    """Whether a wider precision could mend any item."""
+    if precision.dtype != torch.float16 or _is_finite(image):
+        return False
+    pairs = zip(image, latent, strict=True)
+    return any(not _is_finite(into) and _is_finite(part) for into, part in pairs)
+
+
+def _mend_item(image: Tensor, latent: Tensor, precision: Precision, retry: _Retry | None) -> str:
     if not _is_finite(latent):
         return "the input latent holds NaN or infinity, so its image does too"
     done = []
-    if precision.dtype == torch.float16:
+    if precision.dtype == torch.float16 and retry is not None:
         done.append(f"fp16 overflowed, so labkit decoded again in {retry(latent, image)}")
     if image.dtype == torch.float16 and math.inf in map(abs, _extremes(image)):
         image.clamp_(torch.finfo(image.dtype).min, torch.finfo(image.dtype).max)

@@ -2,17 +2,20 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from labkit import _device
 from labkit.decode._layers import Layer, Layers
+from labkit.decode._shapes import Activation, activations
+from labkit.decode._steps import FoldedAttention, Steps, ToFrames
 from labkit.decode._stream import Sweep, extent
 from labkit.ops import _attention, _running_norm, _strips, _to_image
 from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._solver import Solver
+from labkit.ops.conv.solvers._stacked import largest_piece
 
 # An allocator holds more than is live, since a freed block serves only requests that fit it.
 _CPU_SLACK, _GPU_SLACK = 1.25, 1.5
@@ -69,29 +72,41 @@ def frame_bytes(
 ) -> float:
     """The live bytes of a whole frame's temporaries, beside its planned buffers."""
     batch, _, height, width = shape
-    pixels, most = batch * height * width, 0.0
-    for problem, solver in solved:
-        most = max(most, solver.workspace_bytes(problem) + _vendor_bytes(problem))
+    pixels, most = batch * height * width, _solving_bytes(solved)
     for layer in layers:
         elements = pixels * layer.scale**2 * layer.channels
         strip_elements = min(elements, max(_strips.elements(device), batch * layer.channels))
         if not _device.runs_triton(device):  # a bias is added to the whole tensor at once
-            most = max(most, _widened_bytes(layer, device) * elements + 4 * strip_elements)
-        if layer.attention is None:
-            continue
-        tokens = batch, height * width, layer.channels
-        if scratch := _attention.scratch_shape(tokens, device, layer.dtype):  # which is planned
-            most = max(most, 2 * 4 * -(-scratch[2] // _attention.FUSED_TILE) * scratch[:2].numel())
-        else:
-            scores = _attention_bytes(layer, height * width, device)
-            queries = _attention.chunk_queries(batch, height * width, device)
-            most = max(most, batch * scores.at(queries) + elements * layer.dtype.itemsize)
+            most = max(most, _widened_bytes(layer.dtype, device) * elements + 4 * strip_elements)
+        if layer.attention is not None:
+            x = Activation(batch, height, width, layer.channels, layer.dtype)
+            most = max(most, _attending_bytes(x, None, device))
     last = layers[-1]
     image_elements = pixels * last.scale**2 * last.channels
     if _to_image.is_fused(device, last.channels):
         most = max(most, 9 * 4 * image_elements)  # its taps
     most += 4 * (3 * image_elements + 2 * pixels * layers[0].channels)
     return most + batch * _statistics_bytes(layers, device, parts=4)
+
+
+def chunk_bytes(
+    steps: Steps,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    solved: Iterable[tuple[Problem, Solver]],
+    device: torch.device,
+) -> float:
+    """The same for a causal VAE's chunk."""
+    most = _solving_bytes(solved)
+    for step, (x, y) in zip(steps, activations(steps, shape, dtype), strict=True):
+        if not _device.runs_triton(device):  # a strip in fp32, and its norms
+            strip = min(y.shape.numel(), max(_strips.elements(device), y.batch * y.channels))
+            most = max(most, strip * (4 + _widened_bytes(y.dtype, device) + 4 / y.channels))
+        if isinstance(step, FoldedAttention):
+            most = max(most, _attending_bytes(x, step.queries, device))
+        if isinstance(step, ToFrames):  # in fp32: their sum, a widened term, and the patches
+            most = max(most, 3 * 4 * y.batch * y.height * y.width * len(step.conv.bias))
+    return most + 3 * 4 * math.prod(shape)
 
 
 def layer_bytes(layers: Layers, index: int, width: int, device: torch.device) -> Linear:
@@ -101,7 +116,7 @@ def layer_bytes(layers: Layers, index: int, width: int, device: torch.device) ->
     in_elements = width * source.scale * source.channels
     window = in_elements * layer.dtype.itemsize
     out_elements = width * layer.scale**2 // source.scale * layer.channels
-    out, widened = out_elements * layer.dtype.itemsize, _widened_bytes(layer, device)
+    out, widened = out_elements * layer.dtype.itemsize, _widened_bytes(layer.dtype, device)
     weight_bytes, copies = 0, 0.0
     if device.type == "cpu":
         weight_bytes = _weight_scratch_bytes(layer.conv.weight.shape, layer.upsample)
@@ -145,7 +160,23 @@ def sweep_bytes(
     return Linear(held_bytes + fixed_bytes, row_bytes)
 
 
-def _attention_bytes(layer: Layer, count: int, device: torch.device) -> Linear:
+def _solving_bytes(solved: Iterable[tuple[Problem, Solver]]) -> float:
+    return max(
+        solver.workspace_bytes(problem) + _vendor_bytes(problem) for problem, solver in solved
+    )
+
+
+def _attending_bytes(x: Activation, queries: int | None, device: torch.device) -> float:
+    count = x.height * x.width
+    if scratch := _attention.scratch_shape((x.batch, count, x.channels), device, x.dtype, queries):
+        return (
+            2 * 4 * -(-scratch[2] // _attention.FUSED_TILE) * scratch[:2].numel()
+        )  # it is planned
+    queries = queries or _attention.chunk_queries(x.batch, count, device)
+    return x.batch * _attention_bytes(x, count, device).at(queries) + x.size_bytes
+
+
+def _attention_bytes(layer: Layer | Activation, count: int, device: torch.device) -> Linear:
     """By the queries in a chunk."""
     keys, itemsize = _attention.padded(count), layer.dtype.itemsize
     widened = 4 * keys * layer.channels * _attention.widens_tokens(device, layer.dtype)
@@ -154,9 +185,9 @@ def _attention_bytes(layer: Layer, count: int, device: torch.device) -> Linear:
     return Linear(widened, keys * score_bytes + 20 * layer.channels)
 
 
-def _widened_bytes(layer: Layer, device: torch.device) -> int:
+def _widened_bytes(dtype: torch.dtype, device: torch.device) -> int:
     """For each element. On a CPU, an op on mixed dtypes makes fp32 copies of input and output."""
-    return 0 if layer.dtype == torch.float32 or _device.runs_triton(device) else 8
+    return 0 if dtype == torch.float32 or _device.runs_triton(device) else 8
 
 
 def _statistics_bytes(layers: Layers, device: torch.device, parts: int) -> int:
@@ -169,6 +200,8 @@ def _vendor_bytes(problem: Problem) -> float:
     """Scratch memory inside the CPU's library. On a GPU, the slack has to cover it."""
     if problem.on_gpu:
         return 0
+    if problem.taps > 1:
+        problem = largest_piece(problem)
     shape = torch.Size((problem.outputs, problem.inputs, *problem.filter))
     elements = min(problem.in_elements, _strips.CPU_ELEMENTS + 3 * problem.width * problem.inputs)
     copies: float = _TRANSPOSED_COPIES * problem.upsample

@@ -92,12 +92,12 @@ def _layers(steps: Steps) -> Iterator[Layer]:
             case Upsample(conv):
                 scale *= 2
                 last = convolved(conv)._replace(upsample=True)
-            case Residual(norm1, conv1, norm2, conv2, shortcut):
+            case Residual(Norm() as norm1, conv1, Norm() as norm2, conv2, shortcut):
                 yield convolved(conv1, norm1)._replace(opens=True)
                 last = _closing(convolved(conv2, norm2), conv2.bias, shortcut, last.owed)
-            case FoldedAttention():
+            case FoldedAttention(Norm() as norm):
                 last = Layer(
-                    type(step).__name__, dtype, scale, last.channels, norm=step.norm,
+                    type(step).__name__, dtype, scale, last.channels, norm=norm,
                     attention=step, added=joined(step.out.bias, last.owed),
                 )  # fmt: skip
             case ToImage(norm, conv, wraps):

@@ -9,12 +9,15 @@ from torch import nn
 
 from labkit._errors import InputError, one_line
 
-_FAMILIES_BY_CHANNELS = {4: "SD 1.5 or SDXL", 16: "SD3, Flux.1 or Wan", 32: "Flux.2"}
 _SD_WIDTHS = (128, 256, 512, 512)
-
-
-def families_with(latent_channels: int) -> str | None:
-    return _FAMILIES_BY_CHANNELS.get(latent_channels)
+CAUSAL_FAMILIES: dict[str, dict[str, Any]] = {
+    "Wan 2.1": {},
+    "Wan 2.2": {
+        "base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True,
+        "in_channels": 12, "out_channels": 12, "patch_size": 2, "scale_factor_spatial": 16,
+    },
+    "Qwen-Image": {"kind": "AutoencoderKLQwenImage"},
+}  # fmt: skip
 
 
 def load_vae(source: str | os.PathLike[str]) -> Any:
@@ -54,19 +57,30 @@ def seeded_vae(
     widths: tuple[int, ...] = _SD_WIDTHS, kind: str = "AutoencoderKL", **config: Any
 ) -> Any:
     """The SD architecture, or a variation, with the same random weights every time."""
+    blocks = {
+        "down_block_types": ("DownEncoderBlock2D",) * len(widths),
+        "up_block_types": ("UpDecoderBlock2D",) * len(widths),
+        "block_out_channels": widths,
+    }
+    return _seeded(kind, **{**blocks, "layers_per_block": 2, "sample_size": 1024, **config})
+
+
+def seeded_causal_vae(family: str = "Wan 2.1", **config: Any) -> Any:
+    """The same for one of CAUSAL_FAMILIES."""
+    return _seeded(**{"kind": "AutoencoderKLWan", **CAUSAL_FAMILIES[family], **config})
+
+
+def _seeded(kind: str, **config: Any) -> Any:
     import diffusers
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        vae = getattr(diffusers, kind)(
-            down_block_types=("DownEncoderBlock2D",) * len(widths),
-            up_block_types=("UpDecoderBlock2D",) * len(widths),
-            block_out_channels=widths,
-            **{"layers_per_block": 2, "sample_size": 1024, **config},
-        )
+        vae = getattr(diffusers, kind)(**config)
         # A fresh norm has weight 1 and bias 0, which would hide a decoder that ignores them.
         for module in vae.modules():
             if isinstance(module, nn.GroupNorm):
                 module.weight.uniform_(0.5, 1.5)
                 module.bias.normal_(0, 0.2)
+            elif hasattr(module, "gamma"):
+                module.gamma.uniform_(0.5, 1.5)
     return vae.eval().requires_grad_(False)

@@ -26,12 +26,13 @@ class Monitor:
         self.events[f"{cache} hits"] += hit
 
     def planned(self, plan: Plan, precision: str) -> None:
-        schedule = plan.schedule
+        schedule, chunks = plan.schedule, plan.chunks
         self._peak_bytes = max(self._peak_bytes, plan.size_bytes)
         self._plan = {
             "precision": precision,
             "batch": plan.batch,
-            "tile": schedule and schedule.tile,
+            "tile": plan.tile,
+            "chunk": chunks and chunks.length,
             "size_bytes": plan.size_bytes,
             "spilled_bytes": schedule.host_bytes if schedule else 0,
             "why": plan.why,

@@ -3,22 +3,52 @@
 Whatever is folded is folded wide, and rounded once. Biases and norms stay in fp32.
 """
 
+from typing import TypeVar
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from labkit import _device
 from labkit.decode._steps import (
     Attention,
     Cast,
     Conv,
     FoldedAttention,
+    Fork,
     Linear,
     Norm,
     Residual,
+    RmsNorm,
     Step,
     Steps,
+    Stretch,
+    ToFrames,
     ToImage,
     Upsample,
 )
+
+_AnyNorm = TypeVar("_AnyNorm", Norm, RmsNorm, Norm | RmsNorm)
+_ALIGNED_CHANNELS = 8  # 16 bytes in half precision, which the fast kernels need of every pixel
+
+
+def still(steps: Steps) -> Steps:
+    """For clips of one frame, whose past is zeros: only the last tap in time is left."""
+
+    def last(conv: Conv) -> Conv:
+        return Conv(conv.weight[:, :, -1], conv.bias) if conv.weight.ndim == 5 else conv
+
+    def flat(step: Step) -> Step:
+        match step:
+            case Conv():
+                return last(step)
+            case Residual():
+                return step._replace(conv1=last(step.conv1), conv2=last(step.conv2))
+            case ToFrames(_, Conv(weight, bias)):
+                return step._replace(conv=Conv(weight[:, :, -1:], bias), taps=1)
+        return step
+
+    return tuple(flat(step) for step in steps if not isinstance(step, Stretch))
 
 
 def pack(steps: Steps, dtype: torch.dtype, first_dtype: torch.dtype | None = None) -> Steps:
@@ -44,7 +74,16 @@ def _pack(step: Step, dtype: torch.dtype) -> Step:
         case Attention():
             return _fold_attention(step, dtype)
         case Upsample(conv):  # its solver folds it, and rounds then
-            return Upsample(_conv(conv, conv.weight.dtype))
+            return step._replace(conv=_conv(conv, conv.weight.dtype))
+        case Stretch(Conv() as conv):
+            return Stretch(_conv(conv, dtype))
+        case Fork():
+            return step
+        case ToFrames(norm, Conv(weight, bias)):
+            # So few outputs leave a convolution bound by its reads, and this is a third of those.
+            taps = weight.movedim(2, 0).flatten(0, 1)
+            taps = F.pad(taps, (*[0] * 7, -len(taps) % _ALIGNED_CHANNELS))
+            return step._replace(norm=_norm(norm), conv=_conv(Conv(taps, bias), dtype))
         case ToImage(norm, conv, wraps):
             return ToImage(_norm(norm), _conv(conv, dtype), wraps)
     raise AssertionError(f"{type(step).__name__} is packed already")
@@ -66,11 +105,18 @@ def _fold_attention(step: Attention, dtype: torch.dtype) -> FoldedAttention:
 
 
 def _conv(conv: Conv, dtype: torch.dtype) -> Conv:
-    weight = conv.weight.to(dtype, memory_format=torch.channels_last, copy=True)
-    return Conv(weight, _wide(conv.bias))
+    """In the order that this device's usual solvers want, so that they need no second copy."""
+    order: tuple[int, ...] = (0, 2, 3, 1)
+    if conv.weight.ndim == 5:
+        is_stacked = conv.weight.device.type != "cuda" or _device.is_rocm()
+        order = (0, 3, 4, 2, 1) if is_stacked else (0, 2, 3, 4, 1)
+    weight = torch.empty_permuted(conv.weight.shape, order, dtype=dtype, device=conv.weight.device)
+    return Conv(weight.copy_(conv.weight), _wide(conv.bias))
 
 
-def _norm(norm: Norm) -> Norm:
+def _norm(norm: _AnyNorm) -> _AnyNorm:
+    if isinstance(norm, RmsNorm):
+        return norm._replace(weight=_wide(norm.weight.flatten()).mul_(norm.scale), scale=1.0)
     return norm._replace(weight=_wide(norm.weight), bias=_wide(norm.bias))
 
 

@@ -1,15 +1,30 @@
 """The convolutions that the executor will hand to solvers."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from labkit.decode._layers import Layers
-from labkit.decode._steps import Cast, Conv, Residual, Steps, ToImage, Upsample, is_normed
+from labkit.decode._shapes import Activation, activations
+from labkit.decode._steps import (
+    Conv,
+    Norm,
+    Residual,
+    RmsNorm,
+    Steps,
+    Stretch,
+    ToFrames,
+    ToImage,
+    Upsample,
+    next_norm,
+)
 from labkit.decode._stream import Sweep, extent, spans
 from labkit.ops import _to_image
 from labkit.ops.conv._convolver import same_size
-from labkit.ops.conv._problem import Problem
+from labkit.ops.conv._problem import FINISHES, Problem
+
+_EPILOGUES = {type(None): "none", Norm: "norm", RmsNorm: FINISHES[False]}  # by the next norm
 
 
 def problems(
@@ -21,31 +36,34 @@ def problems(
     half_sums: bool = False,
 ) -> Iterator[Problem]:
     """This follows `execute` line by line, and a test holds the two together."""
-    batch, _, height, width = latent_shape
 
     def problem(
-        conv: Conv, epilogue: str, shortcut: int = 0, *, upsample: bool = False, into: bool = into
+        x: Activation, conv: Conv, epilogue: str, shortcut: int = 0, *, upsample: bool = False
     ) -> Problem:
         return same_size(
-            (batch, height, width, conv.weight.shape[1]), conv.weight.shape, device, dtype,
+            (*x[:3], conv.weight.shape[1]), conv.weight.shape, device, x.dtype,
             upsample=upsample, into=into, epilogue=epilogue, shortcut=shortcut, half_sums=half_sums,
         )  # fmt: skip
 
-    for index, step in enumerate(steps):
-        epilogue = "norm" if is_normed(steps, index) else "none"
-        match step:
+    for index, (x, _) in enumerate(activations(steps, latent_shape, dtype)):
+        epilogue = _EPILOGUES[type(next_norm(steps, index))]
+        match step := steps[index]:
             case Conv():
-                yield problem(step, epilogue)
-            case Upsample(conv):
-                yield problem(conv, epilogue, upsample=True)
-                height, width = 2 * height, 2 * width
-            case Cast():
-                dtype = step.dtype
+                yield problem(x, step, epilogue)
+            case Upsample(conv, joins):
+                yield problem(x, conv, FINISHES[True] if joins else epilogue, upsample=True)
+            case Residual(RmsNorm(), conv1, _, conv2):
+                yield problem(x, conv1, FINISHES[False])
+                yield problem(x, conv2, FINISHES[True])
             case Residual(_, conv1, _, conv2, shortcut):
-                yield problem(conv1, "norm")
-                yield problem(conv2, "residual", shortcut.weight.shape[1] if shortcut else 0)
+                yield problem(x, conv1, "norm")
+                yield problem(x, conv2, "residual", shortcut.weight.shape[1] if shortcut else 0)
+            case Stretch(Conv() as conv):
+                yield problem(x, conv, FINISHES[False])
+            case ToFrames(_, conv):
+                yield problem(x, conv, "none")
             case ToImage(_, conv) if not _to_image.is_fused(device, len(conv.weight)):
-                yield problem(conv, "none", into=False)
+                yield dataclasses.replace(problem(x, conv, "none"), into=False)
 
 
 def strip_problems(

@@ -10,7 +10,7 @@ from torch import Tensor
 class Conv(NamedTuple):
     """Stride 1, and padding that keeps the size."""
 
-    weight: Tensor  # [out, in, k, k]
+    weight: Tensor  # [out, in, k, k]; or if it is causal in time, [out, in, 3, k, k]
     bias: Tensor
 
 
@@ -28,12 +28,19 @@ class Norm(NamedTuple):
     eps: float
 
 
+class RmsNorm(NamedTuple):
+    """`x / |x| * scale * weight`, over each pixel's channels. Packing makes the scale 1."""
+
+    weight: Tensor
+    scale: float
+
+
 class Residual(NamedTuple):
     """`shortcut(x) + conv2(silu(norm2(conv1(silu(norm1(x))))))`."""
 
-    norm1: Norm
+    norm1: Norm | RmsNorm
     conv1: Conv
-    norm2: Norm
+    norm2: Norm | RmsNorm
     conv2: Conv
     shortcut: Conv | None
 
@@ -41,25 +48,49 @@ class Residual(NamedTuple):
 class Attention(NamedTuple):
     """`x +` single-head self-attention over `norm(x)`. Packing turns it into FoldedAttention."""
 
-    norm: Norm
+    norm: Norm | RmsNorm
     query: Linear
     key: Linear
     value: Linear
     out: Linear
 
 
+class Crop(NamedTuple):
+    """Only tiles have it."""
+
+    rows: range
+    columns: range
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.rows.start, self.rows.stop), slice(self.columns.start, self.columns.stop)
+
+
 class FoldedAttention(NamedTuple):
     """`x + out(softmax(query(n) @ n.T) @ n)`, where `n = norm(x)`."""
 
-    norm: Norm
+    norm: Norm | RmsNorm
     query: Linear
     out: Linear
+    crop: Crop | None = None  # of the result: all pixels are still attended to
+    queries: int | None = None  # in a chunk, if not the op's own choice
 
 
 class Upsample(NamedTuple):
     """Nearest 2×, then a 3×3 convolution. Solvers fold the two into one."""
 
     conv: Conv
+    joins: int = 0  # if it adds what the last Fork set aside: the frames that each of those becomes
+
+
+class Stretch(NamedTuple):
+    """Two frames from each: the halves of a convolution's channels. The first frame has none."""
+
+    conv: Conv | None
+
+
+class Fork(NamedTuple):
+    """Sets a copy aside, for the next upsampling."""
 
 
 class Cast(NamedTuple):
@@ -76,7 +107,22 @@ class ToImage(NamedTuple):
     wraps: bool = False  # whether every step pads circularly, for a seamless texture
 
 
-Step = Conv | Residual | Attention | FoldedAttention | Upsample | Cast | ToImage
+class ToFrames(NamedTuple):
+    """As ToImage, within −1..1. A pixel's channels are a patch of so many pixels a side.
+
+    Packing makes the convolution 2-D, with outputs for each of its `taps` in time.
+    """
+
+    norm: RmsNorm
+    conv: Conv
+    patch: int
+    taps: int = 3
+
+
+Step = (
+    Conv | Residual | Attention | FoldedAttention | Upsample | Stretch | Fork | Crop | Cast
+    | ToImage | ToFrames
+)  # fmt: skip
 Steps = tuple[Step, ...]
 
 
@@ -98,9 +144,31 @@ def flatten(steps: Steps) -> tuple[list[Hashable], list[Tensor]]:
     return structure, tensors
 
 
-def is_normed(steps: Steps, index: int) -> bool:
-    """Whether a step's output goes straight into a norm."""
-    return index + 1 < len(steps) and not isinstance(steps[index + 1], Conv | Upsample | Cast)
+def next_norm(steps: Steps, index: int) -> Norm | RmsNorm | None:
+    """The norm that a step's output goes straight into. An RMS norm counts only with its SiLU."""
+    match steps[index + 1] if index + 1 < len(steps) else None:
+        case Fork():
+            return next_norm(steps, index + 1)
+        case Residual(norm) | ToImage(norm) | ToFrames(norm) | FoldedAttention(Norm() as norm):
+            return norm
+    return None
+
+
+def is_causal(steps: Steps) -> bool:
+    """Whether they are of the family that decodes clips."""
+    return isinstance(steps[-1], ToFrames)
+
+
+def convolutions(step: Step) -> tuple[Conv, ...]:
+    """Those that the activation passes one after another."""
+    match step:
+        case Conv():
+            return (step,)
+        case Residual():
+            return step.conv1, step.conv2
+        case Upsample(conv) | Stretch(Conv() as conv) | ToImage(_, conv) | ToFrames(_, conv):
+            return (conv,)
+    return ()
 
 
 def latent_channels(steps: Steps) -> int:

@@ -20,6 +20,8 @@ class Techniques(NamedTuple):
 
 
 def vendors(problem: Problem, *, folds: bool) -> Solver:
+    if problem.taps > 1:
+        return SOLVERS["vendor, 3-D" if problem.on_gpu else "vendor, stacked"]
     return SOLVERS["folded upsample" if folds and problem.upsample else "vendor"]
 
 

@@ -1,4 +1,4 @@
-"""Find a decode's best tile or batch, and the best solver for each of its convolutions."""
+"""Find a decode's best tile, batch or chunk, and the best solver for each of its convolutions."""
 
 import functools
 import math
@@ -31,6 +31,7 @@ def tune(
     limit_bytes: float,
     progress: bool,
 ) -> pd.DataFrame:
+    latent = engine.sample_of(latent)
     planner, shape = engine.planner, latent.shape
     # A budget or a limit that is too low is refused now, not after minutes.
     for problem in planner.problems(shape, engine.plan(shape)):
@@ -47,9 +48,9 @@ def tune(
 def tune_plan(
     engine: Engine, latent: Tensor, database: Database, mode: str, progress: bool
 ) -> list[dict[str, object]]:
-    """Time the tiles and batches that fit, and store the fastest. Gives a row for each."""
+    """Time the tiles, batches or chunks that fit, and store the fastest. Gives a row for each."""
     planner, shape = engine.planner, latent.shape
-    subject, allowed_bytes = planner.subject(shape), engine.allowed_bytes(shape)
+    subject, allowed_bytes = planner.subject(shape), engine.fitter.allowed_bytes(shape)
     plans = planner.candidates(shape, allowed_bytes)
     timings: dict[str, Timing] = {}
     if len(plans) > 1 and (mode == "find" or database.winner(subject) is None):

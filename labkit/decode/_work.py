@@ -1,43 +1,55 @@
 """The least arithmetic that a decode needs: with the upsampling folded, and matmuls alone."""
 
+from collections.abc import Sequence
+
+import torch
+
 from labkit._errors import InputError
+from labkit.decode import _shapes
+from labkit.decode._pack import still
 from labkit.decode._steps import (
     Attention,
-    Conv,
     Residual,
     Steps,
-    ToImage,
     Upsample,
+    convolutions,
+    is_causal,
     latent_channels,
 )
 
 
-def flops(steps: Steps, latent_pixels: int) -> float:
-    """For one image, from steps that have not been packed."""
-    pixels, products = latent_pixels, 0.0
-    for step in steps:
+def flops(steps: Steps, latent_shape: Sequence[int]) -> float:
+    """From steps that have not been packed. A clip's first frame counts as an image."""
+    items, channels, *time, height, width = latent_shape
+    first = _flops(still(steps), (1, channels, height, width))
+    return items * (first + sum(_flops(steps, (n - 1, channels, height, width)) for n in time))
+
+
+def _flops(steps: Steps, shape: Sequence[int]) -> float:
+    products = 0.0
+    for step, (x, _) in zip(steps, _shapes.activations(steps, shape, torch.float32), strict=True):
+        each = sum(conv.weight.numel() for conv in convolutions(step)) * 1.0
         match step:
-            case Conv(weight, _) | ToImage(_, Conv(weight, _)):
-                products += pixels * weight.numel()
-            case Residual(_, conv1, _, conv2, shortcut):
-                products += pixels * sum(c.weight.numel() for c in (conv1, conv2, shortcut) if c)
-            case Attention(_, query):
-                width = query.weight.shape[1]
-                products += 2 * pixels * width * (width + pixels)
-            case Upsample(Conv(weight, _)):
-                pixels *= 4
-                products += pixels * weight.numel() * 4 / 9
+            case Residual(shortcut=shortcut) if shortcut is not None:
+                each += shortcut.weight.numel()
+            case Attention():
+                each = 2 * x.channels * (x.channels + x.height * x.width)
+            case Upsample():
+                each *= 4 * 4 / 9
+        products += x.batch * x.height * x.width * each
     return 2 * products
 
 
-def latent_shape(steps: Steps, batch: int, height: int, width: int) -> tuple[int, ...]:
-    """For images of this size."""
-    side = scale(steps)
+def latent_shape(
+    steps: Steps, batch: int, height: int, width: int, frames: int = 1
+) -> tuple[int, ...]:
+    """For images or clips of this size."""
+    side, stretch = _shapes.scale(steps), _shapes.stretch(steps)
     if height % side or width % side:
         raise InputError(f"an image's sides must be multiples of {side}, not {width}×{height}")
-    return batch, latent_channels(steps), height // side, width // side
-
-
-def scale(steps: Steps) -> int:
-    """Image pixels to a latent pixel, along one side."""
-    return 2 ** sum(isinstance(step, Upsample) for step in steps)
+    if (frames - 1) % stretch:
+        raise InputError(
+            f"a clip's frames must be 1 more than a multiple of {stretch}, not {frames}"
+        )
+    time = [1 + (frames - 1) // stretch] * is_causal(steps)
+    return batch, latent_channels(steps), *time, height // side, width // side

@@ -1,13 +1,17 @@
 """The block of the pool that a decode's planned buffers lie in."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from labkit.decode._buffers import Buffers
-from labkit.memory._pool import Pool
+from labkit.memory._planner import Layout
+from labkit.memory._pool import Pool, Spec
+
+Carve = Callable[[Sequence[Spec], Sequence[int]], list[Tensor]]  # at these offsets
 
 
 class Workspace:
@@ -29,20 +33,23 @@ class Workspace:
     def drop(self) -> None:
         """No graph that used the block may run again."""
         if self._held is not None:
-            self._pool._release_block(self._held)
-            self._held = None
-            self._pool.trim()
+            block, self._held = self._held, None
+            self._pool._release_block(block, trim=True)
 
     def held(self, buffers: Buffers) -> list[Tensor]:
         assert self._held is not None
-        return self._pool._carve(self._held, *buffers)
+        return self._pool._carve(self._held, buffers.specs, buffers.layout.offsets)
 
     @contextlib.contextmanager
     def lent(self, buffers: Buffers) -> Iterator[list[Tensor]]:
-        block = self._pool._lease_block(buffers.layout, len(buffers.specs))
+        with self.block(buffers.layout, len(buffers.specs)) as carve:
+            yield carve(buffers.specs, buffers.layout.offsets)
+
+    @contextlib.contextmanager
+    def block(self, layout: Layout, buffers: int) -> Iterator[Carve]:
+        block = self._pool._lease_block(layout, buffers)
         try:
-            yield self._pool._carve(block, *buffers)
+            yield functools.partial(self._pool._carve, block)
         finally:
-            self._pool._release_block(block)
-            if self._on_gpu:  # into PyTorch's cache, where the rest of a pipeline can use it
-                self._pool.trim()
+            # A GPU's goes into PyTorch's cache, where the rest of a pipeline can use it.
+            self._pool._release_block(block, trim=self._on_gpu)

@@ -22,6 +22,7 @@ from labkit.memory._sources import default_source, out_of_memory
 ALIGNMENT_BYTES = 512  # as PyTorch's GPU allocator, on which its kernels and libraries rely
 
 _INTEGERS = (int, np.integer)
+_RELEASE_WAIT_S = 0.5
 _MAX_BYTES = 2**62  # more would overflow before it could fail
 # UntypedStorage's wrapper of it takes twice as long as the work.
 _slice = vars(torch._C.StorageBase)["__getitem__"]
@@ -136,16 +137,23 @@ class Pool:
             self._requests += buffers
         return block
 
-    def _release_block(self, block: torch.UntypedStorage) -> None:
-        with self._lock:
-            self._end(self._leases[id(block)])
+    def _release_block(self, block: torch.UntypedStorage, *, trim: bool = False) -> None:
+        """The collector may close an abandoned stream while this very thread holds the lock."""
+        self._dropped.append(self._leases[id(block)])
+        if self._lock.acquire(timeout=_RELEASE_WAIT_S):
+            try:
+                self._end_dropped()
+                if trim:
+                    self._heaps.trim()
+            finally:
+                self._lock.release()
 
     def _carve(
-        self, block: torch.UntypedStorage, specs: Sequence[Spec], layout: Layout
+        self, block: torch.UntypedStorage, specs: Sequence[Spec], offsets: Sequence[int]
     ) -> list[Tensor]:
         """A tensor for each spec. Those with disjoint lifetimes may share bytes."""
         tensors = []
-        for (shape, dtype), start in zip(specs, layout.offsets, strict=True):
+        for (shape, dtype), start in zip(specs, offsets, strict=True):
             part = _slice(block, slice(start, start + math.prod(shape) * dtype.itemsize))
             tensors.append(self._blank(dtype).data.set_(part, 0, shape))  # type: ignore[call-overload]
         return tensors

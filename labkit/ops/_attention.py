@@ -4,6 +4,7 @@ A VAE's one head is 512 wide. Flash kernels cannot hold such an accumulator in r
 kernel that SDPA falls back to is over twice as slow as two plain matmuls.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -25,16 +26,20 @@ _FUSED_CHUNK_TILES = 66  # of queries: with 512 channels, two programs for each 
 
 
 def attend(
-    queries: Tensor, tokens: Tensor, out: Tensor | None = None, scratch: Tensor | None = None
+    queries: Tensor,
+    tokens: Tensor,
+    out: Tensor | None = None,
+    scratch: Tensor | None = None,
+    rows: int | None = None,
 ) -> Tensor:
     """`softmax(queries @ tokens.T) @ tokens` over the pixels. All are [batch, ..., channels].
 
-    `scratch`, if given, has the shape of `scratch_shape`.
+    `scratch`, if given, has the shape of `scratch_shape`. `rows` are the queries of a chunk.
     """
     out = torch.empty_like(queries) if out is None else out
     queries, tokens, mixed = (x.flatten(1, -2) for x in (queries, tokens, out))
     batch, count, _ = tokens.shape
-    if shape := scratch_shape(tokens.shape, tokens.device, tokens.dtype):
+    if shape := scratch_shape(tokens.shape, tokens.device, tokens.dtype, rows):
         from labkit.ops import _attention_tma_triton
 
         scratch = tokens.new_empty(shape) if scratch is None else scratch
@@ -42,7 +47,7 @@ def attend(
         return out
     if padded(count) > count:
         tokens = F.pad(tokens, (0, 0, 0, padded(count) - count))
-    rows = chunk_queries(batch, count, out.device)
+    rows = rows or chunk_queries(batch, count, out.device)
     for chunk, into in zip(queries.split(rows, 1), mixed.split(rows, 1), strict=True):
         mix(chunk, tokens, count, into)
     return out
@@ -55,7 +60,7 @@ def mix(queries: Tensor, tokens: Tensor, count: int, out: Tensor) -> Tensor:
 
 
 def scratch_shape(
-    tokens_shape: Sequence[int], device: torch.device, dtype: torch.dtype
+    tokens_shape: Sequence[int], device: torch.device, dtype: torch.dtype, rows: int | None = None
 ) -> torch.Size | None:
     """Of one chunk's weights, where the softmax is fused into the matmuls. Else None."""
     batch, count, channels = tokens_shape
@@ -63,16 +68,19 @@ def scratch_shape(
         return None
     tiles = -(-count // FUSED_TILE)
     chunks = -(-batch * tiles // _FUSED_CHUNK_TILES)
-    return torch.Size((batch, -(-tiles // chunks) * FUSED_TILE, padded(count)))
+    tiles = -(-tiles // chunks) if rows is None else -(-rows // FUSED_TILE)
+    return torch.Size((batch, tiles * FUSED_TILE, padded(count)))
 
 
 def padded(count: int) -> int:
     return count + -count % _KEY_ALIGNMENT
 
 
-def chunk_queries(batch: int, count: int, device: torch.device) -> int:
-    most_scores = _CHUNK_SCORES if device.type == "cuda" else _strips.elements(device)
-    return -(-count // -(-batch * count * count // most_scores))
+def chunk_queries(
+    batch: int, count: int, device: torch.device, most_scores: float = math.inf
+) -> int:
+    usual = _CHUNK_SCORES if device.type == "cuda" else _strips.elements(device)
+    return -(-count // math.ceil(batch * count * count / min(usual, most_scores)))
 
 
 def widens_tokens(device: torch.device, dtype: torch.dtype) -> bool:

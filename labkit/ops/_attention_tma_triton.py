@@ -26,8 +26,8 @@ def attend(queries: Tensor, tokens: Tensor, out: Tensor, weights: Tensor, side: 
     def tiled(x: Tensor, box: list[int]) -> object:
         return described(x, x.shape, box)
 
-    for first in range(0, count, rows):
-        blocks = triton.cdiv(min(rows, count - first), side)
+    for first in range(0, queries.shape[1], rows):
+        blocks = triton.cdiv(min(rows, queries.shape[1] - first), side)
         _weights_kernel[(tiles, blocks, batch)](
             tiled(queries, deep), tiled(tokens, deep), tiled(weights, whole), tops, totals,
             first, rows, count, channels, **_OPTIONS,

@@ -26,6 +26,5 @@ def fingerprint(tensors: Sequence[Tensor]) -> bytes:
 
 
 def _densely(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous(memory_format=torch.channels_last):
-        return tensor.permute(0, 2, 3, 1)
-    return tensor.contiguous()
+    channels_last = tensor.movedim(min(1, tensor.ndim - 1), -1)
+    return channels_last if channels_last.is_contiguous() else tensor.contiguous()

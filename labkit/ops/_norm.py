@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from labkit import _device
-from labkit.ops import _strips
+from labkit.ops._strips import of_pixels
 from labkit.ops._sum import Sum
 
 
@@ -29,7 +29,7 @@ def gather(value: Sum, weight: Tensor, bias: Tensor, groups: int, eps: float) ->
 
     if value.addend is not None:
         settle(value)
-    strips, pixels = _split(value.x), value.x.shape[1] * value.x.shape[2]
+    strips, pixels = of_pixels(value.x), value.x.shape[1] * value.x.shape[2]
     # Squares are taken about the mean: E[x²] − E[x]² cancels away when the mean is large.
     mean = torch.stack([strip.sum(1, dtype=torch.float32) for strip in strips]).sum(0) / pixels
     squares = [(strip - mean[:, None]).square_().sum(1) for strip in strips]
@@ -52,7 +52,7 @@ def apply(x: Tensor, affine: Tensor, *, silu: bool, out: Tensor | None = None) -
         return _norm_triton.apply(x, affine, out, silu)
 
     scale, shift = affine[:, :, None].unbind(1)
-    for strip, into in zip(_split(x), _split(out), strict=True):
+    for strip, into in zip(of_pixels(x), of_pixels(out), strict=True):
         wide = torch.addcmul(shift, strip, scale, out=into if x.dtype == torch.float32 else None)
         into.copy_(F.silu(wide, inplace=True) if silu else wide)
     return out
@@ -60,7 +60,7 @@ def apply(x: Tensor, affine: Tensor, *, silu: bool, out: Tensor | None = None) -
 
 def settle(value: Sum) -> Tensor:
     """Do the additions that `value` owes, in place."""
-    x, bias, addend, _ = value
+    x, bias, addend = value[:3]
     if bias is None:
         return x
     if addend is None:
@@ -71,13 +71,6 @@ def settle(value: Sum) -> Tensor:
         # The statistics cost no extra traffic, and a kernel without them one more compilation.
         _norm_triton.add_and_measure(x, bias, addend)
         return x
-    for strip, more in zip(_split(x), _split(addend), strict=True):
+    for strip, more in zip(of_pixels(x), of_pixels(addend), strict=True):
         strip.copy_(strip.float().add_(bias).add_(more))
     return x
-
-
-def _split(x: Tensor) -> tuple[Tensor, ...]:
-    """Views of [batch, some pixels, channels]."""
-    batch, _, _, channels = x.shape
-    pixels = max(1, _strips.elements(x.device) // (batch * channels))
-    return x.view(batch, -1, channels).split(pixels, 1)

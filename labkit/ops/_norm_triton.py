@@ -49,12 +49,12 @@ def affine(
     return out
 
 
-def apply(x: Tensor, affine: Tensor, out: Tensor, silu: bool) -> Tensor:
+def apply(x: Tensor, affine: Tensor, out: Tensor, activates: bool) -> Tensor:
     batch, height, width, channels = x.shape
     tiles = triton.cdiv(height * width, _APPLY_BLOCK_P) * triton.cdiv(channels, _BLOCK_C)
     _apply_kernel[(tiles, batch)](
         x, affine, out, height * width, channels,
-        SILU=silu, BLOCK_P=_APPLY_BLOCK_P, BLOCK_C=_BLOCK_C,
+        SILU=activates, BLOCK_P=_APPLY_BLOCK_P, BLOCK_C=_BLOCK_C,
     )  # fmt: skip
     return out
 
@@ -199,7 +199,11 @@ def load_normalized(
     scale_ptr = affine_ptr + item * 2 * channels + c
     scale, shift = tl.load(scale_ptr, in_c, 0.0), tl.load(scale_ptr + channels, in_c, 0.0)
     y = x.to(tl.float32) * scale[None, :] + shift[None, :]
-    if SILU:  # sigmoid's division checks its range, which doubles the instructions
-        root = tl.rsqrt(1 + tl.exp2(y * -1.4426950408889634))
-        y *= root * root
-    return y.to(x.dtype)
+    return (silu(y) if SILU else y).to(x.dtype)
+
+
+@triton.jit
+def silu(y: tl.tensor) -> tl.tensor:
+    """Not by sigmoid, whose division checks its range, which doubles the instructions."""
+    root = tl.rsqrt(1 + tl.exp2(y * -1.4426950408889634))
+    return y * (root * root)

@@ -32,6 +32,7 @@ class Sum(NamedTuple):
     bias: Tensor | None = None  # [channels], fp32; always given with an addend
     addend: Tensor | None = None  # like x
     moments: Moments | None = None  # of x, if they came for free; never given with an addend
+    activated: Tensor | None = None  # x after the next RMS norm and SiLU; then nothing is owed
 
 
 def joined(bias: Tensor, owed: Tensor | None) -> Tensor:

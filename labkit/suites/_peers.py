@@ -14,9 +14,10 @@ from labkit._errors import InputError
 from labkit.bench._definition import Work
 from labkit.decode import _work
 from labkit.decode._decoder import Decoder
-from labkit.decode._lower import Unsupported, lower
+from labkit.decode._lower import lower
 from labkit.decode._models import load_vae, seeded_vae
 from labkit.decode._steps import Steps, flatten
+from labkit.decode._stock import Unsupported
 from labkit.suites import _options
 
 Checkpoint = str | os.PathLike[str] | None
@@ -52,10 +53,10 @@ class Model:
             return self.wide.decode(latent.float()).sample
 
     def work(self, batch: int, height: int, width: int, dtype: torch.dtype) -> Work:
-        *_, rows, columns = _work.latent_shape(self.steps, batch, height, width)
+        shape = _work.latent_shape(self.steps, batch, height, width)
         tensors = flatten(self.steps)[1]
         elements = sum(map(torch.numel, tensors)) + batch * 3 * height * width
-        flops = batch * _work.flops(self.steps, rows * columns)
+        flops = _work.flops(self.steps, shape)
         return _options.conv_work(flops, elements, dtype, tensors[0].device)
 
     def _cast(self, dtype: torch.dtype) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from labkit import _device, _shipped
-from labkit.decode import _work
+from labkit.decode import _shapes
 from labkit.decode._models import load_vae
 from labkit.suites._peers import Checkpoint, lowered
 
@@ -26,7 +26,7 @@ class Photograph:
 
         vae = load_vae(_shipped.DEMO_VAE if checkpoint is None else checkpoint)
         self.vae: Any = vae.to(device).requires_grad_(False)
-        self.scale = _work.scale(lowered(vae, checkpoint))
+        self.scale = _shapes.scale(lowered(vae, checkpoint))
         with Image.open(_shipped.PHOTOGRAPH) as picture:
             pixels = torch.from_numpy(np.array(picture.reduce(3 if quick else 1)))
         height, width = (side - side % self.scale for side in pixels.shape[:2])

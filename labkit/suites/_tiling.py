@@ -12,7 +12,7 @@ from labkit import _device, _units
 from labkit._errors import InputError, switch
 from labkit.bench._definition import NotApplicable
 from labkit.bench._suite import Suite
-from labkit.decode import _work
+from labkit.decode import _shapes
 from labkit.decode._decoder import Decoder
 from labkit.suites import _options, _peers
 
@@ -90,7 +90,7 @@ def _parsed(budgets: object) -> list[int]:
 
 class _Peers:
     def __init__(self, model: _peers.Model, dtype: torch.dtype, tile: int) -> None:
-        self.model, self.scale = model, _work.scale(model.steps)
+        self.model, self.scale = model, _shapes.scale(model.steps)
         self.vae: Any = model.cast(dtype)
         self.tile = max(1, tile // (4 * self.scale)) * 4 * self.scale  # it overlaps by a quarter
         self.decoder = functools.cache(functools.partial(Decoder, self.vae, "auto"))

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import labkit
-from labkit.decode import _work
+from labkit.decode import _shapes, _work
 from labkit.decode._execute import execute
 from labkit.decode._lower import lower
 from labkit.decode._pack import pack
@@ -72,5 +72,5 @@ def test_the_counted_work_is_what_pytorch_counts():
     with FlopCounterMode(display=False) as counter:
         image = execute(packed, convolver("folded upsample"), torch.randn(1, 4, 4, 4))
     # The counter misses the two in-place products, which are small.
-    assert _work.flops(steps, 16) == pytest.approx(counter.get_total_flops(), rel=0.02)
-    assert image.shape[-1] == 4 * _work.scale(steps)
+    assert _work.flops(steps, (1, 4, 4, 4)) == pytest.approx(counter.get_total_flops(), rel=0.02)
+    assert image.shape[-1] == 4 * _shapes.scale(steps)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from labkit import _device
+from labkit.ops._rms import Finish
 from labkit.ops._sum import Shortcut, Sum
-from labkit.ops.conv._problem import Problem
+from labkit.ops.conv._problem import FINISHES, Problem
 from labkit.ops.conv._solver import Solver
 
 _MAX_PROBLEMS = 1024  # about 64 image sizes
@@ -32,8 +34,10 @@ def same_size(
 ) -> Problem:
     """Stride 1, and zero padding that keeps the size. A halo is the padding above and below."""
     batch, height, width, inputs = x_shape
-    outputs, _, down, across = weight_shape
+    outputs, _, *taps, down, across = weight_shape
     fuses = _device.runs_triton(device)  # elsewhere an epilogue would make several problems of one
+    if not fuses:
+        epilogue = "rms" if epilogue in FINISHES else "none"
     return Problem(
         device=device,
         dtype=dtype,
@@ -46,8 +50,9 @@ def same_size(
         padding=(0 if has_halo else down // 2, across // 2),
         upsample=upsample,
         into=into,
-        epilogue=epilogue if fuses else "none",
+        epilogue=epilogue,
         shortcut=shortcut if fuses else 0,
+        taps=math.prod(taps),
         half_sums=half_sums and dtype == torch.float16,
     )
 
@@ -86,11 +91,34 @@ class Convolver:
             shortcut=addend.x.shape[3] if isinstance(addend, Shortcut) else 0,
             has_halo=has_halo, half_sums=self._half_sums,
         )  # fmt: skip
+        solver, packed = self._solved(problem, weight)
+        with named(solver.name):
+            return solver.run_and_add(problem, x, packed, bias, addend, out)
+
+    def finished(
+        self,
+        past: Tensor | None,
+        x: Tensor,
+        weight: Tensor,
+        how: Finish,
+        out: Tensor,
+        *,
+        upsample: bool = False,
+    ) -> None:
+        """For a network with RMS norms, where nothing stays owed."""
+        problem = same_size(
+            x.shape, weight.shape, x.device, x.dtype,
+            upsample=upsample, into=True, epilogue=FINISHES[how.adds], half_sums=self._half_sums,
+        )  # fmt: skip
+        solver, packed = self._solved(problem, weight)
+        with named(solver.name):
+            solver.run_and_finish(problem, past, x, packed, how, out)
+
+    def _solved(self, problem: Problem, weight: Tensor) -> tuple[Solver, Any]:
         solver = self._choose(problem)
         if (weight, solver) not in self._packed:
             self._packed[weight, solver] = solver.pack(problem, weight)
-        with named(solver.name):
-            return solver.run_and_add(problem, x, self._packed[weight, solver], bias, addend, out)
+        return solver, self._packed[weight, solver]
 
 
 def named(name: str) -> contextlib.AbstractContextManager[Any]:

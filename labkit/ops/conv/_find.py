@@ -87,7 +87,5 @@ def _qualify(solver: Solver, operands: Operands, probe: Probe, limit_bytes: floa
 def _measured_workspace_bytes(solver: Solver, operands: Operands) -> float:
     problem = operands.problem
     packed = solver.pack(problem, operands.weight)
-    _, peak_bytes = peak_call(
-        lambda: solver.run(problem, operands.x, packed, operands.out), problem.device
-    )
+    _, peak_bytes = peak_call(lambda: operands.run_bare(solver, packed), problem.device)
     return peak_bytes - (0 if problem.into else problem.out_elements * problem.dtype.itemsize)

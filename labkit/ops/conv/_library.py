@@ -43,11 +43,13 @@ def fills(problem: Problem) -> bool:
 
 
 def conv_into(problem: Problem, x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-    cudnn = torch.backends.cudnn
+    """In two dimensions, or in three with no padding in time."""
+    cudnn, time = torch.backends.cudnn, x.ndim - 4
     deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
     torch.ops.aten.cudnn_convolution.out(
-        x.permute(0, 3, 1, 2), weight, problem.padding, problem.stride, problem.dilation, 1,
-        cudnn.benchmark, deterministic, problem.conv_rounds, out=out.permute(0, 3, 1, 2),
+        x.movedim(-1, 1), weight, (0,) * time + problem.padding, (1,) * time + problem.stride,
+        (1,) * time + problem.dilation, 1, cudnn.benchmark, deterministic, problem.conv_rounds,
+        out=out.movedim(-1, 1),
     )  # fmt: skip
     return out
 

@@ -14,11 +14,16 @@ Pair = tuple[int, int]  # down, across
 # What follows the convolution, and a solver may do on the way: gathering a norm's statistics, or
 # adding a bias and a residual and then gathering them.
 EPILOGUES = ("none", "norm", "residual")
+# Those of a network with RMS norms, as `_rms.finish` does them: without a residual, and with one.
+FINISHES = ("rms", "residual rms")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """Tensors are indexed [batch, height, width, channels], and weights [out, in, down, across]."""
+    """Tensors are indexed [batch, height, width, channels], and weights [out, in, down, across].
+
+    A causal one's batch is frames, and its weights are [out, in, taps, down, across].
+    """
 
     device: torch.device
     dtype: torch.dtype
@@ -37,6 +42,7 @@ class Problem:
     into: bool = False  # whether the caller provides the output
     epilogue: str = "none"
     shortcut: int = 0  # the residual's channels, if it has yet to pass a 1×1 convolution
+    taps: int = 1  # the frames that an output reads: 3 if causal, which is plain and finishes
     half_sums: bool = False  # whether fp16 products may be summed in fp16
     # Whether PyTorch's switches let fp32 operands be rounded, as to tf32, when this was made.
     conv_rounds: bool = field(init=False)
@@ -51,9 +57,10 @@ class Problem:
         shape = f"{self.width}×{self.height}, {self.inputs}→{self.outputs}"
         remarks = {
             f"{self.filter[1]}×{self.filter[0]} filter": self.filter != (3, 3),
+            "causal": self.taps > 1,
             "upsampling": self.upsample,
             "rows unpadded": self.padding == (0, 1),
-            f"batch {self.batch}": self.batch > 1,
+            f"{self.batch} frames" if self.taps > 1 else f"batch {self.batch}": self.batch > 1,
             f"then {self.epilogue}": self.epilogue != "none",
             f"shortcut from {self.shortcut}": self.shortcut,
         }
@@ -63,14 +70,25 @@ class Problem:
     def key(self) -> str:
         """Its name in the database, which is kept by device."""
         values = {part.name: getattr(self, part.name) for part in fields(self)[1:]}
-        for name in ("shortcut", "half_sums"):  # stored keys do not have them
-            if not values[name]:
+        for name, usual in (("shortcut", 0), ("taps", 1), ("half_sums", False)):
+            if values[name] == usual:  # stored keys do not have it
                 del values[name]
         return json.dumps(values, default=str, separators=(",", ":"))
 
     @cached_property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    @cached_property
+    def finishes(self) -> bool:
+        return self.epilogue in FINISHES
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """As a decoder's convolutions are."""
+        return (
+            self.groups == 1 and self.stride == self.dilation == (1, 1) and not self.channels_first
+        )
 
     @cached_property
     def scale(self) -> int:
@@ -105,7 +123,7 @@ class Problem:
     @cached_property
     def depth(self) -> int:
         """The products in one output."""
-        return self.filter[0] * self.filter[1] * self.inputs // self.groups
+        return self.taps * self.filter[0] * self.filter[1] * self.inputs // self.groups
 
     @cached_property
     def may_use_matmul(self) -> bool:

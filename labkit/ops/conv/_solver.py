@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from labkit.ops import _rms
+from labkit.ops._causal import PAST_FRAMES
 from labkit.ops._pointwise import add_conv
 from labkit.ops._sum import Shortcut, Sum
 from labkit.ops.conv._problem import Problem
@@ -53,5 +55,39 @@ class Solver(ABC):
             return Sum(add_conv(y, *addend), bias)
         return Sum(y, bias, addend)
 
+    def run_after(
+        self, problem: Problem, past: Tensor | None, x: Tensor, packed: Any, out: Tensor
+    ) -> None:
+        """The bare convolution. `past` is given if and only if the problem is causal."""
+        self.run(problem, x, packed, out)
+
+    def run_and_finish(
+        self,
+        problem: Problem,
+        past: Tensor | None,
+        x: Tensor,
+        packed: Any,
+        how: _rms.Finish,
+        out: Tensor,
+    ) -> None:
+        """Where the result is all in `how.total`, `out` is scratch."""
+        self.run_after(problem, past, x, packed, out)
+        _rms.finish(out, how, out)
+
     def __repr__(self) -> str:
         return f"<solver {self.name!r}>"
+
+
+class CausalSolver(Solver):
+    """One that takes problems with a past. No other may."""
+
+    @abstractmethod
+    def run_after(
+        self, problem: Problem, past: Tensor | None, x: Tensor, packed: Any, out: Tensor
+    ) -> None: ...
+
+    def run(self, problem: Problem, x: Tensor, packed: Any, out: Tensor | None) -> Tensor:
+        """At the start of a clip."""
+        past = x.new_zeros((PAST_FRAMES, *x.shape[1:])) if problem.taps > 1 else None
+        self.run_after(problem, past, x, packed, out := problem.output(out))
+        return out

@@ -4,6 +4,7 @@ The output's channels are summed with random signs. So are the filters, which le
 with a single output. Every element of the result still enters the check.
 """
 
+import functools
 import itertools
 
 import torch
@@ -31,29 +32,36 @@ class Verifier:
             self._expected += _times(skip, weight.flatten(1).double().T @ self._signs)
         elif operands.addend is not None:
             self._expected += _times(operands.addend, self._signs)
+        if operands.adds_bias:
             self._expected += operands.bias.double() @ self._signs
         dtype = torch.bfloat16 if problem.half_sums else problem.dtype  # they are about as coarse
         self._tolerance = _ROUNDED_FP32_TOLERANCE if problem.conv_rounds else _TOLERANCES[dtype]
 
     def why_wrong(self, result: Result) -> str:
         """Empty if it is right."""
-        y, affine = result
+        y, normed = result
         if y.shape != (*self._expected.shape[:3], len(self._signs)):
             return f"its output has the shape {list(y.shape)}"
         error = (_times(y, self._signs) - self._expected).abs().max().item()
         if not error <= self._tolerance:
             return f"its error reaches {error:.2g}, and {self._tolerance:.2g} is allowed"
-        if affine is not None:
-            exact = self._operands.exact_affine(y)
-            if not (affine - exact).norm() <= self._tolerance * exact.norm():
-                return "its statistics for the norm are wrong"
-        return ""
+        if normed is None:
+            return ""
+        if not self._operands.problem.finishes:
+            is_right = self._is_close(normed, self._operands.exact_affine(y))
+            return "" if is_right else "its statistics for the norm are wrong"
+        strips = zip(_strips(normed), map(self._operands.exact_activation, _strips(y)), strict=True)
+        return "" if all(itertools.starmap(self._is_close, strips)) else "its norm is wrong"
+
+    def _is_close(self, actual: Tensor, exact: Tensor) -> bool:
+        return bool((actual - exact).norm() <= self._tolerance * exact.norm())
 
     def _projected_convolution(self) -> Tensor:
         problem = self._operands.problem
-        signed = self._operands.weight.double().flatten(2) * self._signs[:, None]
+        signed = self._operands.stacked_weight.double().flatten(2) * self._signs[:, None]
         filters = signed.unflatten(0, (problem.groups, -1)).sum(1).flatten(0, 1)  # [in, taps]
-        taps = _times(self._operands.x, filters)
+        frames = zip(self._operands.taps_of_x(), filters.chunk(problem.taps), strict=True)
+        taps = functools.reduce(torch.add, itertools.starmap(_times, frames))
         for axis in (1, 2):
             taps = taps.repeat_interleave(problem.scale, axis)
         (pad_y, pad_x), (stride_y, stride_x) = problem.padding, problem.stride
@@ -68,5 +76,8 @@ class Verifier:
 
 
 def _times(x: Tensor, matrix: Tensor) -> Tensor:
-    rows = max(1, _CHUNK_ELEMENTS // x[:, 0].numel())
-    return torch.cat([strip.double() @ matrix for strip in x.split(rows, 1)], 1)
+    return torch.cat([strip.double() @ matrix for strip in _strips(x)], 1)
+
+
+def _strips(x: Tensor) -> tuple[Tensor, ...]:
+    return x.split(max(1, _CHUNK_ELEMENTS // x[:, 0].numel()), 1)

@@ -14,7 +14,9 @@ class Im2col(Solver):
     may_need_workspace = True
 
     def is_applicable(self, problem: Problem) -> bool:
-        return problem.groups == 1 and not problem.upsample and problem.may_use_matmul
+        return (
+            problem.groups == problem.taps == 1 and not problem.upsample and problem.may_use_matmul
+        )
 
     def workspace_bytes(self, problem: Problem) -> int:
         items, rows = _split(problem)

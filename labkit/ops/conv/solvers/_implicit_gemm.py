@@ -26,7 +26,7 @@ class ImplicitGemm(Solver):
     def is_applicable(self, problem: Problem) -> bool:
         return (
             _device.runs_triton(problem.device)
-            and problem.groups == 1
+            and problem.groups == problem.taps == 1
             and not problem.channels_first
             and problem.batch <= _MAX_BATCH
             and problem.in_elements // problem.inputs <= _MAX_PIXELS

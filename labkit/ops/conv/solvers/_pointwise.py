@@ -17,7 +17,7 @@ class Pointwise(Solver):
         return (
             problem.filter == problem.stride == (1, 1)
             and problem.padding == (0, 0)
-            and problem.groups == 1
+            and problem.groups == problem.taps == 1
             and problem.may_use_matmul
         )
 

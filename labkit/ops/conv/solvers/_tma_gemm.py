@@ -21,9 +21,8 @@ class TmaGemm(Solver):
         return (
             problem.dtype.itemsize == 2
             and _device.runs_tma(problem.device)
-            and problem.groups == 1
-            and problem.stride == problem.dilation == (1, 1)
-            and not problem.channels_first
+            and problem.is_plain
+            and not problem.finishes
             # The copy engine takes rows of 16 bytes, and would run on into the next phase.
             and problem.inputs % 8 == problem.shortcut % 8 == 0
             and problem.outputs % (128 if problem.upsample else 8) == 0

@@ -14,7 +14,8 @@ class Vendor(Solver):
     may_need_workspace = True
 
     def is_applicable(self, problem: Problem) -> bool:
-        return not problem.upsample or 4 * problem.in_elements <= _library.MAX_ELEMENTS
+        fits = not problem.upsample or 4 * problem.in_elements <= _library.MAX_ELEMENTS
+        return fits and problem.taps == 1
 
     def workspace_bytes(self, problem: Problem) -> int:
         upsampled = 4 * problem.in_elements * problem.dtype.itemsize if problem.upsample else 0

@@ -15,6 +15,7 @@ class VendorTransposed(Solver):
     def is_applicable(self, problem: Problem) -> bool:
         return (
             not problem.upsample
+            and problem.taps == 1
             and max(problem.in_elements, problem.out_elements) <= _library.MAX_ELEMENTS
         )
 

@@ -43,7 +43,7 @@ class Winograd(Solver):
         return (
             problem.filter == (3, 3)
             and problem.stride == problem.dilation == (1, 1)
-            and problem.groups == 1
+            and problem.groups == problem.taps == 1
             and not problem.matmul_rounds
         )
 

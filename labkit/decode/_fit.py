@@ -1,0 +1,106 @@
+"""Fits plans to the budget, or else to the memory that is free."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from labkit import _units
+from labkit._errors import InputError, is_out_of_memory
+from labkit.decode._monitor import Monitor
+from labkit.decode._plan import MAX_SHAPES, Plan, Planner
+from labkit.memory import _free
+from labkit.memory._pool import Pool
+
+_FREE_SHARE = 0.9  # other programs and other threads allocate too
+_STEPS_PER_DOUBLING = 4  # free memory is rounded down to these, or no plan would be met twice
+
+
+class BudgetTooSmall(InputError):
+    """No plan fits."""
+
+
+class Fitter:
+    def __init__(
+        self, planner: Planner, budget_bytes: int | None, pool: Pool, image_dtype: torch.dtype
+    ) -> None:
+        self._planner, self._budget_bytes = planner, budget_bytes
+        self._pool, self._image_dtype = pool, image_dtype
+        self.plans = functools.lru_cache(MAX_SHAPES)(planner.plan)
+        self.roomy: set[torch.Size] = set()  # shapes that a GPU's free memory has held
+
+    def plan(self, shape: torch.Size) -> Plan:
+        if self._budget_bytes is None:
+            return self._plan_for_free_memory(shape)
+        plan = self.plans(shape, self._budget_bytes)
+        if plan is None:
+            *_, height, width = self._planner.returned_shape(shape)
+            least_bytes = self._planner.least_bytes(shape)
+            raise BudgetTooSmall(
+                f"the memory budget is too small: the least is {least_bytes} bytes "
+                f"({math.ceil(least_bytes / 2**20 * 100) / 100:.2f} MiB) for a {width}×{height} "
+                f"{'clip' if len(shape) == 5 else 'image'} in {self._planner.precision.name}"
+            )
+        return plan
+
+    def allowed_bytes(self, shape: torch.Size) -> float:
+        if self._budget_bytes is not None:
+            return self._budget_bytes
+        image_bytes = self._planner.returned_shape(shape).numel() * self._image_dtype.itemsize
+        free_bytes = _free.free_bytes(self._planner.device) + self._pool._idle_bytes()
+        return _FREE_SHARE * free_bytes - image_bytes
+
+    def attempts(
+        self, shape: torch.Size, plan: Plan, monitor: Monitor, release: Callable[[], None]
+    ) -> Iterator["Attempt"]:
+        """`plan`, and for each that runs out of memory one of half its size, down to the least."""
+        is_least = False
+        while True:
+            monitor.planned(plan, self._planner.precision.name)
+            yield Attempt(plan, is_least)
+            # Not in an `except`, where the traceback keeps the failed attempt's tensors alive.
+            monitor.events["out_of_memory"] += 1
+            release()
+            is_least = plan.size_bytes // 2 <= self._planner.least_bytes(shape)
+            why = f"it ran out of memory with a plan for {_units.size(plan.size_bytes)}"
+            plan = self._at_least(shape, plan.size_bytes // 2)._replace(graph=False, why=why)
+
+    def _plan_for_free_memory(self, shape: torch.Size) -> Plan:
+        plan = self.plans(shape, math.inf)
+        assert plan is not None
+        # Asking a GPU's driver takes as long as a small decode's launches. If memory has run short
+        # since, the allocation fails cleanly. Where it is the host's, the process would be killed.
+        if shape in self.roomy:
+            return plan
+        allowed_bytes = self.allowed_bytes(shape)
+        if plan.size_bytes > allowed_bytes:
+            steps = math.floor(math.log2(max(allowed_bytes, 1)) * _STEPS_PER_DOUBLING)
+            plan = self._at_least(shape, int(2 ** (steps / _STEPS_PER_DOUBLING)))
+            why = f"{plan.why}; {_units.size(max(allowed_bytes, 0))} is free"
+            return plan._replace(graph=False, why=why)  # others need that memory between calls
+        if not _free.shares_host_memory(self._planner.device) and len(self.roomy) < MAX_SHAPES:
+            self.roomy.add(shape)
+        return plan
+
+    def _at_least(self, shape: torch.Size, allowed_bytes: int) -> Plan:
+        """For limits that are only guesses. Below the least, that is still worth a try."""
+        plan = self.plans(shape, allowed_bytes) or self.plans(
+            shape, self._planner.least_bytes(shape)
+        )
+        if plan is None:
+            raise torch.OutOfMemoryError("out of memory: the host has no room left to spill to")
+        return plan
+
+
+class Attempt:
+    """As a context, it swallows running out of memory, unless no smaller plan is left."""
+
+    def __init__(self, plan: Plan, is_least: bool) -> None:
+        self._plan, self._is_least = plan, is_least
+
+    def __enter__(self) -> Plan:
+        return self._plan
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, Exception) and not self._is_least and is_out_of_memory(error)
