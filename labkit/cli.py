@@ -33,7 +33,10 @@ def _lab(
 @_app.command("run")
 def _run(
     suite: Annotated[
-        str, typer.Argument(help="conv, decode, matmul, memory, techniques, tiling, or a .py file.")
+        str,
+        typer.Argument(
+            help="chunks, conv, decode, matmul, memory, techniques, tiling, video, or a .py file."
+        ),
     ],
     case: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="Only this case. May be repeated.")

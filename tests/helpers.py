@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import labkit
-from labkit.decode._models import seeded_vae
+from labkit.bench._peak import Peak
+from labkit.decode._models import seeded_causal_vae, seeded_vae
 from labkit.ops.conv._convolver import Convolver
 from labkit.ops.conv._database import Database
 from labkit.ops.conv._problem import Problem
@@ -43,6 +44,28 @@ def small_vae(widths=(16, 32), **config):
     return seeded_vae(widths, **{"layers_per_block": 1, "norm_num_groups": 4, **config})
 
 
+def small_causal_vae(family="Wan 2.1", width=4, **config):
+    widths = {"base_dim": width} | ({"decoder_base_dim": width} if family == "Wan 2.2" else {})
+    return seeded_causal_vae(family, **{**widths, "num_res_blocks": 1, **config})
+
+
+def tiny_causal_vae(family="Wan 2.1", width=8):
+    """Two levels, for Triton's interpreter."""
+    levels = {"dim_mult": [2, 2], "temperal_downsample": [True], "num_res_blocks": 0}
+    return small_causal_vae(family, width, **levels)
+
+
+def clip_latent(vae, frames, height, width, items=1):
+    return torch.randn(items, vae.config.z_dim, frames, height, width, device=vae.device)
+
+
+def added_bytes(decoder, call):
+    """What `call` gives, and its peak on the CPU by PyTorch's allocator and the pool's mappings."""
+    call()  # packs the weights
+    decoder._setting.pools(torch.device("cpu")).trim()
+    return Peak(torch.device("cpu")).call(call)
+
+
 def make_seamless(vae):
     for module in vae.modules():
         if isinstance(module, torch.nn.Conv2d):
@@ -50,10 +73,10 @@ def make_seamless(vae):
     return vae
 
 
-def least_bytes(vae, latent, precision="auto"):
+def least_bytes(vae, latent, precision="auto", **options):
     """As a user learns it."""
     with pytest.raises(ValueError, match="budget is too small") as refusal:
-        labkit.Decoder(vae, precision, 0)(latent)
+        labkit.Decoder(vae, precision, 0, **options)(latent)
     return int(re.search(r"the least is (\d+) bytes", str(refusal.value))[1])
 
 

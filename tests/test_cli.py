@@ -89,7 +89,7 @@ def test_the_table(main):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("run nothing", "techniques, tiling or a .py file"),
+        ("run nothing", "techniques, tiling, video or a .py file"),
         ("run absent.py", "no file absent.py"),
         ("run broken.py", "broken.py, line 2: ZeroDivisionError"),
         ("run empty.py", "no labkit.Suite"),

@@ -34,6 +34,7 @@ class Phase(NamedTuple):
     variant: str | None
     time_saved: float | None  # of the phase before
     skip: str
+    case: str  # how its own case differs from the suite's first, if it has one
 
 
 class Bound(NamedTuple):
@@ -126,9 +127,9 @@ def _plan(path: Path, top: _Table) -> Plan:
     if len(described) + len(listed) > _MAX_LINES:
         raise InputError(f"it has more than {_MAX_LINES} phases and techniques")
     phases = tuple(_phase(values, number) for number, values in enumerate(listed, 1))
-    measured = [phase.name for phase in phases if not phase.skip]
+    measured = [phase.name for phase in phases if not (phase.skip or phase.case)]
     if not measured:
-        raise InputError("it has no [[phase]] to measure")
+        raise InputError("it has no [[phase]] to measure on the suite's cases")
     if len({phase.name for phase in phases}) < len(phases):
         raise InputError("two phases have the same name")
     after = overall.text("after", measured[-1])
@@ -152,6 +153,7 @@ def _phase(values: object, number: int) -> Phase:
         table.text("variant"),
         table.share("time_saved"),
         table.text("skip", ""),
+        table.text("case", ""),
     )
     table.close()
     if not (phase.techniques or phase.variant or phase.skip):

@@ -12,6 +12,7 @@ import pandas as pd
 
 from labkit import _units
 from labkit._errors import InputError, one_line, require_choice
+from labkit.bench._cases import Case, case_id, label, parse
 from labkit.bench._plan_file import Bound, Plan
 from labkit.bench._suite import Suite
 from labkit.results import _words
@@ -42,6 +43,7 @@ class _Line(NamedTuple):
     variant: str
     against: "_Line | None" = None
     time_saved: float | None = None
+    case: str = ""  # the id of a case of its own, which is all that it is measured on
 
 
 class _Saving(NamedTuple):
@@ -56,6 +58,7 @@ class Scorecard:
     def __init__(self, plan: Plan, suite: Suite) -> None:
         self.plan, self._suite = plan, suite
         self._variants: dict[str, Callable[..., Any]] = {}
+        self._own_cases: dict[str, Case] = {}
         try:
             self._lines = self._lines_of_plan()
             for name in plan.bounds:
@@ -65,15 +68,24 @@ class Scorecard:
 
     def run(self, store: StoreLike = None) -> pd.DataFrame:
         """A row for each line and each target. `attrs` say what it ran on."""
-        suite = copy.copy(self._suite)
+        suite, results = copy.copy(self._suite), []
         suite.name, suite.baseline = f"{suite.name} scorecard", self._lines[0].variant
-        suite.variants = self._variants
-        return self.judged(suite.run(store=store))
+        for own in ("", *self._own_cases):
+            lines = [line for line in self._lines if line.case == own or line.section == "baseline"]
+            used = {each.variant for line in lines for each in (line, line.against or line)}
+            suite.variants = {name: fn for name, fn in self._variants.items() if name in used}
+            suite.cases = [self._own_cases[own]] if own else self._suite.cases
+            results.append(suite.run(store=store))
+        return self.judged(pd.concat(results, ignore_index=True))
 
     def judged(self, results: pd.DataFrame) -> pd.DataFrame:
-        rows = {name: group.to_dict("records") for name, group in results.groupby("variant")}
+        by_case: dict[str, dict[str, list[Row]]] = {}
+        for row in results.to_dict("records"):
+            own = row["case"] if row["case"] in self._own_cases else ""
+            by_case.setdefault(own, {}).setdefault(row["variant"], []).append(row)
+        rows = by_case[""]
         judged = [
-            *(self._judge_line(line, rows) for line in self._lines),
+            *(self._judge_line(line, by_case[line.case]) for line in self._lines),
             *self._judge_overall(rows),
         ]
         table = pd.DataFrame([_BLANK | row for row in judged])
@@ -83,7 +95,7 @@ class Scorecard:
             "conditions": _words.conditions(first),
             "note": first["note"],
             "warnings": _words.remarks(
-                [row | {"reason": ""} for own in rows.values() for row in own]
+                [row | {"reason": ""} for row in results.to_dict("records")]
             ),
             "cases": [row["params"] for row in rows[self._lines[0].variant]],
         }
@@ -94,7 +106,7 @@ class Scorecard:
         lines = [baseline := _Line("baseline", name, "", self._named(name))]
         if plan.beside is not None:
             lines.append(_Line("baseline", plan.beside, "", self._named(plan.beside), baseline))
-        before, on = baseline, set[str]()
+        before, on, cases = baseline, set[str](), dict[str, str]()
         for phase in plan.phases:
             if phase.skip:
                 lines.append(_Line("phase", phase.name, phase.skip, "", None, phase.time_saved))
@@ -104,10 +116,10 @@ class Scorecard:
                 if missing := sorted(plan.techniques[technique].needs - on):
                     raise InputError(f"{phase.name} has {technique}, which needs {missing[0]}")
             variant = self._named(phase.variant) if phase.variant else self._with(on)
-            about = ", ".join(phase.techniques)
-            lines.append(
-                before := _Line("phase", phase.name, about, variant, before, phase.time_saved)
-            )
+            about, case = ", ".join(phase.techniques), self._own_case(phase.case)
+            lines.append(_Line("phase", phase.name, about, variant, before, phase.time_saved, case))
+            cases |= dict.fromkeys(phase.techniques, case)
+            before = before if case else lines[-1]
             if phase.name == plan.after:
                 self._overall, self._overall_switches = before, self._switches(on)
         for name, (about, needs, given) in plan.techniques.items():
@@ -116,8 +128,19 @@ class Scorecard:
                 needed = " + ".join(other for other in plan.techniques if other in needs)
                 against = _Line("", needed, "", self._with(set(needs)))
             variant = self._named(given) if given else self._with({name, *needs})
-            lines.append(_Line("technique", name, about, variant, against))
+            lines.append(
+                _Line("technique", name, about, variant, against, None, cases.get(name, ""))
+            )
         return lines
+
+    def _own_case(self, text: str) -> str:
+        if not text:
+            return ""
+        case = parse(text, self._suite.cases[0])
+        if case in self._suite.cases:
+            raise InputError(f"a phase's own case is {label(case)}, which the suite has already")
+        self._own_cases[case_id(case)] = case
+        return case_id(case)
 
     def _named(self, variant: str) -> str:
         require_choice("a variant", variant, self._suite.variants)
@@ -151,6 +174,8 @@ class Scorecard:
 
     def _judge_line(self, line: _Line, rows: dict[str, list[Row]]) -> Row:
         row: Row = {"section": line.section, "name": line.name, "about": line.about}
+        if line.case:
+            row["about"] = f"{line.about}, on {label(self._own_cases[line.case])}".lstrip(", ")
         if line.time_saved is not None:
             row["target"] = f"{100 * line.time_saved:g}% or more"
         if not line.variant:

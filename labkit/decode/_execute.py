@@ -24,8 +24,7 @@ from labkit.decode._steps import (
     next_norm,
 )
 from labkit.ops import _attention, _causal, _norm, _pointwise, _rms, _to_image
-from labkit.ops._rms import Finish
-from labkit.ops._sum import Shortcut, Sum, joined, shortcut_bias
+from labkit.ops._sum import Finish, Shortcut, Sum, joined, shortcut_bias
 from labkit.ops.conv._convolver import Convolver, named
 
 Pasts = Mapping[Tensor, Tensor]  # by the weight that reads each

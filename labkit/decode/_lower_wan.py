@@ -38,7 +38,7 @@ class _Lowering:
 
         middle = self._own(decoder.mid_block, "MidBlock")
         require(
-            len(middle.resnets) == 2 and len(middle.attentions) == 1,
+            len(middle.resnets) == 2 and [each is None for each in middle.attentions] == [False],
             "the middle block's layers have been changed",
         )
         yield self._residual(middle.resnets[0])

@@ -47,6 +47,8 @@ def latent_shape(
     side, stretch = _shapes.scale(steps), _shapes.stretch(steps)
     if height % side or width % side:
         raise InputError(f"an image's sides must be multiples of {side}, not {width}×{height}")
+    if frames > 1 and not is_causal(steps):
+        raise InputError("only a video VAE's cases have frames")
     if (frames - 1) % stretch:
         raise InputError(
             f"a clip's frames must be 1 more than a multiple of {stretch}, not {frames}"

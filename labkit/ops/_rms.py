@@ -4,25 +4,13 @@ Such a norm sees one pixel only. So one pass adds the bias and the residual, and
 norm and its SiLU.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from labkit import _device
 from labkit.ops._strips import of_pixels
-
-LEAST_SQUARES = 1e-24  # as F.normalize, which keeps a norm from falling under 1e-12
-
-
-class Finish(NamedTuple):
-    """What is to become of `y`. The sum is `y + bias`, and with `adds` also what `total` holds."""
-
-    bias: Tensor | None = None  # [channels], fp32
-    gain: Tensor | None = None  # likewise. With it, the output is `silu(sum / |sum| * gain)`
-    total: Tensor | None = None  # takes the sum. With neither this nor a gain, the output does
-    adds: bool = False
+from labkit.ops._sum import LEAST_SQUARES, Finish
 
 
 def finish(y: Tensor, how: Finish, out: Tensor, *, silu: bool = True) -> Tensor:

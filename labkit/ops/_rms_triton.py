@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from labkit.ops._norm_triton import silu
-from labkit.ops._rms import LEAST_SQUARES, Finish
+from labkit.ops._sum import LEAST_SQUARES, Finish
 
 _BLOCK_ELEMENTS = 4096  # 32 for each thread
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+LEAST_SQUARES = 1e-24  # under an RMS norm's root, as in F.normalize
+
 
 class Moments(NamedTuple):
     """The mean and the sum of squared deviations of each run of pixels, by channel."""
@@ -33,6 +35,15 @@ class Sum(NamedTuple):
     addend: Tensor | None = None  # like x
     moments: Moments | None = None  # of x, if they came for free; never given with an addend
     activated: Tensor | None = None  # x after the next RMS norm and SiLU; then nothing is owed
+
+
+class Finish(NamedTuple):
+    """What is to become of `y`. The sum is `y + bias`, and with `adds` also what `total` holds."""
+
+    bias: Tensor | None = None  # [channels], fp32
+    gain: Tensor | None = None  # likewise. With it, the output is `silu(sum / |sum| * gain)`
+    total: Tensor | None = None  # takes the sum. With neither this nor a gain, the output does
+    adds: bool = False
 
 
 def joined(bias: Tensor, owed: Tensor | None) -> Tensor:

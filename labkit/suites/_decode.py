@@ -10,6 +10,7 @@ from torch import Tensor
 
 from labkit import _device
 from labkit._errors import switch
+from labkit.bench._cases import Case
 from labkit.bench._definition import Work
 from labkit.bench._suite import Suite
 from labkit.decode._decoder import Decoder
@@ -40,46 +41,60 @@ def decode(
         like["checkpoint"] = os.fspath(checkpoint)  # another checkpoint is another case
     default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
     cases = _options.cases_from(default_sizes if sizes is None else sizes, like)
-    by_default = where.type == "cuda" and not quick
-    compile = by_default if compile is None else switch("compile", compile)
+    compile = compiles(compile, where, quick=quick)
     model = functools.lru_cache(maxsize=1)(lambda source: _peers.Model(source, where))
     if checkpoint is not None:
         model(like["checkpoint"])  # a wrong path is refused now, not in every row
 
     def inputs(
         width: int, height: int, dtype: str, batch: int = 1, checkpoint: str | None = None
-    ) -> tuple[_Peers, Tensor]:
+    ) -> tuple[Peers, Tensor]:
         latent = model(checkpoint).latent(batch, height, width).to(_options.torch_dtype(dtype))
-        return _Peers(model(checkpoint), latent.dtype), latent
+        return Peers(model(checkpoint), latent.dtype), latent
 
     def work(
         width: int, height: int, dtype: str, batch: int = 1, checkpoint: str | None = None
     ) -> Work:
         return model(checkpoint).work(batch, height, width, _options.torch_dtype(dtype))
 
-    def tolerance(dtype: str, **_: object) -> float:
-        return _peers.tolerance(dtype, where)
+    note, time_s = _peers.weights_note(checkpoint), _options.max_time_s(quick)
+    return contest("decode", cases, inputs, work, note, where, time_s, compile=compile)
 
+
+def compiles(choice: bool | None, device: torch.device, *, quick: bool) -> bool:
+    return device.type == "cuda" and not quick if choice is None else switch("compile", choice)
+
+
+def contest(
+    name: str,
+    cases: list[Case],
+    inputs: Callable[..., tuple["Peers", Tensor]],
+    work: Callable[..., Work],
+    note: str,
+    device: torch.device,
+    max_time_s: float,
+    *,
+    compile: bool,
+) -> Suite:
     variants = {"diffusers": _diffusers, "torch.compile": _compiled, "labkit": _labkit}
     if not compile:
         del variants["torch.compile"]
-    weights = _peers.weights_note(checkpoint)
     return Suite(
-        "decode",
+        name,
         cases,
         inputs,
         variants,
         reference=_reference,
-        tolerance=tolerance,
+        tolerance=lambda dtype, **_: _peers.tolerance(dtype, device),
         work=work,
         metric="wall",
-        note=f"{weights} Errors are against diffusers in fp32.{'' if compile else _NO_COMPILE}",
-        device=where,
-        max_time_s=_options.max_time_s(quick),
+        note=f"{note} Errors are against diffusers in fp32.{'' if compile else _NO_COMPILE}",
+        device=device,
+        max_time_s=max_time_s,
     )
 
 
-class _Peers:
+class Peers:
     """One case's decoders. labkit's is new, so its first call and its memory are the case's."""
 
     def __init__(self, model: _peers.Model, dtype: torch.dtype) -> None:
@@ -90,13 +105,13 @@ class _Peers:
 
 
 @torch.no_grad()
-def _diffusers(peers: _Peers, latent: Tensor) -> Tensor:
+def _diffusers(peers: Peers, latent: Tensor) -> Tensor:
     return peers.vae.decode(latent).sample
 
 
 @torch.no_grad()
-def _compiled(peers: _Peers, latent: Tensor) -> Tensor:
-    latent = latent.contiguous(memory_format=torch.channels_last)
+def _compiled(peers: Peers, latent: Tensor) -> Tensor:
+    latent = _peers.channels_last(latent)
     if peers.compiled is not None:
         return peers.compiled(latent)
     # Past dynamo's default of 8 sizes, it would refuse to compile another.
@@ -105,9 +120,9 @@ def _compiled(peers: _Peers, latent: Tensor) -> Tensor:
         return peers.compiled(latent)
 
 
-def _labkit(peers: _Peers, latent: Tensor) -> Tensor:
+def _labkit(peers: Peers, latent: Tensor) -> Tensor:
     return _peers.by_engine(peers.decoder, latent)
 
 
-def _reference(peers: _Peers, latent: Tensor) -> Tensor:
+def _reference(peers: Peers, latent: Tensor) -> Tensor:
     return peers.model.reference(latent)

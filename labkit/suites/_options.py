@@ -1,11 +1,12 @@
 """Options that the shipped suites share, as notebooks and command lines give them."""
 
 import os
+import re
 from collections.abc import Sequence
 
 import torch
 
-from labkit import _device, _shipped, _text
+from labkit import _device, _shipped, _text, _units
 from labkit._errors import InputError, require_choice
 from labkit.bench._cases import Case, case_id, parse
 from labkit.bench._definition import Work
@@ -15,6 +16,7 @@ from labkit.timing._timer import Settings
 Shapes = str | Sequence[str | Sequence[int]]
 Traces = _text.PathLike | Sequence[_text.PathLike]
 
+_BETWEEN_BUDGETS = re.compile(r"(?<!\d),|,(?!\d)|;|\s(?=\d)")  # "1,5GiB" is not two
 _QUICK_TRACE = "mobilenetv2"
 
 
@@ -31,6 +33,16 @@ def cases_from(shapes: Shapes, like: Case) -> list[Case]:
 def _split(text: str) -> list[str]:
     joined = "x".join(part.strip() for part in text.lower().replace("×", "x").split("x"))
     return joined.replace(",", " ").replace(";", " ").split()
+
+
+def budgets(given: object) -> list[int]:
+    if isinstance(given, str):
+        given = [part for part in _BETWEEN_BUDGETS.split(given) if part.strip()]
+    elif isinstance(given, int | float):
+        given = [given]
+    if not isinstance(given, Sequence):
+        raise InputError(f'budgets are a list, or text such as "2GiB, 768MiB", not {given!r}')
+    return [_units.parse_size("a budget", budget) for budget in given]
 
 
 def trace_names(traces: Traces | None, *, quick: bool) -> list[str]:

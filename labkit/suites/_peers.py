@@ -16,7 +16,7 @@ from labkit.decode import _work
 from labkit.decode._decoder import Decoder
 from labkit.decode._lower import lower
 from labkit.decode._models import load_vae, seeded_vae
-from labkit.decode._steps import Steps, flatten
+from labkit.decode._steps import Steps, flatten, is_causal
 from labkit.decode._stock import Unsupported
 from labkit.suites import _options
 
@@ -33,9 +33,8 @@ class Model:
     """One VAE, with the copies that the variants need. They outlast a case: compiling is slow."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        vae = seeded_vae() if checkpoint is None else load_vae(checkpoint)
-        lowered(vae, checkpoint)
-        vae.encoder = None
+        vae = self._load(checkpoint)
+        vae.encoder = nn.Identity()
         # nn.Module's own `to`, since diffusers' logs a warning at every cast.
         self.wide = nn.Module.to(vae, device, torch.float32).requires_grad_(False)
         self.steps = lower(self.wide)
@@ -43,8 +42,8 @@ class Model:
         self.channels_last = functools.cache(self._channels_last)
         self.compiled = functools.cache(self._compile)
 
-    def latent(self, batch: int, height: int, width: int) -> Tensor:
-        shape = _work.latent_shape(self.steps, batch, height, width)
+    def latent(self, batch: int, height: int, width: int, frames: int = 1) -> Tensor:
+        shape = _work.latent_shape(self.steps, batch, height, width, frames)
         return torch.randn(shape, device=self.wide.device)
 
     @torch.no_grad()
@@ -52,12 +51,19 @@ class Model:
         with _device.fp32_as(latent.device, "ieee"):
             return self.wide.decode(latent.float()).sample
 
-    def work(self, batch: int, height: int, width: int, dtype: torch.dtype) -> Work:
-        shape = _work.latent_shape(self.steps, batch, height, width)
+    def work(
+        self, batch: int, height: int, width: int, dtype: torch.dtype, frames: int = 1
+    ) -> Work:
+        shape = _work.latent_shape(self.steps, batch, height, width, frames)
         tensors = flatten(self.steps)[1]
-        elements = sum(map(torch.numel, tensors)) + batch * 3 * height * width
+        elements = sum(map(torch.numel, tensors)) + batch * 3 * frames * height * width
         flops = _work.flops(self.steps, shape)
         return _options.conv_work(flops, elements, dtype, tensors[0].device)
+
+    def _load(self, checkpoint: Checkpoint) -> Any:
+        vae = seeded_vae() if checkpoint is None else load_vae(checkpoint)
+        lowered(vae, checkpoint)
+        return vae
 
     def _cast(self, dtype: torch.dtype) -> Any:
         return (
@@ -73,11 +79,15 @@ class Model:
         return torch.compile(lambda z: vae.decode(z).sample, dynamic=False, fullgraph=True)
 
 
-def lowered(vae: Any, checkpoint: Checkpoint) -> Steps:
+def lowered(vae: Any, checkpoint: Checkpoint, *, causal: bool = False) -> Steps:
     try:
-        return lower(vae)
+        steps = lower(vae)
     except Unsupported as reason:
         raise InputError(f"cannot study {checkpoint}: {reason}") from None
+    if is_causal(steps) != causal:
+        kind, suite = ("an image", "decode") if causal else ("a video", "video")
+        raise InputError(f"cannot study {checkpoint} here: it is {kind} VAE, for the {suite} suite")
+    return steps
 
 
 def studied(checkpoint: Checkpoint, device: torch.device) -> tuple[Model, dict[str, str], str]:
@@ -97,6 +107,10 @@ def weights_note(checkpoint: Checkpoint) -> str:
 
 def tolerance(dtype: str, device: torch.device) -> float:
     return TOLERANCES["tf32" if (dtype, device.type) == ("fp32", "cuda") else dtype]
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def by_engine(decoder: Decoder, latent: Tensor) -> Tensor:

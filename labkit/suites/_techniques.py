@@ -14,6 +14,7 @@ from labkit.decode._decoder import Decoder
 from labkit.decode._techniques import Techniques
 from labkit.ops.conv._database import Database
 from labkit.suites import _options, _peers
+from labkit.suites._clip_peers import ClipModel, case_name
 from labkit.suites._photograph import Photograph
 
 _SIZES = {"cpu": "96x96", "cuda": "512x512 768x768 1024x1024"}
@@ -36,8 +37,13 @@ def techniques(
     default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
     like = {"width": 512, "height": 512, **vae, "batch": _BATCH}
 
-    def inputs(width: int, height: int, vae: str, batch: int) -> tuple[_Peers, Tensor]:
-        return _Peers(model), model.latent(batch, height, width)
+    wan = functools.cache(lambda: ClipModel(case_name("Wan 2.1", None, where), where))
+
+    def inputs(
+        width: int, height: int, vae: str, batch: int, frames: int = 1
+    ) -> tuple[_Peers, Tensor]:
+        own = wan() if vae == "Wan" else model
+        return _Peers(own), own.latent(batch, height, width, frames)
 
     @functools.cache
     def workload(**switches: bool) -> dict[str, Any]:
@@ -66,7 +72,7 @@ def techniques(
             "diffusers bf16": functools.partial(_diffusers, torch.bfloat16, False),
             "labkit": _labkit,
         },
-        reference=lambda _, latent: model.reference(latent),
+        reference=lambda peers, latent: peers.model.reference(latent),
         tolerance=_peers.TOLERANCES["bf16"],
         metric="wall",
         note=note + " This CPU has no bf16 arithmetic." * _lacks_bf16(where),
@@ -91,8 +97,9 @@ class _Peers:
 @torch.no_grad()
 def _diffusers(dtype: torch.dtype, channels_last: bool, peers: _Peers, latent: Tensor) -> Tensor:
     if channels_last:
-        latent = latent.to(dtype, memory_format=torch.channels_last)
-        return peers.model.channels_last(dtype).decode(latent).sample
+        return (
+            peers.model.channels_last(dtype).decode(_peers.channels_last(latent.to(dtype))).sample
+        )
     return peers.model.cast(dtype).decode(latent.to(dtype)).sample
 
 
@@ -107,11 +114,14 @@ def _labkit(
     tiles: bool = True,
     caches: bool = True,
     batching: bool = True,
+    chunks: bool = True,
     fusion: bool = True,
     solvers: bool = True,
 ) -> Tensor:
-    """Without `engine` it is diffusers, which has only `layout` and `precision`."""
-    if not engine:
+    """Without `engine`, or for a clip without `chunks`, it is diffusers, which has only `layout`
+    and `precision`.
+    """
+    if not engine or (latent.ndim == 5 and not chunks):
         return _diffusers(torch.bfloat16 if precision else torch.float32, layout, peers, latent)
     on = Techniques(pooling, tiles, caches, batching, fusion, solvers)
     if (precision, on) not in peers.decoders:

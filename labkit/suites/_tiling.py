@@ -1,7 +1,6 @@
 """The `tiling` suite: diffusers whole and in blended tiles, and labkit in several budgets."""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from labkit import _device, _units
-from labkit._errors import InputError, switch
+from labkit._errors import switch
 from labkit.bench._definition import NotApplicable
 from labkit.bench._suite import Suite
 from labkit.decode import _shapes
@@ -22,7 +21,6 @@ _SIZES = {"cpu": "512x512", "cuda": "1024x1024 4096x4096"}
 _QUICK_SIZES = {"cpu": "128x96", "cuda": "1024x1024"}
 _BUDGETS = {"cpu": ("48MiB", "24MiB", "12MiB"), "cuda": ("2GiB", "0.75GiB")}
 _QUICK_BUDGETS = {"cpu": ("3MiB",), "cuda": ("0.75GiB",)}
-_BETWEEN_BUDGETS = re.compile(r"(?<!\d),|,(?!\d)|;|\s(?=\d)")  # "1,5GiB" is not two
 _TILE = 512  # as diffusers tiles SD; for smaller images, half their longer side
 _TIME_S = 6.0  # these decodes take up to seconds, and an interval needs several rounds
 # Past this, diffusers in fp32 needs more memory than most cards have.
@@ -58,7 +56,7 @@ def tiling(
         "diffusers": _whole,
         "labkit": functools.partial(_labkit, None),
     }
-    for budget_bytes in _parsed(budgets):
+    for budget_bytes in _options.budgets(budgets):
         name = f"labkit in {_units.size(budget_bytes)}"
         variants[name] = functools.partial(_unless_slow if is_default else _labkit, budget_bytes)
     suite = Suite(
@@ -76,16 +74,6 @@ def tiling(
     )
     suite._inexact = frozenset([BLENDED])
     return suite
-
-
-def _parsed(budgets: object) -> list[int]:
-    if isinstance(budgets, str):
-        budgets = [part for part in _BETWEEN_BUDGETS.split(budgets) if part.strip()]
-    elif isinstance(budgets, int | float):
-        budgets = [budgets]
-    if not isinstance(budgets, Sequence):
-        raise InputError(f'budgets are a list, or text such as "2GiB, 768MiB", not {budgets!r}')
-    return [_units.parse_size("a budget", budget) for budget in budgets]
 
 
 class _Peers:

@@ -134,6 +134,28 @@ def time_against_memory(board: Board, entry: Entry) -> go.Figure:
     return _styled(figure, height=320, title=title, showlegend=True)
 
 
+def frame_errors(title: str, errors: dict[str, list[float]], borders: list[int]) -> go.Figure:
+    """A flicker is a jump at a dotted line."""
+    figure = go.Figure()
+    for index, (name, by_frame) in enumerate(errors.items()):
+        figure.add_scatter(
+            y=[error or None for error in by_frame],  # a logarithm has no zero
+            name=_escape(name),
+            mode="lines+markers",
+            line={"color": colour(index), "width": 1.5},
+            marker={"size": 4},
+            hovertemplate="%{y:.2g}",
+        )
+    line = {"color": _TEXT, "width": 1, "dash": "dot"}
+    upright = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": line, "opacity": 0.5}
+    shapes = [{**upright, "x0": border - 0.5, "x1": border - 0.5} for border in borders]
+    figure.update_xaxes(title_text="frame (dotted lines part the chunks)")
+    figure.update_yaxes(title_text="error against diffusers in fp32", type="log", dtick=1)
+    figure.update_yaxes(exponentformat="power")
+    heading = {"text": _escape(title), "x": 0, "xref": "paper", "font_size": 13}
+    return _styled(figure, height=340, title=heading, shapes=shapes, hovermode="x unified")
+
+
 def reserved(timelines: dict[str, list[tuple[int, float]]]) -> go.Figure:
     """Live bytes as an area, and above it what each policy had reserved."""
     figure = go.Figure()

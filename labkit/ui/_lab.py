@@ -11,7 +11,7 @@ from labkit.bench._code_hash import code_hash
 from labkit.bench._replay import Replay
 from labkit.bench._suite import Suite
 from labkit.results._store import StoreLike, as_store
-from labkit.suites import _conv_query, _find, _options, _precisions
+from labkit.suites import _conv_query, _find, _flicker, _options, _precisions
 from labkit.suites._conv import ConvSuite
 from labkit.suites._peers import Checkpoint
 from labkit.suites._photograph import Photograph
@@ -129,6 +129,22 @@ class Lab:
             study = _precisions.study(size, checkpoint, where, store, quick)
         weights = "the demo VAE" if checkpoint is None else "the same weights"
         display(HTML(_pictures.precisions(study, weights)))
+
+    @staticmethod
+    def flicker(
+        *,
+        size: str | None = None,
+        chunk: int = 4,
+        family: str = "Wan 2.1",
+        checkpoint: Checkpoint = None,
+        device: _device.DeviceLike = None,
+        quick: bool = False,
+    ) -> None:
+        """Plot each frame's error in a clip that is decoded in chunks of so many latent frames."""
+        where, quick = _device.resolve(device), switch("quick", quick)
+        with _show.working("Decoding the clip"):
+            study = _flicker.study(size, chunk, family, checkpoint, where, quick)
+        display(_figures.bundle(_figures.frame_errors(*study)), raw=True)
 
     def time_against_memory(self) -> None:
         """Plot each variant's time against its peak memory. With no results yet, it measures."""

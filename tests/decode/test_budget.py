@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from helpers import least_bytes, make_seamless, relative_error, small_vae
+from helpers import added_bytes, least_bytes, make_seamless, relative_error, small_vae
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -31,11 +31,8 @@ CONFIGS = [
 ]
 
 
-def added_bytes(decoder, latent):
-    """The image, and the peak beyond it by PyTorch's allocator and the pool's mappings."""
-    decoder(latent)  # packs the weights
-    decoder._setting.pools(CPU).trim()
-    image, peak_bytes = Peak(CPU).call(lambda: decoder(latent))
+def decoded_with_peak(decoder, latent):
+    image, peak_bytes = added_bytes(decoder, lambda: decoder(latent))
     return image, peak_bytes - image.nbytes
 
 
@@ -56,7 +53,7 @@ def test_any_shape_in_any_budget(config, shape, doublings, seamless):
         make_seamless(vae)
     budget_bytes = int(least_bytes(vae, latent) * 2**doublings)
     decoder, original = labkit.Decoder(vae, memory_budget=budget_bytes), latent.clone()
-    image, peak_bytes = added_bytes(decoder, latent)
+    image, peak_bytes = decoded_with_peak(decoder, latent)
     assert_exact(image, vae, latent)
     assert peak_bytes <= decoder.stats()["peak_bytes"] <= budget_bytes
     assert torch.equal(latent, original) and image.is_contiguous()
@@ -121,14 +118,14 @@ def test_half_precision_keeps_its_budget(precision, times_least):
     vae, latent = small_vae((16, 32, 32)), torch.randn(1, 4, 14, 30)
     budget_bytes = times_least * least_bytes(vae, latent, precision)
     decoder = labkit.Decoder(vae, precision, budget_bytes)
-    image, peak_bytes = added_bytes(decoder, latent)
+    image, peak_bytes = decoded_with_peak(decoder, latent)
     assert peak_bytes <= decoder.stats()["peak_bytes"] <= budget_bytes
     assert relative_error(image, vae.decode(latent).sample) < 0.03
 
 
 def test_64_channels_make_320_by_320_in_12_mib():
     vae, latent = small_vae((64,) * 4), torch.randn(1, 4, 40, 40)
-    image, peak_bytes = added_bytes(labkit.Decoder(vae, memory_budget="12MiB"), latent)
+    image, peak_bytes = decoded_with_peak(labkit.Decoder(vae, memory_budget="12MiB"), latent)
     assert_exact(image, vae, latent)
     assert peak_bytes <= 12 * 2**20  # one activation at full resolution is 25 MiB
 

@@ -2,13 +2,14 @@ import weakref
 
 import pytest
 import torch
-from helpers import convolver, relative_error, small_vae
+from helpers import convolver, relative_error, small_causal_vae, small_vae
 
 import labkit
-from labkit.decode._buffers import plan_buffers
+from labkit.decode._buffers import list_pasts, plan_buffers
 from labkit.decode._execute import execute
 from labkit.decode._lower import lower
 from labkit.decode._pack import pack
+from labkit.decode._tiles import Grid, for_first_frame
 from labkit.memory._sources import Tally
 from labkit.ops import _strips
 
@@ -23,6 +24,25 @@ from labkit.ops import _strips
 )
 def test_the_plan_has_the_executors_own_lifetimes(config):
     steps, latent = pack(lower(small_vae(**config)), torch.float32), torch.randn(2, 4, 3, 5)
+    image = executed_in_fresh_buffers(steps, latent)
+    assert relative_error(image, execute(steps, convolver(), latent)) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["Wan 2.1", "Wan 2.2"])
+@pytest.mark.parametrize("side", [None, 4])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_so_has_a_causal_vaes_in_each_kind_of_chunk(family, side, is_first):
+    vae = small_causal_vae(family)
+    latent = torch.randn(1 if is_first else 2, vae.config.z_dim, 2, 30)
+    steps = next(iter(Grid(pack(lower(vae), torch.float32), 2, 30, side))).steps
+    steps = for_first_frame(steps) if is_first else steps
+    shapes = list_pasts(steps, latent.shape, latent.dtype)
+    pasts = {weight: torch.zeros(past.shape) for weight, past in shapes.items()}
+    assert executed_in_fresh_buffers(steps, latent, pasts).isfinite().all()
+    assert all(past[1].any() for past in pasts.values())
+
+
+def executed_in_fresh_buffers(steps, latent, pasts=None):
     specs, layout = plan_buffers(steps, latent.shape, latent.dtype, latent.device)
     live, peaks = {}, []
 
@@ -36,9 +56,9 @@ def test_the_plan_has_the_executors_own_lifetimes(config):
         weakref.finalize(tensor.untyped_storage(), live.pop, index)
         return tensor
 
-    image = execute(steps, convolver(), latent, map(fresh, range(len(specs))))
-    assert relative_error(image, execute(steps, convolver(), latent)) < 1e-5
+    image = execute(steps, convolver(), latent, map(fresh, range(len(specs))), pasts)
     assert len(peaks) == len(specs) and max(peaks) == layout.peak_live_bytes and not live
+    return image
 
 
 @pytest.mark.parametrize("elements", [1, 700])

@@ -3,7 +3,14 @@
 import diffusers
 import pytest
 import torch
-from helpers import convolver, relative_error, small_vae
+from helpers import (
+    clip_latent,
+    convolver,
+    make_seamless,
+    relative_error,
+    small_causal_vae,
+    small_vae,
+)
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -50,6 +57,40 @@ def test_a_change_after_the_first_call_falls_back_with_one_notice(cause):
     assert torch.equal(images[1], vae.decode(latent).sample)
 
 
+def tile_a_clip(vae):
+    vae.enable_tiling(16, 16, 8, 8)
+
+
+def resnet(vae):
+    return vae.decoder.up_blocks[1].resnets[0]
+
+
+CAUSAL_CHANGES = {
+    "circular padding": make_seamless,
+    "padding or groups": lambda vae: setattr(resnet(vae).conv2, "_padding", (2, 0, 1, 1, 2, 0)),
+    "forward hook": lambda vae: resnet(vae).norm2.register_forward_hook(lambda m, x, y: -y),
+    "has a bias": lambda vae: setattr(resnet(vae).norm1, "bias", 0.5),
+    "ReLU": lambda vae: setattr(vae.decoder, "nonlinearity", nn.ReLU()),
+    "not nearest": lambda vae: setattr(
+        vae.decoder.up_blocks[0].upsamplers[0].resample[0], "mode", "bilinear"
+    ),
+    "middle block": lambda vae: vae.decoder.mid_block.attentions.__setitem__(0, None),
+    "tiling": tile_a_clip,
+}
+
+
+@pytest.mark.parametrize("cause", CAUSAL_CHANGES)
+def test_so_does_a_change_to_a_causal_vae(cause):
+    vae = small_causal_vae()
+    decoder, latent = labkit.Decoder(vae), clip_latent(vae, 2, 3, 3)
+    decoder(latent)
+    CAUSAL_CHANGES[cause](vae)
+    with pytest.warns(UserWarning, match=cause) as notices:
+        clips = [decoder(latent), *decoder.stream(latent)]
+    assert len(notices) == 1 and cause in decoder.stats()["fallback"]
+    assert len(clips) == 2 and torch.equal(clips[1], vae.decode(latent).sample)
+
+
 @pytest.mark.filterwarnings("ignore:labkit is using")
 def test_gradients_flow_and_the_engine_returns_afterwards():
     decoder, latent = labkit.Decoder(small_vae()), torch.randn(1, 4, 2, 2, requires_grad=True)
@@ -74,3 +115,12 @@ def test_the_counted_work_is_what_pytorch_counts():
     # The counter misses the two in-place products, which are small.
     assert _work.flops(steps, (1, 4, 4, 4)) == pytest.approx(counter.get_total_flops(), rel=0.02)
     assert image.shape[-1] == 4 * _shapes.scale(steps)
+
+
+def test_the_counted_work_of_a_clip_is_a_little_less_than_diffusers():
+    vae = small_causal_vae(width=16)
+    latent = clip_latent(vae, 9, 2, 2)
+    with FlopCounterMode(display=False) as counter:
+        vae.decode(latent)
+    # diffusers does not fold its upsampling, and runs the first frame's zero taps.
+    assert 1 < counter.get_total_flops() / _work.flops(lower(vae), latent.shape) < 1.12

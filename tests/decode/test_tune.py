@@ -1,20 +1,23 @@
 import dataclasses
+import functools
 import os
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import convolver, least_bytes, relative_error, small_vae
+from helpers import clip_latent, convolver, least_bytes, relative_error, small_causal_vae, small_vae
 
 import labkit
-from labkit.decode import _plan, _tune
+from labkit.decode import _image_plan, _plan, _tune
 from labkit.decode._execute import execute
 from labkit.decode._lower import lower
 from labkit.decode._pack import pack
 from labkit.ops.conv import _find
 from labkit.ops.conv._database import Database, default_path
 from labkit.ops.conv._registry import SOLVERS
+from labkit.ops.conv._solver import CausalSolver
 from labkit.timing import _timer
 
 
@@ -28,22 +31,25 @@ def _brief(monkeypatch):
 def ran(monkeypatch):
     """Counts each call of a solver, by its problem and its name."""
     calls = Counter()
+
+    def count(name, real, problem, *arguments):
+        calls[problem, name] += 1
+        return real(problem, *arguments)
+
     for solver in SOLVERS.values():
-
-        def counted(problem, *arguments, name=solver.name, real=solver.run_and_add):
-            calls[problem, name] += 1
-            return real(problem, *arguments)
-
-        monkeypatch.setattr(solver, "run_and_add", counted)
+        for method in ("run_and_add", "run_and_finish"):
+            counted = functools.partial(count, solver.name, getattr(solver, method))
+            monkeypatch.setattr(solver, method, counted)
     return calls
 
 
 def planned_problems(decoder, latent):
     engine = decoder._current(latent)[1]
-    return engine.planner.problems(latent.shape, engine.plan(latent.shape))
+    shape = latent.shape if engine.identity.takes_clips else engine.sample_of(latent).shape
+    return engine.planner.problems(shape, engine.plan(shape))
 
 
-@pytest.mark.parametrize("name", SOLVERS)
+@pytest.mark.parametrize("name", [n for n in SOLVERS if not isinstance(SOLVERS[n], CausalSolver)])
 def test_a_decode_through_each_solver(device, name, ran):
     vae = small_vae((16, 136) if "wide" in name else (16, 32)).to(device)
     latent = torch.randn(2, 4, 3, 5, device=device)
@@ -67,6 +73,38 @@ def test_the_listed_problems_are_those_of_a_decode(device, config, ran, monkeypa
     decoder(latent)
     listed = planned_problems(decoder, latent)
     assert listed == {problem: count for (problem, _), count in ran.items()}
+
+
+@pytest.mark.parametrize("family", ["Wan 2.1", "Wan 2.2"])
+@pytest.mark.parametrize(("frames", "tiled"), [(1, False), (4, False), (2, True)])
+def test_the_listed_problems_are_those_of_a_clip(family, frames, tiled, ran):
+    vae = small_causal_vae(family)
+    latent = clip_latent(vae, frames, 2, 20 if tiled else 3, items=2)
+    budget_bytes = least_bytes(vae, latent) if tiled else None
+    decoder = labkit.Decoder(vae, memory_budget=budget_bytes, chunk=None if tiled else 2)
+    decoder(latent)
+    assert bool(decoder.stats()["plan"]["tile"]) == tiled
+    listed = planned_problems(decoder, latent)
+    assert listed == {problem: count for (problem, _), count in ran.items()}
+
+
+def test_a_tuned_chunk_serves_clips_of_any_length_and_their_streams(monkeypatch):
+    def time(engine, latent, plan):
+        time_s = 1e-3 if plan.chunks.length == 2 else 1.0
+        return SimpleNamespace(median=time_s, interval=(time_s, time_s))
+
+    vae = small_causal_vae(dim_mult=[1, 2], temperal_downsample=[True], num_res_blocks=0)
+    monkeypatch.setattr(_tune, "_time", time)
+    table = labkit.Decoder(vae).tune(clip_latent(vae, 20, 2, 3), progress=False)
+    assert [plan["plan"] for plan in table.attrs["plans"]] == [f"chunk {n}" for n in (4, 1, 2, 8)]
+    assert table["shape"].str.contains("causal").any() and not any(table["rejected"])
+    decoder, latent = labkit.Decoder(vae), clip_latent(vae, 7, 2, 3, items=2)
+    for call in (decoder, lambda latent: torch.cat([*decoder.stream(latent)], 2)):
+        assert relative_error(call(latent), vae.decode(latent).sample) < 1e-5
+        assert decoder.stats()["plan"]["chunk"] == 2
+    chosen = labkit.Decoder(vae, chunk=3)
+    chosen(latent)
+    assert chosen.stats()["plan"]["chunk"] == 3
 
 
 def test_a_decode_times_nothing_and_writes_nothing(monkeypatch):
@@ -113,7 +151,7 @@ def test_a_workspace_limit_overrides_an_earlier_winner(ran):
 
 
 def test_tiles_are_timed_and_the_fastest_is_remembered(monkeypatch):
-    monkeypatch.setattr(_plan, "TILES", (8, 16, 1280))
+    monkeypatch.setattr(_image_plan, "TILES", (8, 16, 1280))
     real = _tune._time
 
     def favouring_16(engine, latent, plan):

@@ -15,7 +15,7 @@ from triton.runtime.jit import JITFunction
 import labkit
 from labkit import _device
 from labkit.decode import _finite
-from labkit.decode._models import seeded_vae
+from labkit.decode._models import seeded_causal_vae, seeded_vae
 from labkit.ops.conv._operands import Operands
 from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._registry import SOLVERS
@@ -82,6 +82,8 @@ def main(target, *dtypes):
 
     JITFunction.run = compile_only
     counts = {}
+    levels = {"dim_mult": [1, 1], "temperal_downsample": [True], "num_res_blocks": 0}
+    causal = labkit.Decoder(seeded_causal_vae(base_dim=32, **levels), dtypes[0])
     for dtype in dtypes:
         vae = seeded_vae((32, 64), layers_per_block=1).to(_device.DTYPES[dtype])
         decoder = labkit.Decoder(vae)
@@ -94,6 +96,9 @@ def main(target, *dtypes):
             if target == "sm_90" and dtype != "fp32":
                 for layer in HOPPER_LAYERS:
                     convolve("triton, TMA", dtype, shape, **layer)
+            if dtype == dtypes[0]:
+                for frames in (1, 2):
+                    causal(torch.randn(shape[0], 16, frames, *shape[2:]))
             counts.setdefault(dtype, []).append(len(compiled))
     for name in ("triton, tall", "triton, wide", "triton, one size"):
         convolve(name, dtypes[0], SHAPES[0], inputs=256, outputs=256, epilogue="residual")
@@ -101,8 +106,17 @@ def main(target, *dtypes):
     _device.rounds_fp32 = lambda device, op: op == "conv"  # as a GPU does by default
     convolve("triton", "fp32", SHAPES[0], **LAYERS[1])
     if target == "sm_90":
+        for outputs in (128, 192, 256, 384):
+            convolve(
+                "triton, TMA, frames",
+                dtypes[0],
+                (1, 0, 32, 32),
+                inputs=64,
+                outputs=outputs,
+                epilogue="rms",
+            )
         for kernel in compiled.values():
-            if kernel.name in ("_tma_kernel", "_weights_kernel", "_mix_kernel"):
+            if kernel.name in ("_tma_kernel", "_frames_kernel", "_weights_kernel", "_mix_kernel"):
                 check_hopper_kernel(kernel)
         from labkit.timing._stamps_triton import _stamp_kernel
 

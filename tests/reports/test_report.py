@@ -97,7 +97,7 @@ def test_the_tiling_report_shows_its_pictures_offline(tmp_path, page):
     ("name", "suite", "variants", "words"),
     [
         ("precision", "precision", 7, "of 255"),
-        ("scorecard", "techniques scorecard", 16, "cache hit rate"),
+        ("scorecard", "techniques scorecard", 22, "cache hit rate"),
     ],
 )
 def test_reports_of_one_study(tmp_path, name, suite, variants, words):

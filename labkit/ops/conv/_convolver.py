@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from labkit import _device
-from labkit.ops._rms import Finish
-from labkit.ops._sum import Shortcut, Sum
+from labkit.ops._sum import Finish, Shortcut, Sum
 from labkit.ops.conv._problem import FINISHES, Problem
 from labkit.ops.conv._solver import Solver
 

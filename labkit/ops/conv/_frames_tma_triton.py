@@ -14,8 +14,8 @@ from labkit import _device
 from labkit.ops import _rms
 from labkit.ops._descriptor_triton import described
 from labkit.ops._norm_triton import silu
-from labkit.ops._rms import Finish
 from labkit.ops._rms_triton import inverse_norm
+from labkit.ops._sum import LEAST_SQUARES, Finish
 from labkit.ops.conv._frames_tile import Tile, tile_for
 from labkit.ops.conv._problem import Problem
 
@@ -71,7 +71,7 @@ def _launch(
         present, present if past is None else like_x(past),
         *pair(weight, [weight.numel() // depth, depth], [], [tile.inputs]),
         *(written if how.total is None else like_out(how.total)), *written,
-        how.bias, how.bias if how.gain is None else how.gain, _rms.LEAST_SQUARES,
+        how.bias, how.bias if how.gain is None else how.gain, LEAST_SQUARES,
         inputs, outputs, taps, down, across, *problem.padding, scale,
         int(how.adds), int(how.total is not None or how.gain is None), int(how.gain is not None),
         PARTS=len(tile.parts), LINES=tile.lines, num_warps=tile.warps, num_stages=tile.stages,

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from labkit.ops import _norm
 from labkit.ops._causal import PAST_FRAMES
-from labkit.ops._rms import Finish
-from labkit.ops._sum import Shortcut
+from labkit.ops._sum import Finish, Shortcut
 from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._solver import Solver
 

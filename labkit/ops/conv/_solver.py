@@ -8,7 +8,7 @@ from torch import Tensor
 from labkit.ops import _rms
 from labkit.ops._causal import PAST_FRAMES
 from labkit.ops._pointwise import add_conv
-from labkit.ops._sum import Shortcut, Sum
+from labkit.ops._sum import Finish, Shortcut, Sum
 from labkit.ops.conv._problem import Problem
 
 
@@ -67,7 +67,7 @@ class Solver(ABC):
         past: Tensor | None,
         x: Tensor,
         packed: Any,
-        how: _rms.Finish,
+        how: Finish,
         out: Tensor,
     ) -> None:
         """Where the result is all in `how.total`, `out` is scratch."""

@@ -14,12 +14,16 @@ from labkit import _device
 from labkit.ops import _strips
 from labkit.ops.conv import _library, _pieces
 from labkit.ops.conv._operands import Operands
+from labkit.ops.conv._problem import FINISHES
 from labkit.ops.conv._registry import SOLVERS
+from labkit.ops.conv._solver import CausalSolver
+from labkit.ops.conv._verify import Verifier
 from labkit.ops.conv.solvers import _winograd
 from labkit.profiles._peak import peak_call
 
 # Their allocations inside the library are not theirs to state.
 LIBRARY_CALLS = ("conv2d", "conv_transpose2d")
+SPATIAL = [name for name in SOLVERS if not isinstance(SOLVERS[name], CausalSolver)]
 ROUNDING_BYTES = 3 * 512  # PyTorch's GPU allocator rounds each tensor up
 EXAMPLES = 20 if torch.cuda.is_available() else 120  # there, each geometry compiles kernels
 
@@ -61,7 +65,7 @@ def problems(draw, device):
 @contextlib.contextmanager
 def pieces_of(elements):
     with (
-        mock.patch.object(_strips, "CPU_ELEMENTS", elements),
+        mock.patch.multiple(_strips, CPU_ELEMENTS=elements, _GPU_ELEMENTS=elements),
         mock.patch.object(_pieces, "_GPU_ELEMENTS", elements),
         mock.patch.multiple(_winograd, _CPU_TILES=elements // 100, _GPU_TILES=elements // 100),
     ):
@@ -88,6 +92,67 @@ def test_any_problem_in_pieces_of_any_size(device, data, elements):
         assert torch.equal(operands.x, original)
 
 
+@st.composite
+def finishing_problems(draw, device):
+    causal = [{"taps": 3}, {"taps": 3, "filter": (1, 1), "padding": (0, 0)}]
+    (inputs, outputs), (height, width) = draw(pairs(1, 9)), draw(pairs(1, 13))
+    return small_problem(
+        device=device, batch=draw(st.integers(1, 4)), height=height, width=width, inputs=inputs,
+        outputs=outputs + 1, into=True, epilogue=draw(st.sampled_from(FINISHES)),
+        **draw(st.sampled_from([*causal, {}, {"upsample": True}])),
+    )  # fmt: skip
+
+
+@settings(max_examples=min(20, EXAMPLES // 2))
+@given(st.data(), st.sampled_from([1, 900, 10**6]))
+def test_any_problem_of_a_causal_vae(device, data, elements):
+    operands = Operands(data.draw(finishing_problems(device)))
+    problem, expected = operands.problem, operands.exact_output()
+    # cuDNN's way is right on a CPU too, though it takes too much memory there.
+    for solver in {*applicable(problem), *[SOLVERS["vendor, 3-D"]] * (problem.taps > 1)}:
+        with pieces_of(elements):
+            if solver.is_applicable(problem):
+                slack_bytes = ROUNDING_BYTES if device.type == "cuda" else 0
+                stated_bytes = solver.workspace_bytes(problem) + slack_bytes
+                assert workspace_used_bytes(solver, operands) <= stated_bytes, solver
+            operands.out.fill_(torch.nan)
+            y, activated = result = operands.bind(solver)()
+        assert (y - expected).abs().max() < 3e-5, solver
+        assert relative_error(activated, operands.exact_activation(y)) < 1e-5, solver
+    verifier = Verifier(operands)
+    assert not verifier.why_wrong(result)
+    assert "norm is wrong" in verifier.why_wrong((y, 1.01 * activated))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {"inputs": 40, "outputs": 96, "height": 5, "width": 70, "batch": 3, "taps": 3},
+        {"outputs": 96, "upsample": True, "epilogue": "rms"},
+        {"outputs": 24, "filter": (1, 1), "padding": (0, 0), "taps": 3},
+        {"inputs": 72, "outputs": 192, "height": 19, "width": 17},
+        {"outputs": 192, "upsample": True, "batch": 2},
+        {"outputs": 256, "height": 17, "width": 16, "taps": 3},
+        {"outputs": 384, "height": 17, "width": 16, "epilogue": "rms"},
+        {"outputs": 512, "upsample": True},
+        {"outputs": 392, "height": 1, "width": 1},
+    ],
+    ids=str,
+)
+def test_each_of_hoppers_tiles_for_frames(device, layer, monkeypatch):
+    if not _device.runs_tma(device):
+        pytest.skip("needs Hopper, or the interpreter")
+    monkeypatch.setattr(_device, "multiprocessors", lambda device: 1)  # none would be idle
+    options = {"device": device, "dtype": torch.float16, "into": True, "epilogue": "residual rms"}
+    operands = Operands(small_problem(**options | layer))
+    y, activated = operands.bind(SOLVERS["triton, TMA, frames"])()
+    expected = operands.exact_output()
+    assert relative_error(y, expected) < TOLERANCES[torch.float16]
+    assert (
+        relative_error(activated, operands.exact_activation(expected)) < TOLERANCES[torch.float16]
+    )
+
+
 def workspace_used_bytes(solver, operands):
     """By the allocator's own record. The library gives a result and allocates nothing else."""
     problem, packed = operands.problem, solver.pack(operands.problem, operands.weight)
@@ -104,7 +169,7 @@ def workspace_used_bytes(solver, operands):
         return call
 
     def run():
-        return solver.run(problem, operands.x, packed, operands.out)
+        return operands.run_bare(solver, packed)
 
     run()  # a GPU's matmul library keeps what its first call allocates
     with (
@@ -128,7 +193,7 @@ def test_the_flag_and_the_stated_workspace_are_true(device, data, elements):
         assert solver.may_need_workspace or stated_bytes == 0, solver
 
 
-@pytest.mark.parametrize("name", [name for name in SOLVERS if SOLVERS[name].may_need_workspace])
+@pytest.mark.parametrize("name", [name for name in SPATIAL if SOLVERS[name].may_need_workspace])
 def test_a_solver_that_may_need_workspace_uses_all_that_it_states(name):
     sizes = {"height": 20, "width": 20, "into": True}
     solver, problem = SOLVERS[name], small_problem(**sizes, upsample=name == "folded upsample")

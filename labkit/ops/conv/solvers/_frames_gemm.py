@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from labkit import _device
-from labkit.ops._rms import Finish
+from labkit.ops._sum import Finish
 from labkit.ops.conv._fold import by_phase
 from labkit.ops.conv._frames_tile import tile_for
 from labkit.ops.conv._problem import Problem

@@ -39,10 +39,11 @@ class Stacked(CausalSolver):
     def run_after(
         self, problem: Problem, past: Tensor | None, x: Tensor, packed: Any, out: Tensor
     ) -> None:
+        spare = x.new_empty(largest_piece(problem).in_elements)
         for items, top, end in _pieces.pieces(problem.batch, problem.out_height, *_split(problem)):
             frames = range(problem.batch)[items]
             piece = _piece(problem, len(frames), end - top)
-            window = piece.empty(piece.batch, piece.height, piece.width, piece.inputs)
+            window = spare[: piece.in_elements].view(piece.batch, piece.height, piece.width, -1)
             for frame, stack in zip(frames, window.split(1), strict=True):
                 for index, part in enumerate(
                     stack.chunk(problem.taps, 3), frame + 1 - problem.taps
@@ -50,7 +51,6 @@ class Stacked(CausalSolver):
                     source = _causal.frame(past, x, index)
                     _pieces.fill_window(part, source, top - problem.padding[0], 0)
             self._inner.run(piece, window, packed, out[items, top:end])
-            del window, stack, part
 
 
 def largest_piece(problem: Problem) -> Problem:

@@ -1,0 +1,61 @@
+"""The causal VAE that a study decodes with: a seeded family, or a checkpoint."""
+
+import copy
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from labkit._errors import require_choice
+from labkit.decode._models import CAUSAL_FAMILIES, load_vae, seeded_causal_vae
+from labkit.suites._peers import Checkpoint, Model, channels_last, lowered, weights_note
+
+_NARROW = "narrow "
+_NARROWING = 6  # at the real widths, a CPU takes minutes for a few small frames
+
+
+class ClipModel(Model):
+    """Its checkpoint may be a name from `case_name`."""
+
+    def _load(self, checkpoint: Checkpoint) -> Any:
+        assert checkpoint is not None
+        family = os.fspath(checkpoint).removeprefix(_NARROW)
+        if family not in CAUSAL_FAMILIES:
+            lowered(vae := load_vae(checkpoint), checkpoint, causal=True)
+            return vae
+        config = CAUSAL_FAMILIES[family]
+        width = config.get("decoder_base_dim", 96)
+        if family != checkpoint:
+            width = width // _NARROWING // 8 * 8
+        if "decoder_base_dim" in config:  # the encoder is never used, and slow to draw
+            return seeded_causal_vae(family, decoder_base_dim=width, base_dim=8)
+        return seeded_causal_vae(family, base_dim=width)
+
+    def _channels_last(self, dtype: torch.dtype) -> Any:
+        vae = copy.deepcopy(self.cast(dtype))
+        for module in vae.modules():
+            if isinstance(module, nn.Conv2d | nn.Conv3d):
+                module.weight.data = channels_last(module.weight.data)
+        return vae
+
+    def _compile(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        """The decoder alone. `decode` calls it for each latent frame, and would be unrolled."""
+        vae = copy.deepcopy(self.channels_last(dtype))
+        vae.decoder = torch.compile(vae.decoder, dynamic=False, fullgraph=True)
+        return lambda latent: vae.decode(latent).sample
+
+
+def case_name(family: str, checkpoint: Checkpoint, device: torch.device) -> str:
+    require_choice("family", family, CAUSAL_FAMILIES)
+    if checkpoint is not None:
+        return os.fspath(checkpoint)
+    return _NARROW * (device.type == "cpu") + family
+
+
+def note(checkpoint: Checkpoint, device: torch.device) -> str:
+    if checkpoint is not None:
+        return weights_note(checkpoint)
+    narrow = ", narrowed for a CPU," * (device.type == "cpu")
+    return f"The architecture{narrow} with seeded random weights, not a trained checkpoint."

@@ -1,0 +1,61 @@
+"""The `video` suite: diffusers, `torch.compile` and labkit on causal VAEs."""
+
+import functools
+
+from torch import Tensor
+
+from labkit import _device
+from labkit._errors import switch
+from labkit.bench._definition import Work
+from labkit.bench._suite import Suite
+from labkit.suites import _clip_peers, _decode, _options, _peers
+
+_SIZES = {
+    "cuda": {"Wan 2.1": "832x480x81", "Wan 2.2": "1280x704x61", "Qwen-Image": "1024x1024x1"},
+    "cpu": {"Wan 2.1": "96x64x17", "Wan 2.2": "96x64x9", "Qwen-Image": "128x128x1"},
+}
+_QUICK_SIZES = {"cpu": "32x32x5", "cuda": "256x256x9"}
+_TIME_S = {"cpu": 1.5, "cuda": 10.0}  # a clip takes seconds, and an interval needs several rounds
+
+
+def video(
+    *,
+    sizes: _options.Shapes | None = None,
+    family: str | None = None,
+    dtype: str | None = None,
+    checkpoint: _peers.Checkpoint = None,
+    compile: bool | None = None,
+    device: _device.DeviceLike = None,
+    quick: bool = False,
+) -> Suite:
+    """Wall time per decode, at sizes such as "832x480x81" (width, height, frames).
+
+    `family` is "Wan 2.1", "Wan 2.2" or "Qwen-Image", with seeded weights. By default it is the
+    first, or with no sizes either each in turn. The other options are those of `decode`.
+    """
+    where, quick = _device.resolve(device), switch("quick", quick)
+    has_all = sizes is family is checkpoint is None and not quick
+    cases = []
+    for each in _SIZES[where.type] if has_all else ["Wan 2.1" if family is None else family]:
+        vae = _clip_peers.case_name(each, checkpoint, where)
+        like = {"width": 832, "height": 480, "frames": 81, "vae": vae}
+        usual = _QUICK_SIZES[where.type] if quick else _SIZES[where.type][each]
+        like["dtype"] = _options.dtype_name(dtype, where)
+        cases += _options.cases_from(usual if sizes is None else sizes, like)
+    model = functools.lru_cache(maxsize=1)(lambda vae: _clip_peers.ClipModel(vae, where))
+    if checkpoint is not None:
+        model(cases[0]["vae"])  # a wrong path is refused now, not in every row
+
+    def inputs(
+        width: int, height: int, frames: int, vae: str, dtype: str
+    ) -> tuple[_decode.Peers, Tensor]:
+        latent = model(vae).latent(1, height, width, frames).to(_options.torch_dtype(dtype))
+        return _decode.Peers(model(vae), latent.dtype), latent
+
+    def work(width: int, height: int, frames: int, vae: str, dtype: str) -> Work:
+        return model(vae).work(1, height, width, _options.torch_dtype(dtype), frames)
+
+    note = _clip_peers.note(checkpoint, where)
+    time_s = _options.max_time_s(quick) if quick else _TIME_S[where.type]
+    compile = _decode.compiles(compile, where, quick=quick)
+    return _decode.contest("video", cases, inputs, work, note, where, time_s, compile=compile)
