@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from labkit._errors import require_choice
 from labkit.decode._models import CAUSAL_FAMILIES, load_vae, seeded_causal_vae
@@ -43,8 +44,26 @@ class ClipModel(Model):
     def _compile(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         """The decoder alone. `decode` calls it for each latent frame, and would be unrolled."""
         vae = copy.deepcopy(self.channels_last(dtype))
-        vae.decoder = torch.compile(vae.decoder, dynamic=False, fullgraph=True)
+        forward = vae.decoder.forward
+
+        def traceable(*args: Any, **kwargs: Any) -> Tensor:
+            with _UnlikeText():
+                return forward(*args, **kwargs)
+
+        vae.decoder.forward = torch.compile(traceable, dynamic=False, fullgraph=True)
         return lambda latent: vae.decode(latent).sample
+
+
+class _UnlikeText(TorchFunctionMode):
+    """diffusers compares cached tensors with "Rep". torch 2.11 would break its graph at each."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(args) == 2 and isinstance(args[1], str):
+            if func in (torch.ne, Tensor.ne, Tensor.__ne__):
+                return True
+            if func in (torch.eq, Tensor.eq, Tensor.__eq__):
+                return False
+        return func(*args, **(kwargs or {}))
 
 
 def case_name(family: str, checkpoint: Checkpoint, device: torch.device) -> str:
