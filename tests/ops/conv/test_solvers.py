@@ -109,7 +109,9 @@ def test_any_problem_of_a_causal_vae(device, data, elements):
     operands = Operands(data.draw(finishing_problems(device)))
     problem, expected = operands.problem, operands.exact_output()
     # cuDNN's way is right on a CPU too, though it takes too much memory there.
-    for solver in {*applicable(problem), *[SOLVERS["vendor, 3-D"]] * (problem.taps > 1)}:
+    for solver in dict.fromkeys(
+        applicable(problem) + [SOLVERS["vendor, 3-D"]] * (problem.taps > 1)
+    ):
         with pieces_of(elements):
             if solver.is_applicable(problem):
                 slack_bytes = ROUNDING_BYTES if device.type == "cuda" else 0
@@ -191,6 +193,15 @@ def test_the_flag_and_the_stated_workspace_are_true(device, data, elements):
             used_bytes = workspace_used_bytes(solver, operands)
         assert used_bytes <= stated_bytes + slack_bytes, solver
         assert solver.may_need_workspace or stated_bytes == 0, solver
+
+
+@pytest.mark.parametrize("inputs", [1, 2, 3, 4])
+def test_the_workspace_for_upsampling_a_few_channels_is_true(device, inputs):
+    sizes = {"height": 16, "width": 16, "inputs": inputs}
+    operands = Operands(small_problem(device=device, upsample=True, into=True, **sizes))
+    for solver in applicable(operands.problem):
+        stated_bytes = solver.workspace_bytes(operands.problem)
+        assert workspace_used_bytes(solver, operands) <= stated_bytes + ROUNDING_BYTES, solver
 
 
 @pytest.mark.parametrize("name", [name for name in SPATIAL if SOLVERS[name].may_need_workspace])

@@ -18,7 +18,9 @@ class Vendor(Solver):
         return fits and problem.taps == 1
 
     def workspace_bytes(self, problem: Problem) -> int:
-        upsampled = 4 * problem.in_elements * problem.dtype.itemsize if problem.upsample else 0
+        # Under four channels, a GPU upsamples channels-first copies of the input and the result.
+        inputs = 9 if problem.on_gpu and problem.inputs < 4 else 4
+        upsampled = inputs * problem.in_elements * problem.dtype.itemsize * problem.upsample
         return upsampled + (0 if _library.fills(problem) else _library.workspace_bytes(problem, 1))
 
     def cost(self, problem: Problem) -> float:
