@@ -92,6 +92,22 @@ def test_a_wrong_variant_achieves_nothing(tmp_path):
     assert set(labkit.Store().results()["suite"]) == {"small scorecard"}
 
 
+def test_a_phase_with_a_case_of_its_own_is_judged_there_alone(tmp_path):
+    seen = set()
+
+    def noting(x, cache, fuse):
+        seen.add((len(x), cache, fuse))
+        return x * 2
+
+    text = PLAN.replace("time_saved = 0.2", 'case = "n=5"')
+    table = scorecard(tmp_path, text, plain=lambda x: x + x, mine=noting).run().set_index("name")
+    assert seen == {(8, True, False), (16, True, False), (5, True, False), (5, True, True)}
+    own = labkit.Store().results().query("case == 'n=5'").set_index("variant")["median_s"]
+    assert table.loc["<b>two</b>", "time_s"] == pytest.approx(own["mine: fuse + cache"])
+    assert table.loc["<b>two</b>", "about"] == "fuse, on n=5"
+    assert table.loc["mean", "about"] == "Phase 1" and len(table.attrs["cases"]) == 2
+
+
 def test_a_plan_of_plain_variants_beside_its_suites_file(tmp_path):
     (tmp_path / "sums.py").write_text(
         "import labkit, torch\n"
@@ -121,6 +137,9 @@ def test_a_plan_of_plain_variants_beside_its_suites_file(tmp_path):
         ('candidate = "mine"', "", "no variant 'cache'"),
         ('candidate = "mine"', 'baseline = "none"', "one of plain, mine, not 'none'"),
         ("<b>two</b>", "Phase 1", "same name"),
+        ("time_saved = 0.2", 'case = "n=8"', "which the suite has already"),
+        ("time_saved = 0.2", 'case = "n="', "cannot read 'n='"),
+        ("time_saved = 0.2", "case = { n = 5 }", "case in phase 2 must be text"),
         ("error =", "eror =", "one of error, peak_bytes, not 'eror'"),
         ("< 100", "100", "peak_bytes in .overall. must be like"),
         ("[overall]", '[overall]\nafter = "3"', "after in .overall. must be one of"),

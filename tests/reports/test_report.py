@@ -93,6 +93,20 @@ def test_the_tiling_report_shows_its_pictures_offline(tmp_path, page):
     assert set(labkit.Store().results("tiling")["status"]) == {"ok"} and not page.blocked
 
 
+def test_the_video_report_draws_offline(tmp_path, page):
+    from playwright.sync_api import expect
+
+    done = run("report", "video", "-p", "quick", "true", "-o", tmp_path / "video.html")
+    assert done.returncode == 0, done.stderr
+    page.goto((tmp_path / "video.html").as_uri())
+    by_frame = page.locator(".js-plotly-plot", has_text="each chunk on its own")
+    expect(by_frame.locator(".legendtext")).to_have_count(4)
+    expect(page.locator(".lk-title", has_text="Recorded")).to_have_count(2)
+    results = labkit.Store().results()
+    assert set(results["suite"]) == {"video", "chunks"} and set(results["status"]) == {"ok"}
+    assert not page.blocked
+
+
 @pytest.mark.parametrize(
     ("name", "suite", "variants", "words"),
     [

@@ -7,7 +7,7 @@ from helpers import relative_error, small_vae
 import labkit
 from labkit import _shipped
 from labkit.decode._techniques import Techniques
-from labkit.suites import _peers, _techniques, _tiling
+from labkit.suites import _options, _peers, _techniques
 from labkit.suites._photograph import Photograph
 
 
@@ -49,9 +49,9 @@ def test_the_tiling_suite_times_blended_tiles_and_names_a_budget_that_is_too_sma
 
 def test_ways_to_list_budgets():
     for typed in ("2GiB 1 MiB", "2 GiB,1MiB", " 2gib; 1048576,", ["2GiB", 2**20]):
-        assert _tiling._parsed(typed) == [2**31, 2**20]
+        assert _options.budgets(typed) == [2**31, 2**20]
     with pytest.raises(ValueError, match="not '1,5GiB'"):
-        _tiling._parsed("1,5GiB")
+        _options.budgets("1,5GiB")
 
 
 @pytest.mark.parametrize("off", [*Techniques._fields, "all"])
