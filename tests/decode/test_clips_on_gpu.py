@@ -43,6 +43,7 @@ def test_what_pytorch_reserves_stays_within_the_budget(budget_gib, on_hopper, mo
     latent = clip_latent(vae, 3, 60, 104).bfloat16()
     decoder = labkit.Decoder(vae, memory_budget=budget_gib * 2**30)
     expected = vae.decode(latent).sample.cpu()
+    torch.cuda.empty_cache()  # or the weights would pin diffusers' blocks, to be used for free
     decoder(latent[:, :, :2, :1, :1])  # packs the weights
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
