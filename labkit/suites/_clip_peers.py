@@ -15,13 +15,17 @@ from labkit.suites._peers import Checkpoint, Model, channels_last, lowered, weig
 
 _NARROW = "narrow "
 _NARROWING = 6  # at the real widths, a CPU takes minutes for a few small frames
+# For bf16 on a CPU, where diffusers' 3-D convolutions may take 25 times as long as in fp32.
+TINY = "tiny Wan 2.1"
 
 
 class ClipModel(Model):
-    """Its checkpoint may be a name from `case_name`."""
+    """Its checkpoint may be a name from `case_name`, or `TINY`."""
 
     def _load(self, checkpoint: Checkpoint) -> Any:
         assert checkpoint is not None
+        if checkpoint == TINY:
+            return seeded_causal_vae(base_dim=8, num_res_blocks=1)
         family = os.fspath(checkpoint).removeprefix(_NARROW)
         if family not in CAUSAL_FAMILIES:
             lowered(vae := load_vae(checkpoint), checkpoint, causal=True)

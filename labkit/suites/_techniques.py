@@ -14,7 +14,7 @@ from labkit.decode._decoder import Decoder
 from labkit.decode._techniques import Techniques
 from labkit.ops.conv._database import Database
 from labkit.suites import _options, _peers
-from labkit.suites._clip_peers import ClipModel, case_name
+from labkit.suites._clip_peers import TINY, ClipModel
 from labkit.suites._photograph import Photograph
 
 _SIZES = {"cpu": "96x96", "cuda": "512x512 768x768 1024x1024"}
@@ -36,8 +36,9 @@ def techniques(
     model, vae, note = _peers.studied(checkpoint, where)
     default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
     like = {"width": 512, "height": 512, **vae, "batch": _BATCH}
-
-    wan = functools.cache(lambda: ClipModel(case_name("Wan 2.1", None, where), where))
+    wan_name = TINY if where.type == "cpu" else "Wan 2.1"
+    wan = functools.cache(lambda: ClipModel(wan_name, where))
+    note += f" Any clip is of {wan_name} with seeded weights."
 
     def inputs(
         width: int, height: int, vae: str, batch: int, frames: int = 1

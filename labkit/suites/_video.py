@@ -15,7 +15,7 @@ _SIZES = {
     "cpu": {"Wan 2.1": "96x64x17", "Wan 2.2": "96x64x9", "Qwen-Image": "128x128x1"},
 }
 _QUICK_SIZES = {"cpu": "32x32x5", "cuda": "256x256x9"}
-_TIME_S = {"cpu": 1.5, "cuda": 10.0}  # a clip takes seconds, and an interval needs several rounds
+_TIME_S = {"cpu": 4.0, "cuda": 10.0}  # a clip takes seconds, and an interval needs several rounds
 
 
 def video(

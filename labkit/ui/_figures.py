@@ -25,6 +25,7 @@ _TEXT, _GRID = "#7a8394", "rgba(128,128,128,0.18)"  # legible on light and on da
 _LEAST_CLOCK_SPAN = 0.02  # so that a steady clock looks steady, not like magnified noise
 _MOST_POINTS = 1600  # in a line: more than a screen has pixels for
 _LOG_AXIS_RATIO = 5  # past this, a few outliers would flatten all other samples into a line
+_LEAST_ERROR = 1e-7  # fp32's rounding; a logarithm has no zero
 
 _escape = functools.partial(html.escape, quote=False)
 
@@ -139,17 +140,18 @@ def frame_errors(title: str, errors: dict[str, list[float]], borders: list[int])
     figure = go.Figure()
     for index, (name, by_frame) in enumerate(errors.items()):
         figure.add_scatter(
-            y=[error or None for error in by_frame],  # a logarithm has no zero
+            y=[max(error, _LEAST_ERROR) for error in by_frame],
             name=_escape(name),
             mode="lines+markers",
             line={"color": colour(index), "width": 1.5},
             marker={"size": 4},
-            hovertemplate="%{y:.2g}",
+            customdata=by_frame,
+            hovertemplate="%{customdata:.2g}",
         )
     line = {"color": _TEXT, "width": 1, "dash": "dot"}
     upright = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": line, "opacity": 0.5}
     shapes = [{**upright, "x0": border - 0.5, "x1": border - 0.5} for border in borders]
-    figure.update_xaxes(title_text="frame (dotted lines part the chunks)")
+    figure.update_xaxes(title_text="frame (dotted lines part the chunks; zero is drawn at 10⁻⁷)")
     figure.update_yaxes(title_text="error against diffusers in fp32", type="log", dtick=1)
     figure.update_yaxes(exponentformat="power")
     heading = {"text": _escape(title), "x": 0, "xref": "paper", "font_size": 13}
