@@ -172,10 +172,8 @@ class ClipPlanner(Planner):
             frame = _shapes.image_shape(self._steps, (*shape[:2], 1, height, width))
             frame_bytes = 4 * frame.numel() * _shapes.stretch(self._steps)
             more = int(min(max(0, _SEGMENT - length), spare_bytes // frame_bytes))
-            chunks, size_bytes = (
-                chunks._replace(segment=length + more),
-                size_bytes + more * frame_bytes,
-            )
+            chunks = chunks._replace(segment=length + more)
+            size_bytes += more * frame_bytes
         tile = side and side * _shapes.scale(self._steps)
         return Plan(1, size_bytes + chunks.block_bytes, solvers, chunks=chunks, tile=tile)
 

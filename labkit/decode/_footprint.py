@@ -169,9 +169,8 @@ def _solving_bytes(solved: Iterable[tuple[Problem, Solver]]) -> float:
 def _attending_bytes(x: Activation, queries: int | None, device: torch.device) -> float:
     count = x.height * x.width
     if scratch := _attention.scratch_shape((x.batch, count, x.channels), device, x.dtype, queries):
-        return (
-            2 * 4 * -(-scratch[2] // _attention.FUSED_TILE) * scratch[:2].numel()
-        )  # it is planned
+        # The scratch itself is planned.
+        return 2 * 4 * -(-scratch[2] // _attention.FUSED_TILE) * scratch[:2].numel()
     queries = queries or _attention.chunk_queries(x.batch, count, device)
     return x.batch * _attention_bytes(x, count, device).at(queries) + x.size_bytes
 

@@ -4,13 +4,11 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from labkit import _device, _units
 from labkit._errors import InputError, positive_whole, switch
 from labkit.bench._suite import Suite
-from labkit.decode._decoder import Decoder
 from labkit.suites import _clip_peers, _options, _peers
 
 _SIZES = {"cpu": "64x48x33", "cuda": "832x480x81"}
@@ -34,30 +32,22 @@ def chunks(
     """Wall time and memory per clip. `lengths` are in latent frames, such as "1 2 4"."""
     where, quick = _device.resolve(device), switch("quick", quick)
     vae = _clip_peers.case_name(family, checkpoint, where)
-    like = {"width": 832, "height": 480, "frames": 81, "vae": vae}
-    like["dtype"] = _options.dtype_name(dtype, where)
+    dtype = _options.dtype_name(dtype, where)
     default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
-    cases = _options.cases_from(default_sizes if sizes is None else sizes, like)
-    variants: dict[str, Callable[..., Tensor]] = {"diffusers": _diffusers}
+    cases = _clip_peers.cases(default_sizes if sizes is None else sizes, vae, dtype=dtype)
+    variants: dict[str, Callable[..., Tensor]] = {"diffusers": _peers.by_diffusers}
     for length in (_QUICK_LENGTHS if quick else _LENGTHS) if lengths is None else _parsed(lengths):
         variants[f"chunks of {length}"] = functools.partial(_labkit, None, length)
     if budgets is None:
         budgets = () if quick else _BUDGETS[where.type]
     for budget_bytes in _options.budgets(budgets):
         variants[f"in {_units.size(budget_bytes)}"] = functools.partial(_labkit, budget_bytes, None)
-    model = functools.lru_cache(maxsize=1)(lambda vae: _clip_peers.ClipModel(vae, where))
-    model(vae)  # a wrong path is refused now, not in every row
-
-    def inputs(width: int, height: int, frames: int, vae: str, dtype: str) -> tuple[_Peers, Tensor]:
-        latent = model(vae).latent(1, height, width, frames).to(_options.torch_dtype(dtype))
-        return _Peers(model(vae), latent.dtype), latent
-
     return Suite(
         "chunks",
         cases,
-        inputs,
+        _clip_peers.Models(checkpoint, where).inputs,
         variants,
-        reference=lambda peers, latent: peers.model.reference(latent),
+        reference=_peers.reference,
         tolerance=lambda dtype, **_: _peers.tolerance(dtype, where),
         metric="wall",
         note=f"{_clip_peers.note(checkpoint, where)} All but the first are labkit. Errors are "
@@ -78,16 +68,7 @@ def _parsed(lengths: object) -> list[int]:
     return [positive_whole("a chunk's length", length) for length in lengths]
 
 
-class _Peers:
-    def __init__(self, model: _peers.Model, dtype: torch.dtype) -> None:
-        self.model, self.vae = model, model.cast(dtype)
-        self.decoder = functools.cache(functools.partial(Decoder, self.vae, "auto"))
-
-
-@torch.no_grad()
-def _diffusers(peers: _Peers, latent: Tensor) -> Tensor:
-    return peers.vae.decode(latent).sample
-
-
-def _labkit(budget_bytes: int | None, length: int | None, peers: _Peers, latent: Tensor) -> Tensor:
+def _labkit(
+    budget_bytes: int | None, length: int | None, peers: _peers.Peers, latent: Tensor
+) -> Tensor:
     return _peers.by_engine(peers.decoder(budget_bytes, chunk=length), latent)

@@ -1,6 +1,7 @@
 """The causal VAE that a study decodes with: a seeded family, or a checkpoint."""
 
 import copy
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from labkit._errors import require_choice
+from labkit.bench._cases import Case
 from labkit.decode._models import CAUSAL_FAMILIES, load_vae, seeded_causal_vae
-from labkit.suites._peers import Checkpoint, Model, channels_last, lowered, weights_note
+from labkit.suites import _options
+from labkit.suites._peers import Checkpoint, Model, Peers, channels_last, lowered, weights_note
 
 _NARROW = "narrow "
 _NARROWING = 6  # at the real widths, a CPU takes minutes for a few small frames
@@ -47,7 +50,7 @@ class ClipModel(Model):
 
     def _compile(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         """The decoder alone. `decode` calls it for each latent frame, and would be unrolled."""
-        vae = copy.deepcopy(self.channels_last(dtype))
+        vae = self._channels_last(dtype)
         forward = vae.decoder.forward
 
         def traceable(*args: Any, **kwargs: Any) -> Tensor:
@@ -68,6 +71,26 @@ class _UnlikeText(TorchFunctionMode):
             if func in (torch.eq, Tensor.eq, Tensor.__eq__):
                 return False
         return func(*args, **(kwargs or {}))
+
+
+class Models:
+    """A suite's VAEs, by the name in a case. Only the last is kept."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.named = functools.lru_cache(maxsize=1)(lambda vae: ClipModel(vae, device))
+        if checkpoint is not None:
+            self.named(os.fspath(checkpoint))  # a wrong path is refused now, not in every row
+
+    def inputs(
+        self, width: int, height: int, frames: int, vae: str, dtype: str
+    ) -> tuple[Peers, Tensor]:
+        latent = self.named(vae).latent(1, height, width, frames).to(_options.torch_dtype(dtype))
+        return Peers(self.named(vae), latent.dtype), latent
+
+
+def cases(sizes: _options.Shapes, vae: str, **more: str) -> list[Case]:
+    like = {"width": 832, "height": 480, "frames": 81, "vae": vae}
+    return _options.cases_from(sizes, like | more)
 
 
 def case_name(family: str, checkpoint: Checkpoint, device: torch.device) -> str:

@@ -13,8 +13,8 @@ from labkit._errors import switch
 from labkit.bench._cases import Case
 from labkit.bench._definition import Work
 from labkit.bench._suite import Suite
-from labkit.decode._decoder import Decoder
 from labkit.suites import _options, _peers
+from labkit.suites._peers import Peers
 
 _SIZES = {"cpu": "64x64 96x64 128x128", "cuda": "512x512 1024x1024 1216x832 2048x2048"}
 _QUICK_SIZES = {"cpu": "32x32 48x32", "cuda": "256x256"}
@@ -68,7 +68,7 @@ def compiles(choice: bool | None, device: torch.device, *, quick: bool) -> bool:
 def contest(
     name: str,
     cases: list[Case],
-    inputs: Callable[..., tuple["Peers", Tensor]],
+    inputs: Callable[..., tuple[Peers, Tensor]],
     work: Callable[..., Work],
     note: str,
     device: torch.device,
@@ -76,7 +76,7 @@ def contest(
     *,
     compile: bool,
 ) -> Suite:
-    variants = {"diffusers": _diffusers, "torch.compile": _compiled, "labkit": _labkit}
+    variants = {"diffusers": _peers.by_diffusers, "torch.compile": _compiled, "labkit": _labkit}
     if not compile:
         del variants["torch.compile"]
     return Suite(
@@ -84,7 +84,7 @@ def contest(
         cases,
         inputs,
         variants,
-        reference=_reference,
+        reference=_peers.reference,
         tolerance=lambda dtype, **_: _peers.tolerance(dtype, device),
         work=work,
         metric="wall",
@@ -92,21 +92,6 @@ def contest(
         device=device,
         max_time_s=max_time_s,
     )
-
-
-class Peers:
-    """One case's decoders. labkit's is new, so its first call and its memory are the case's."""
-
-    def __init__(self, model: _peers.Model, dtype: torch.dtype) -> None:
-        self.model = model
-        self.vae = model.cast(dtype)
-        self.decoder = Decoder(self.vae)
-        self.compiled: Callable[[Tensor], Tensor] | None = None
-
-
-@torch.no_grad()
-def _diffusers(peers: Peers, latent: Tensor) -> Tensor:
-    return peers.vae.decode(latent).sample
 
 
 @torch.no_grad()
@@ -121,8 +106,4 @@ def _compiled(peers: Peers, latent: Tensor) -> Tensor:
 
 
 def _labkit(peers: Peers, latent: Tensor) -> Tensor:
-    return _peers.by_engine(peers.decoder, latent)
-
-
-def _reference(peers: Peers, latent: Tensor) -> Tensor:
-    return peers.model.reference(latent)
+    return _peers.by_engine(peers.decoder(), latent)

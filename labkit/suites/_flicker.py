@@ -11,7 +11,7 @@ from labkit._errors import positive_whole
 from labkit.bench._cases import label
 from labkit.decode import _shapes
 from labkit.decode._decoder import Decoder
-from labkit.suites import _clip_peers, _options, _peers
+from labkit.suites import _clip_peers, _peers
 
 _SIZE = {"cpu": "48x32x49", "cuda": "416x240x49"}
 _QUICK_SIZE = "16x16x21"
@@ -35,7 +35,7 @@ def study(
     chunk = positive_whole("chunk", chunk)
     vae = _clip_peers.case_name(family, checkpoint, device)
     size = (_QUICK_SIZE if quick else _SIZE[device.type]) if size is None else size
-    (case,) = _options.cases_from([size], {"width": 832, "height": 480, "frames": 81, "vae": vae})
+    (case,) = _clip_peers.cases([size], vae)
     model = _clip_peers.ClipModel(vae, device)
     with torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
         torch.manual_seed(0)

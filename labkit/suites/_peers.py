@@ -79,6 +79,15 @@ class Model:
         return torch.compile(lambda z: vae.decode(z).sample, dynamic=False, fullgraph=True)
 
 
+class Peers:
+    """One case's decoders. labkit's are new, so their first call and memory are the case's."""
+
+    def __init__(self, model: Model, dtype: torch.dtype) -> None:
+        self.model, self.vae = model, model.cast(dtype)
+        self.decoder = functools.cache(functools.partial(Decoder, self.vae, "auto"))
+        self.compiled: Callable[[Tensor], Tensor] | None = None
+
+
 def lowered(vae: Any, checkpoint: Checkpoint, *, causal: bool = False) -> Steps:
     try:
         steps = lower(vae)
@@ -111,6 +120,15 @@ def tolerance(dtype: str, device: torch.device) -> float:
 
 def channels_last(x: Tensor) -> Tensor:
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def reference(peers: Peers, latent: Tensor) -> Tensor:
+    return peers.model.reference(latent)
+
+
+@torch.no_grad()
+def by_diffusers(peers: Peers, latent: Tensor) -> Tensor:
+    return peers.vae.decode(latent).sample
 
 
 def by_engine(decoder: Decoder, latent: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ def techniques(
             "diffusers bf16": functools.partial(_diffusers, torch.bfloat16, False),
             "labkit": _labkit,
         },
-        reference=lambda peers, latent: peers.model.reference(latent),
+        reference=_peers.reference,
         tolerance=_peers.TOLERANCES["bf16"],
         metric="wall",
         note=note + " This CPU has no bf16 arithmetic." * _lacks_bf16(where),

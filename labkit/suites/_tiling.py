@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,7 +52,7 @@ def tiling(
 
     variants: dict[str, Callable[..., Tensor]] = {
         BLENDED: _blended,
-        "diffusers": _whole,
+        "diffusers": _peers.by_diffusers,
         "labkit": functools.partial(_labkit, None),
     }
     for budget_bytes in _options.budgets(budgets):
@@ -76,21 +75,15 @@ def tiling(
     return suite
 
 
-class _Peers:
+class _Peers(_peers.Peers):
     def __init__(self, model: _peers.Model, dtype: torch.dtype, tile: int) -> None:
-        self.model, self.scale = model, _shapes.scale(model.steps)
-        self.vae: Any = model.cast(dtype)
+        super().__init__(model, dtype)
+        self.scale = _shapes.scale(model.steps)
         self.tile = max(1, tile // (4 * self.scale)) * 4 * self.scale  # it overlaps by a quarter
-        self.decoder = functools.cache(functools.partial(Decoder, self.vae, "auto"))
 
 
 def _blended(peers: _Peers, latent: Tensor) -> Tensor:
     return _peers.blended(peers.vae, latent, peers.tile, peers.scale)
-
-
-@torch.no_grad()
-def _whole(peers: _Peers, latent: Tensor) -> Tensor:
-    return peers.vae.decode(latent).sample
 
 
 def _labkit(budget_bytes: int | None, peers: _Peers, latent: Tensor) -> Tensor:

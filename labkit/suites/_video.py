@@ -1,9 +1,5 @@
 """The `video` suite: diffusers, `torch.compile` and labkit on causal VAEs."""
 
-import functools
-
-from torch import Tensor
-
 from labkit import _device
 from labkit._errors import switch
 from labkit.bench._definition import Work
@@ -38,24 +34,17 @@ def video(
     cases = []
     for each in _SIZES[where.type] if has_all else ["Wan 2.1" if family is None else family]:
         vae = _clip_peers.case_name(each, checkpoint, where)
-        like = {"width": 832, "height": 480, "frames": 81, "vae": vae}
         usual = _QUICK_SIZES[where.type] if quick else _SIZES[where.type][each]
-        like["dtype"] = _options.dtype_name(dtype, where)
-        cases += _options.cases_from(usual if sizes is None else sizes, like)
-    model = functools.lru_cache(maxsize=1)(lambda vae: _clip_peers.ClipModel(vae, where))
-    if checkpoint is not None:
-        model(cases[0]["vae"])  # a wrong path is refused now, not in every row
-
-    def inputs(
-        width: int, height: int, frames: int, vae: str, dtype: str
-    ) -> tuple[_decode.Peers, Tensor]:
-        latent = model(vae).latent(1, height, width, frames).to(_options.torch_dtype(dtype))
-        return _decode.Peers(model(vae), latent.dtype), latent
+        dtype = _options.dtype_name(dtype, where)
+        cases += _clip_peers.cases(usual if sizes is None else sizes, vae, dtype=dtype)
+    models = _clip_peers.Models(checkpoint, where)
 
     def work(width: int, height: int, frames: int, vae: str, dtype: str) -> Work:
-        return model(vae).work(1, height, width, _options.torch_dtype(dtype), frames)
+        return models.named(vae).work(1, height, width, _options.torch_dtype(dtype), frames)
 
     note = _clip_peers.note(checkpoint, where)
     time_s = _options.max_time_s(quick) if quick else _TIME_S[where.type]
     compile = _decode.compiles(compile, where, quick=quick)
-    return _decode.contest("video", cases, inputs, work, note, where, time_s, compile=compile)
+    return _decode.contest(
+        "video", cases, models.inputs, work, note, where, time_s, compile=compile
+    )

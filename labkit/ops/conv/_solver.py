@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from labkit.ops import _rms
-from labkit.ops._causal import PAST_FRAMES
 from labkit.ops._pointwise import add_conv
 from labkit.ops._sum import Finish, Shortcut, Sum
 from labkit.ops.conv._problem import Problem
@@ -87,7 +86,7 @@ class CausalSolver(Solver):
     ) -> None: ...
 
     def run(self, problem: Problem, x: Tensor, packed: Any, out: Tensor | None) -> Tensor:
-        """At the start of a clip."""
-        past = x.new_zeros((PAST_FRAMES, *x.shape[1:])) if problem.taps > 1 else None
-        self.run_after(problem, past, x, packed, out := problem.output(out))
+        """Only for a problem without a past."""
+        assert problem.taps == 1
+        self.run_after(problem, None, x, packed, out := problem.output(out))
         return out

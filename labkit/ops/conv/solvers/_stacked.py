@@ -11,8 +11,6 @@ from labkit.ops.conv._problem import Pair, Problem
 from labkit.ops.conv._solver import CausalSolver, Solver
 from labkit.ops.conv.solvers import _implicit_gemm, _vendor, _winograd
 
-_ROWS = 4  # of Winograd's tiles
-
 
 class Stacked(CausalSolver):
     may_need_workspace = True
@@ -67,7 +65,7 @@ def _piece(problem: Problem, frames: int, rows: int) -> Problem:
 def _split(problem: Problem) -> Pair:
     most_rows = _strips.elements(problem.device) // (problem.width * problem.taps * problem.inputs)
     frames, rows = _pieces.split(problem.batch, problem.out_height, most_rows)
-    return frames, min(problem.out_height, rows + -rows % _ROWS)
+    return frames, min(problem.out_height, rows + -rows % _winograd.SIDE)
 
 
 SOLVERS = tuple(Stacked(module.SOLVERS[0]) for module in (_vendor, _winograd, _implicit_gemm))

@@ -19,7 +19,7 @@ from labkit.ops.conv._solver import Solver
 
 # And infinity. The upsampling's zero needs −1, 0, 1 and a pair of opposite sign.
 _POINTS = (-1, 0, 1, 0.5, -0.5)
-_SIDE = 4
+SIDE = 4
 # On a CPU, enough rows to pay for reading the weights, while both buffers stay in the last cache.
 _CPU_TILES, _GPU_TILES = 192, 2**13
 # With fewer channels the transforms take longer than the products save. With fewer tiles, reading
@@ -62,7 +62,7 @@ class Winograd(Solver):
         return 2.0
 
     def pack(self, problem: Problem, weight: Tensor) -> _Packed:
-        forward, taps, back = _vandermonde(6).inverse().T, _vandermonde(3), _vandermonde(_SIDE).T
+        forward, taps, back = _vandermonde(6).inverse().T, _vandermonde(3), _vandermonde(SIDE).T
         if problem.upsample:  # a patch's six pixels are these four, and the first point drops out
             spread = torch.eye(4, dtype=torch.float64, device="cpu")[[0, 1, 1, 2, 2, 3]]
             forward, taps, back = (forward @ spread)[1:], taps[1:], back[:, 1:]
@@ -78,7 +78,7 @@ class Winograd(Solver):
         buffers = [packed.weights.new_empty(elements) for _ in range(2)]
         for items, top, end in _pieces.pieces(problem.batch, _tiles(problem.out_height), *split):
             _strip(
-                problem, x[items], top, end, packed, out[items, top * _SIDE : end * _SIDE], *buffers
+                problem, x[items], top, end, packed, out[items, top * SIDE : end * SIDE], *buffers
             )
         return out
 
@@ -94,7 +94,7 @@ def _strip(
     b: Tensor,
 ) -> None:
     """The tile rows from `top` to `end`. Each stage reads one buffer, and writes the other."""
-    (points, patch), step = packed.forward.shape, _SIDE // problem.scale
+    (points, patch), step = packed.forward.shape, SIDE // problem.scale
     grid = len(x), end - top, _tiles(problem.out_width)
     window = _view(b, len(x), *((count - 1) * step + patch for count in grid[1:]), problem.inputs)
     _pieces.fill_window(window, x, top * step - problem.padding[0], -problem.padding[1])
@@ -104,15 +104,15 @@ def _strip(
     products = _view(b, points**2, math.prod(grid), problem.outputs)
     torch.bmm(spectra.view(points**2, -1, problem.inputs), packed.weights, out=products)
 
-    tiles = _transform(packed.back, products, a, b).view(_SIDE, _SIDE, *grid, problem.outputs)
+    tiles = _transform(packed.back, products, a, b).view(SIDE, SIDE, *grid, problem.outputs)
     tiles = tiles.permute(2, 3, 0, 4, 1, 5)
     _, height, width, _ = out.shape
-    if height % _SIDE or width % _SIDE:
+    if height % SIDE or width % SIDE:
         out.copy_(
             _view(a, *tiles.shape).copy_(tiles).flatten(3, 4).flatten(1, 2)[:, :height, :width]
         )
     else:
-        out.unflatten(2, (-1, _SIDE)).unflatten(1, (-1, _SIDE)).copy_(tiles)
+        out.unflatten(2, (-1, SIDE)).unflatten(1, (-1, SIDE)).copy_(tiles)
 
 
 def _transform(matrix: Tensor, squares: Tensor, spare: Tensor, result: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ def _vandermonde(terms: int) -> Tensor:
 
 
 def _tiles(size: int) -> int:
-    return -(-size // _SIDE)
+    return -(-size // SIDE)
 
 
 def _split(problem: Problem) -> tuple[int, int, int]:
