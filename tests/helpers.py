@@ -62,7 +62,7 @@ def clip_latent(vae, frames, height, width, items=1):
 def added_bytes(decoder, call):
     """What `call` gives, and its peak on the CPU by PyTorch's allocator and the pool's mappings."""
     call()  # packs the weights
-    decoder._setting.pools(torch.device("cpu")).trim()
+    decoder._runner.setting.pools(torch.device("cpu")).trim()
     return Peak(torch.device("cpu")).call(call)
 
 

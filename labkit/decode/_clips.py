@@ -9,15 +9,13 @@ from torch import Tensor
 
 from labkit.decode import _shapes, _tiles
 from labkit.decode._buffers import list_buffers, list_pasts
-from labkit.decode._execute import Pasts, execute
+from labkit.decode._execute import Pasts, Progress, execute
 from labkit.decode._plan import Chunks
 from labkit.decode._steps import Steps
 from labkit.decode._workspace import Carve, Workspace
 from labkit.memory._planner import Layout, aligned
 from labkit.memory._pool import ALIGNMENT_BYTES
 from labkit.ops.conv._convolver import Convolver
-
-Progress = Callable[[float], None]  # of the latent frames done, where a tile counts as its share
 
 
 class Piece(NamedTuple):
@@ -43,7 +41,10 @@ class Clips(NamedTuple):
         progress: Progress,
         around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> Generator[Piece, None, None]:
-        """From the latent frame `start` on. `new` makes a piece, and its work is done `around`."""
+        """From the latent frame `start` on. `new` makes a piece, and its work is done `around`.
+
+        `progress` counts latent frames, and a tile as its share of them.
+        """
         chunks, (items, _, count, height, width) = self.chunks, latent.shape
         grid = _tiles.Grid(self.steps, height, width, chunks.side)
         lanes = items * len(grid)

@@ -13,9 +13,9 @@ from labkit import _device
 from labkit.decode import _footprint, _shapes
 from labkit.decode._buffers import Buffers
 from labkit.decode._clip_plan import CHUNKS, ClipPlanner
-from labkit.decode._clips import Clips, Piece, Progress
-from labkit.decode._execute import execute
-from labkit.decode._fit import Attempt, Fitter
+from labkit.decode._clips import Clips, Piece
+from labkit.decode._execute import Progress, execute, unwatched
+from labkit.decode._fit import Attempt, Fitter, Room
 from labkit.decode._graphs import Graphs
 from labkit.decode._image_plan import ImagePlanner
 from labkit.decode._monitor import Monitor
@@ -44,19 +44,20 @@ class Identity(NamedTuple):
     precision: Precision
     image_dtype: torch.dtype
     structure: list[Hashable]
-    fingerprint: bytes
+    fingerprint: bytes | None  # None if it serves one call only
     takes_clips: bool  # if not, it takes each frame as an image
 
 
 class Setting(NamedTuple):
     """What a decoder's engines share."""
 
-    budget_bytes: int | None
-    graphs: bool
     pools: Callable[[torch.device], Pool]
     database: Database
     monitor: Monitor
-    chunk: int | None
+    budget_bytes: int | None = None
+    graphs: bool = True
+    chunk: int | None = None
+    room: Room = Room()
     techniques: Techniques = Techniques()
 
 
@@ -77,9 +78,8 @@ class Engine:
         self.identity, self._setting = identity, setting
         self.latent_channels = latent_channels(steps)
         device, precision = identity[:2]
-        self._steps = pack(
-            steps if identity.takes_clips else still(steps), precision.dtype, precision.first_dtype
-        )
+        steps = steps if identity.takes_clips else still(steps)
+        self._steps = pack(steps, precision.dtype, precision.first_dtype, device)
         self._pool = setting.pools(device)
         self.planner = self._planner()
         self.fitter = self._fitter(self.planner)
@@ -106,12 +106,17 @@ class Engine:
         ):
             yield
 
-    def decode(self, latent: Tensor, image: Tensor | None = None) -> Tensor:
-        """Into `image`, or else into a tensor of its own: never a graph's buffer."""
+    def decode(
+        self, latent: Tensor, image: Tensor | None = None, progress: Progress = unwatched
+    ) -> Tensor:
+        """Into `image`, or else into a tensor of its own: never a graph's buffer.
+
+        `progress` is told how many images are done, in fractions too, and may raise to cancel.
+        """
         if latent.ndim == 5 and not self.identity.takes_clips:
             image = self._or_new(image, latent.shape)
             for frames, into in zip(_as_images(latent), _as_images(image), strict=True):
-                self.decode(frames, into)
+                self.decode(frames, into, progress)
             return image
         with self.switched():
             misses = self.fitter.plans.cache_info().misses
@@ -120,7 +125,7 @@ class Engine:
             self._setting.monitor.looked_up("plans", is_known)
             for attempt in self.attempts(self.fitter, latent.shape, plan):
                 with attempt as plan:
-                    return self.run(latent, plan, image)
+                    return self.run(latent, plan, image, progress)
         raise AssertionError("the last attempt raises")
 
     def decode_at_once(self, latent: Tensor) -> Tensor:
@@ -139,6 +144,19 @@ class Engine:
     def plan(self, shape: torch.Size) -> Plan:
         return self.fitter.plan(shape)
 
+    def batch(self, latent: Tensor) -> int:
+        with plain_mode(self.identity.device), self.switched():
+            return self.plan(self.sample_of(latent).shape).batch
+
+    def wanted_bytes(self, latent: Tensor) -> int:
+        """What a stream would add on the device, with one piece, if others made way for it."""
+        if self.identity.takes_clips:
+            fitter, shape = self.stream_fitter, latent.shape
+        else:
+            fitter, shape = self.fitter, self.sample_of(latent).shape
+        with plain_mode(self.identity.device), self.switched():
+            return fitter.wanted_bytes(shape)
+
     def sample_of(self, latent: Tensor) -> Tensor:
         """A part that is planned like the whole."""
         if self.identity.takes_clips:
@@ -148,7 +166,13 @@ class Engine:
     def attempts(self, fitter: Fitter, shape: torch.Size, plan: Plan) -> Iterator[Attempt]:
         return fitter.attempts(shape, plan, self._setting.monitor, self.release)
 
-    def run(self, latent: Tensor, plan: Plan, image: Tensor | None = None) -> Tensor:
+    def run(
+        self,
+        latent: Tensor,
+        plan: Plan,
+        image: Tensor | None = None,
+        progress: Progress = unwatched,
+    ) -> Tensor:
         """Call it inside `switched`."""
         device, precision = self.identity[:2]
         image = self._or_new(image, latent.shape)
@@ -158,12 +182,14 @@ class Engine:
             self._drop_graphs()
         if plan.chunks is not None:
             clip, into = (x if x.ndim == 5 else x[:, :, None] for x in (latent, image))
-            for _ in self.pieces(clip, plan, new=lambda shape: into):
+            report = functools.partial(_within, progress, 0, len(latent) / clip.shape[2])
+            for _ in self.pieces(clip, plan, 0, report, lambda shape: into):
                 pass
             return image
         method = self._execute_tightly if self._is_tight(plan) else self._execute
         execute_part = functools.partial(method, plan)
-        for part, into in zip(latent.split(plan.batch), image.split(plan.batch), strict=True):
+        for start in range(0, len(latent), plan.batch):
+            part, into = latent[start : start + plan.batch], image[start : start + plan.batch]
             if plan.graph:
                 self._hold_buffers(plan, part.shape)
                 name = plan.solvers, plan.schedule
@@ -174,7 +200,7 @@ class Engine:
                 into.copy_(result)
                 del result
             else:
-                execute_part(part, into)
+                execute_part(part, into, functools.partial(_within, progress, start, len(part)))
         return image
 
     def pieces(
@@ -182,7 +208,7 @@ class Engine:
         latent: Tensor,
         plan: Plan,
         start: int = 0,
-        progress: Progress = lambda done: None,
+        progress: Progress = unwatched,
         new: Callable[[torch.Size], Tensor] | None = None,
     ) -> Generator[Piece, None, None]:
         """A clip, as the plan's segments. Advance it inside `switched`."""
@@ -196,12 +222,7 @@ class Engine:
             torch.cuda.empty_cache()
             around = functools.partial(_footprint.one_block, plan.chunks.temporary_bytes, device)
         self._make_room(plan, block_bytes)
-        tidy = self._tidier(plan, latent.shape, block_bytes)
-
-        def report(done: float) -> None:
-            tidy()
-            progress(done)
-
+        report = self._tidier(plan, latent.shape, block_bytes, progress)
         conv, dtype = self._convolver(plan.solvers), self.identity.precision.first_dtype
         clips = Clips(self._steps, conv, plan.chunks, dtype, device, self._workspace)
         yield from clips.pieces(latent, start, new or self._empty, report, around)
@@ -225,7 +246,8 @@ class Engine:
         return ImagePlanner(*shared, setting.techniques)
 
     def _fitter(self, planner: Planner) -> Fitter:
-        return Fitter(planner, self._setting.budget_bytes, self._pool, self.identity.image_dtype)
+        budget_bytes, room = self._setting.budget_bytes, self._setting.room
+        return Fitter(planner, budget_bytes, room, self._pool, self.identity.image_dtype)
 
     def _drop_graphs(self) -> None:
         """And with them the block whose addresses they hold."""
@@ -253,42 +275,63 @@ class Engine:
             return plan.size_bytes > 0 and plan.size_bytes + growth_bytes > budget_bytes
         return plan.schedule is not None or _UNTENDED_GROWTH * plan.size_bytes > budget_bytes
 
-    def _execute_tightly(self, plan: Plan, latent: Tensor, image: Tensor | None = None) -> Tensor:
+    def _execute_tightly(
+        self,
+        plan: Plan,
+        latent: Tensor,
+        image: Tensor | None = None,
+        progress: Progress = unwatched,
+    ) -> Tensor:
         device, image = self.identity.device, self._or_new(image, latent.shape)
         if not torch.cuda.is_current_stream_capturing():
             # One pixel allocates all that lasts: the solvers' weights, and cuBLAS's workspace.
             self._execute(self.planner.for_one_pixel(plan), latent[:1, :, :1, :1])
         held_bytes = self._workspace.held_bytes if plan.graph and plan.schedule is None else 0
         with _footprint.one_block((plan.schedule or plan).size_bytes - held_bytes, device):
-            return self._execute(plan, latent, image)
+            return self._execute(plan, latent, image, progress)
 
-    def _execute(self, plan: Plan, latent: Tensor, image: Tensor | None = None) -> Tensor:
+    def _execute(
+        self,
+        plan: Plan,
+        latent: Tensor,
+        image: Tensor | None = None,
+        progress: Progress = unwatched,
+    ) -> Tensor:
         device, precision = self.identity[:2]
         conv, schedule = self._convolver(plan.solvers), plan.schedule
         if schedule is not None:
             image, size = self._or_new(image, latent.shape), schedule.arena_bytes
-            tidy = self._tidier(plan, latent.shape, size)
+            between = self._tidier(plan, latent.shape, size, progress)
             with self._arena(plan, size) as (arena,):
                 assert isinstance(self.planner, ImagePlanner)
                 layers = self.planner.layers
-                return execute_sweeps(layers, schedule.sweeps, conv, latent, arena, image, tidy)
+                return execute_sweeps(layers, schedule.sweeps, conv, latent, arena, image, between)
         latent = latent.to(device, precision.first_dtype)
         if not (self._setting.techniques.fusion or is_causal(self._steps)):
             conv = Unfused(conv)
         if self.planner.pooled:
             with self._buffers(plan, self.planner.buffers(latent.shape)) as buffers:
-                result = execute(self._steps, conv, latent, buffers)
+                result = execute(self._steps, conv, latent, buffers, progress=progress)
         else:
-            result = execute(self._steps, conv, latent)
+            result = execute(self._steps, conv, latent, progress=progress)
         return result if image is None else image.copy_(result)
 
-    def _tidier(self, plan: Plan, shape: torch.Size, arena_bytes: int) -> Callable[[], None]:
+    def _tidier(
+        self, plan: Plan, shape: torch.Size, arena_bytes: int, progress: Progress
+    ) -> Progress:
+        """`progress`, which on a CPU also keeps the resident memory down."""
         if self.identity.device.type != "cpu":
-            return lambda: None
+            return progress
         resident_bytes = min(arena_bytes, self._pool._idle_bytes())
-        return _resident.tidier(
+        tidy = _resident.tidier(
             max(plan.size_bytes, self.fitter.allowed_bytes(shape)) - resident_bytes
         )
+
+        def report(done: float) -> None:
+            tidy()
+            progress(done)
+
+        return report
 
     def _arena(self, plan: Plan, size_bytes: int) -> _Lent:
         """On a GPU it lies in `one_block`, with the strips."""
@@ -315,6 +358,10 @@ class Engine:
 
     def _empty(self, shape: torch.Size) -> Tensor:
         return torch.empty(shape, dtype=self.identity.image_dtype, device=self.identity.device)
+
+
+def _within(progress: Progress, before: float, scale: float, done: float) -> None:
+    progress(before + scale * done)
 
 
 def _as_images(clips: Tensor) -> list[Tensor]:

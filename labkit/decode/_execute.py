@@ -1,7 +1,7 @@
 """The executor: runs packed steps on a batch of images, or on a chunk of a clip's frames."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,6 +28,11 @@ from labkit.ops._sum import Finish, Shortcut, Sum, joined, shortcut_bias
 from labkit.ops.conv._convolver import Convolver, named
 
 Pasts = Mapping[Tensor, Tensor]  # by the weight that reads each
+Progress = Callable[[float], None]
+
+
+def unwatched(done: float) -> None:
+    pass
 
 
 def execute(
@@ -37,17 +42,19 @@ def execute(
     buffers: Iterable[Tensor] | None = None,
     pasts: Pasts | None = None,
     depth: int | None = None,
+    progress: Progress = unwatched,
 ) -> Tensor:
     """[batch, channels, height, width] in and out. The latent is only read.
 
     `buffers` are those of `plan_buffers`. Only steps with GroupNorm can do without, and then each
     op allocates its own result. `pasts` are brought up to date. With a `depth`, only so many steps
-    run, for the sake of their pasts.
+    run, for the sake of their pasts. `progress` gets the share of the steps that is done.
     """
     run = _Run(conv, itertools.repeat(None) if buffers is None else iter(buffers), pasts or {})
     new, fork = run.new, None
     value = Sum(latent.permute(0, 2, 3, 1).contiguous())
     for index, step in enumerate(steps[:depth]):
+        progress(index / len(steps))
         norm = next_norm(steps, index)
         gain = norm.weight if isinstance(norm, RmsNorm) else None
         with named(type(step).__name__):  # steps take the place of modules in a profile

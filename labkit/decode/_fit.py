@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -15,17 +16,36 @@ from labkit.memory._pool import Pool
 
 _FREE_SHARE = 0.9  # other programs and other threads allocate too
 _STEPS_PER_DOUBLING = 4  # free memory is rounded down to these, or no plan would be met twice
+_HOST_GROWTH = 2  # diffusers takes about twice labkit's memory for the same frame
+
+Tile = tuple[float, float, float]  # latent frames, height and width
 
 
 class BudgetTooSmall(InputError):
     """No plan fits."""
 
 
+class Room(NamedTuple):
+    """What a host says of memory. It counts where the user has set no budget."""
+
+    # Its users turn tiles on to save memory, so a plan takes about what one of them would.
+    tile: Tile | None = None
+    free_bytes: Callable[[torch.device], int] | None = None
+
+
 class Fitter:
     def __init__(
-        self, planner: Planner, budget_bytes: int | None, pool: Pool, image_dtype: torch.dtype
+        self,
+        planner: Planner,
+        budget_bytes: int | None,
+        room: Room,
+        pool: Pool,
+        image_dtype: torch.dtype,
     ) -> None:
-        self._planner, self._budget_bytes = planner, budget_bytes
+        self._planner, self._budget_bytes, self._room = planner, budget_bytes, room
+        self._tile_bytes = functools.lru_cache(MAX_SHAPES)(
+            functools.partial(_tile_bytes, planner, room.tile)
+        )
         self._pool, self._image_dtype = pool, image_dtype
         self.plans = functools.lru_cache(MAX_SHAPES)(planner.plan)
         self.roomy: set[torch.Size] = set()  # shapes that a GPU's free memory has held
@@ -48,8 +68,18 @@ class Fitter:
         if self._budget_bytes is not None:
             return self._budget_bytes
         image_bytes = self._planner.returned_shape(shape).numel() * self._image_dtype.itemsize
-        free_bytes = _free.free_bytes(self._planner.device) + self._pool._idle_bytes()
-        return _FREE_SHARE * free_bytes - image_bytes
+        free_bytes = (self._room.free_bytes or _free.free_bytes)(self._planner.device)
+        free_bytes += self._pool._idle_bytes()
+        return min(_FREE_SHARE * free_bytes - image_bytes, self._tile_bytes(shape))
+
+    def wanted_bytes(self, shape: torch.Size) -> int:
+        """The free memory with which `plan` holds nothing back, if each part is handed over."""
+        if self._budget_bytes is None:
+            plan = self._at_least(shape, self._tile_bytes(shape))
+        else:
+            plan = self.plan(shape)
+        piece = self._planner.returned_shape(torch.Size((plan.batch, *shape[1:])))
+        return int((plan.size_bytes + piece.numel() * self._image_dtype.itemsize) / _FREE_SHARE)
 
     def attempts(
         self, shape: torch.Size, plan: Plan, monitor: Monitor, release: Callable[[], None]
@@ -74,6 +104,10 @@ class Fitter:
         if shape in self.roomy:
             return plan
         allowed_bytes = self.allowed_bytes(shape)
+        if plan.size_bytes > allowed_bytes == self._tile_bytes(shape):
+            plan = self._at_least(shape, allowed_bytes)
+            why = f"{plan.why}; the host's tile allows {_units.size(allowed_bytes)}"
+            return plan._replace(graph=False, why=why)
         if plan.size_bytes > allowed_bytes:
             steps = math.floor(math.log2(max(allowed_bytes, 1)) * _STEPS_PER_DOUBLING)
             plan = self._at_least(shape, int(2 ** (steps / _STEPS_PER_DOUBLING)))
@@ -83,7 +117,7 @@ class Fitter:
             self.roomy.add(shape)
         return plan
 
-    def _at_least(self, shape: torch.Size, allowed_bytes: int) -> Plan:
+    def _at_least(self, shape: torch.Size, allowed_bytes: float) -> Plan:
         """For limits that are only guesses. Below the least, that is still worth a try."""
         plan = self.plans(shape, allowed_bytes) or self.plans(
             shape, self._planner.least_bytes(shape)
@@ -91,6 +125,16 @@ class Fitter:
         if plan is None:
             raise torch.OutOfMemoryError("out of memory: the host has no room left to spill to")
         return plan
+
+
+def _tile_bytes(planner: Planner, tile: Tile | None, shape: torch.Size) -> float:
+    if tile is None:
+        return math.inf
+    sides = [max(1, int(min(pair))) for pair in zip(shape[2:], tile[2 - len(shape) :], strict=True)]
+    plan = planner.plan(torch.Size((1, shape[1], *sides)), math.inf)
+    assert plan is not None
+    # At the very least, strips are single rows, and nearly everything is computed many times over.
+    return _HOST_GROWTH * max(plan.size_bytes, planner.least_bytes(shape))
 
 
 class Attempt:

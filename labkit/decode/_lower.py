@@ -1,29 +1,56 @@
-"""Lower a host's VAE to steps, if it is known to compute exactly what they do.
+"""Lower a diffusers VAE to steps, if it is known to compute exactly what they do.
 
 This runs on every call, so it touches no weights.
 """
 
 from typing import Any
 
-from torch import nn
+import torch
 
-from labkit.decode import _lower_kl, _lower_wan
-from labkit.decode._steps import Steps
-from labkit.decode._stock import Unsupported, is_stock, require
+from labkit import _device
+from labkit.decode import _lower_kl, _lower_wan, _offload
+from labkit.decode._steps import Lowered, Steps, flatten
+from labkit.decode._stock import (
+    Unsupported,
+    is_offloaded,
+    is_own,
+    is_stock,
+    no_global_hooks,
+    require,
+    runs_own,
+)
 
 
 def lower(vae: Any) -> Steps:
-    family = next((each for each in (_lower_kl, _lower_wan) if is_stock(vae, *each.CLASSES)), None)
-    if family is None:
-        raise Unsupported(f"labkit has no lowering for {type(vae).__name__}")
-    require(not hasattr(vae, "_hf_hook"), "the VAE has an offload hook")
-    require(not {"decode", "_decode"} & vars(vae).keys(), "the VAE's decode has been replaced")
-    hooks = nn.modules.module
-    require(
-        not (hooks._global_forward_hooks or hooks._global_forward_pre_hooks),
-        "a global forward hook is registered",
-    )
-    return tuple(family.steps(vae))
+    return _lower(vae, vars(vae).get("decode"))
+
+
+def for_call(vae: Any, decode: object) -> Lowered:
+    """With where the VAE would compute now, and in what. `decode` is the instance's, or None."""
+    steps = _lower(vae, decode)
+    device = None
+    if offloaded := is_offloaded(vae):
+        vae._hf_hook.pre_forward(vae)  # as `decode` does: this is what evicts the denoiser
+        device = _offload.execution_device(vae)
+    structure, tensors = flatten(steps)
+    dtype = tensors[0].dtype
+    if device is None:
+        device = tensors[0].device
+        is_together = all(tensor.device == device for tensor in tensors)
+        require(is_together, "the VAE's weights are not all on one device")
+    require(dtype in _device.DTYPES.values(), f"the VAE's weights are {dtype}")
+    if torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+    elif any(tensor.dtype != dtype for tensor in tensors):
+        raise Unsupported("the VAE's weights have several dtypes")
+    return Lowered(steps, structure, tensors, device, dtype, stays=not offloaded)
+
+
+def family(vae: Any) -> Any:
+    for each in (_lower_kl, _lower_wan):
+        if is_stock(vae, *each.CLASSES):
+            return each
+    raise Unsupported(f"labkit has no lowering for {type(vae).__name__}")
 
 
 def takes_only_images(vae: Any) -> bool:
@@ -39,3 +66,11 @@ def own_tile(vae: Any) -> tuple[int, int] | None:
         return vae.tile_sample_min_height // ratio, vae.tile_sample_min_width // ratio
     side = getattr(vae, "tile_latent_min_size", None)
     return (side, side) if side else None
+
+
+def _lower(vae: Any, decode: object) -> Steps:
+    lowering = family(vae)
+    is_plain = is_own(vae, "decode", decode) and runs_own(vae, "_decode")
+    require(is_plain, "the VAE's decode has been replaced")
+    no_global_hooks()
+    return tuple(lowering.steps(vae))

@@ -33,7 +33,7 @@ def steps(vae: Any) -> Iterator[Step]:
             yield _upsample(upsampler, wraps)
 
     silu(decoder.conv_act)
-    yield ToImage(_norm(decoder.conv_norm_out), conv2d(decoder.conv_out, wraps), wraps)
+    yield ToImage(group_norm(decoder.conv_norm_out), conv2d(decoder.conv_out, wraps), wraps)
 
 
 def _residual(block: Any, wraps: bool) -> Residual:
@@ -48,7 +48,7 @@ def _residual(block: Any, wraps: bool) -> Residual:
     )
     shortcut = None if block.conv_shortcut is None else conv2d(block.conv_shortcut, wraps, size=1)
     conv1, conv2 = conv2d(block.conv1, wraps), conv2d(block.conv2, wraps)
-    return Residual(_norm(block.norm1), conv1, _norm(block.norm2), conv2, shortcut)
+    return Residual(group_norm(block.norm1), conv1, group_norm(block.norm2), conv2, shortcut)
 
 
 def _attention(block: Any) -> Attention:
@@ -65,7 +65,7 @@ def _attention(block: Any) -> Attention:
         and block.spatial_norm is block.norm_q is block.norm_k is None,
         "attention is not a single plain head with a residual",
     )
-    return Attention(_norm(block.group_norm), *layers)
+    return Attention(group_norm(block.group_norm), *layers)
 
 
 def _upsample(block: Any, wraps: bool) -> Upsample:
@@ -100,9 +100,14 @@ def conv2d(layer: Any, wraps: bool, size: int = 3) -> Conv:
     return Conv(weight, bias)
 
 
+def pointwise(layer: Any, wraps: bool = False) -> Linear:
+    weight, bias = conv2d(layer, wraps, size=1)
+    return Linear(weight.flatten(1), bias)
+
+
 def _linear(layer: Any) -> Linear:
     return Linear(*parameters(plain(layer, "Linear")))
 
 
-def _norm(layer: Any) -> Norm:
+def group_norm(layer: Any) -> Norm:
     return Norm(*parameters(plain(layer, "GroupNorm")), layer.num_groups, layer.eps)

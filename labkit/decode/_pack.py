@@ -3,7 +3,7 @@
 Whatever is folded is folded wide, and rounded once. Biases and norms stay in fp32.
 """
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -51,15 +51,26 @@ def still(steps: Steps) -> Steps:
     return tuple(flat(step) for step in steps if not isinstance(step, Stretch))
 
 
-def pack(steps: Steps, dtype: torch.dtype, first_dtype: torch.dtype | None = None) -> Steps:
+def pack(
+    steps: Steps,
+    dtype: torch.dtype,
+    first_dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+) -> Steps:
     """The same steps, sharing no memory with the host. `first_dtype` holds until an upsampling."""
     packed: list[Step] = []
     current = first_dtype or dtype
     for step in steps:
         if isinstance(step, Upsample) and current != dtype:
             packed.append(Cast(current := dtype))
-        packed.append(_pack(step, current))
+        packed.append(_pack(step if device is None else _moved(step, device), current))
     return tuple(packed)
+
+
+def _moved(node: Any, device: torch.device) -> Any:
+    if isinstance(node, tuple):
+        return type(node)(*(_moved(each, device) for each in node))
+    return node.to(device) if isinstance(node, Tensor) else node
 
 
 def _pack(step: Step, dtype: torch.dtype) -> Step:

@@ -126,6 +126,17 @@ Step = (
 Steps = tuple[Step, ...]
 
 
+class Lowered(NamedTuple):
+    """A host's VAE as it is just now."""
+
+    steps: Steps
+    structure: list[Hashable]
+    tensors: list[Tensor]
+    device: torch.device  # where the host would compute, wherever the tensors lie
+    dtype: torch.dtype  # of the host's image
+    stays: bool  # whether the host keeps the tensors on that device between calls
+
+
 def flatten(steps: Steps) -> tuple[list[Hashable], list[Tensor]]:
     """All that the steps say apart from their tensors' contents, and those tensors."""
     structure: list[Hashable] = []

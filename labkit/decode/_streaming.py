@@ -54,15 +54,19 @@ class ClipStream:
         self._plan(engine)
 
     def frames(self, progress: bool | Report) -> Generator[Tensor, None, None]:
+        """The pieces, as a call of its own."""
         with reporting(progress) as report:
-            while self._start < self._latent.shape[2]:
-                if not (yield from self._until_overflow(report)):
-                    self._monitor.events["overflow"] += 1
-                    self._engine.release()
-                    self._engine = self._widen(self._plan)
-                    name = self._engine.identity.precision.name
-                    self._warn(f"fp16 overflowed, so labkit decodes the rest of the clip in {name}")
+            yield from self.pieces(report)
         self._monitor.called(self._busy_s, None)
+
+    def pieces(self, report: Report) -> Generator[Tensor, None, None]:
+        while self._start < self._latent.shape[2]:
+            if not (yield from self._until_overflow(report)):
+                self._monitor.events["overflow"] += 1
+                self._engine.release()
+                self._engine = self._widen(self._plan)
+                name = self._engine.identity.precision.name
+                self._warn(f"fp16 overflowed, so labkit decodes the rest of the clip in {name}")
 
     def _until_overflow(self, report: Report) -> Generator[Tensor, None, bool]:
         """Whether it reached the end. Out of memory, it goes on from the last piece."""

@@ -4,6 +4,7 @@ A norm needs statistics of its whole input, so each takes a sweep of its own. A 
 the last activation that was kept, and may keep its own result.
 """
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -26,17 +27,17 @@ def execute_sweeps(
     latent: Tensor,
     arena: Tensor,
     image: Tensor,
-    between: Callable[[], None],
+    between: Callable[[float], None],
 ) -> Tensor:
     """One item, [1, channels, height, width], from any device into `image`. `arena` is bytes.
 
-    `between` is called around every convolution.
+    `between` is called around every convolution, with the share of the sweeps that is done.
     """
     decode = _Decode(layers, conv, latent, arena)
     decode.kept[len(layers) - 1] = image.permute(0, 2, 3, 1)
-    for sweep in sweeps:
+    for index, sweep in enumerate(sweeps):
         with named(layers[sweep.end].name):
-            decode.run(sweep, between)
+            decode.run(sweep, functools.partial(between, index / len(sweeps)))
     return image
 
 

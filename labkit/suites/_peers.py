@@ -133,7 +133,7 @@ def by_diffusers(peers: Peers, latent: Tensor) -> Tensor:
 
 def by_engine(decoder: Decoder, latent: Tensor) -> Tensor:
     image = decoder(latent)
-    if reason := decoder._monitor.fallback:  # that would time diffusers under our name
+    if reason := decoder._runner.monitor.fallback:  # that would time diffusers under our name
         raise RuntimeError(f"labkit fell back: {reason}")
     return image
 

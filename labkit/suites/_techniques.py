@@ -139,14 +139,16 @@ def _decoder(vae: torch.nn.Module, **switches: bool) -> Decoder:
     decoder = Decoder(vae, "bf16" if switches.get("precision", True) else "auto")
     on = Techniques(*(switches.get(name, True) for name in Techniques._fields))
     # A database of its own: what was tuned on this machine is no technique of the plan's.
-    decoder._setting = decoder._setting._replace(techniques=on, database=Database(None))
+    decoder._runner.setting = decoder._runner.setting._replace(
+        techniques=on, database=Database(None)
+    )
     return decoder
 
 
 def _tune_tiles(decoder: Decoder, latent: Tensor) -> None:
     engine = decoder._current(latent)[1]
     with torch.no_grad(), engine.switched():
-        _tune.tune_plan(engine, latent, decoder._setting.database, "find", progress=False)
+        _tune.tune_plan(engine, latent, decoder._runner.setting.database, "find", progress=False)
 
 
 def _lacks_bf16(device: torch.device) -> bool:

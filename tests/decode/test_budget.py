@@ -139,7 +139,7 @@ def test_winograds_larger_weights_count_against_the_budget(times_frame):
     decoder._current(latent)  # the plain copy of the weights
     image, peak_bytes = Peak(CPU).call(lambda: decoder(latent))
     assert_exact(image, vae, latent)
-    assert decoder._engine.plan(latent.shape).solvers.large_weights
+    assert decoder._runner.engine.plan(latent.shape).solvers.large_weights
     assert peak_bytes - image.nbytes <= decoder.stats()["peak_bytes"]
     assert bool(decoder.stats()["plan"]["tile"]) == (times_frame < 1)
 

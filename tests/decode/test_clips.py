@@ -138,7 +138,7 @@ def test_a_still_packs_no_taps_in_time():
     for frames in (1, 2, 1):
         part = latent[:, :, :frames]
         assert_exact(decoder(part), vae.decode(part).sample)
-        assert decoder._engine._steps[1].weight.ndim == (4 if frames == 1 else 5)
+        assert decoder._runner.engine._steps[1].weight.ndim == (4 if frames == 1 else 5)
     assert decoder.stats()["plan"]["batch"] == 3
 
 

@@ -134,9 +134,9 @@ def test_kinds_of_edit(edit, where, inference):
 def test_weights_are_packed_once():
     decoder = labkit.Decoder(small_vae())
     decoder(torch.randn(1, 4, 2, 2))
-    engine = decoder._engine
+    engine = decoder._runner.engine
     decoder(torch.randn(2, 4, 3, 2))
-    assert decoder._engine is engine
+    assert decoder._runner.engine is engine
     assert decoder.stats()["caches"]["weights"] == 0.5
 
 
@@ -170,7 +170,7 @@ def test_threads_share_a_decoder(where):
 @pytest.mark.parametrize(
     ("latent", "cause"),
     [
-        (torch.zeros(1, 16, 2, 2), "16 channels, like SD3, Flux.1 or Wan; this VAE takes 4"),
+        (torch.zeros(1, 16, 2, 2), "16 channels, like SD3, Flux or Wan; this VAE takes 4"),
         (torch.zeros(4, 2, 2), r"takes \[batch, 4, height, width\], not \[4, 2, 2\]"),
         (torch.zeros(0, 4, 2, 2), "empty"),
         (torch.zeros(1, 4, 0, 2), "empty"),

@@ -54,7 +54,7 @@ def test_twenty_decodes_of_three_sizes_by_the_pools_count_and_pytorchs(graphs):
     assert stats["efficiency"] > 0.9 and stats["fragmentation"] < 0.05 and stats["hit_rate"] > 0.85
     assert stats["reserved_bytes"] == stats["peak_reserved_bytes"] * graphs
     before_bytes = torch.cuda.memory_allocated()
-    decoder._engine._workspace.drop()
+    decoder._runner.engine._workspace.drop()
     freed_bytes = before_bytes - torch.cuda.memory_allocated()
     assert freed_bytes == pytest.approx(stats["reserved_bytes"], abs=2**20)
 

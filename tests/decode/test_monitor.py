@@ -37,4 +37,4 @@ def test_the_plans_kept_are_bounded():
     decoder = labkit.Decoder(small_vae((8,), mid_block_add_attention=False))
     for width in range(1, _plan.MAX_SHAPES + 4):
         decoder(torch.randn(1, 4, 1, width))
-    assert decoder._engine.fitter.plans.cache_info().currsize == _plan.MAX_SHAPES
+    assert decoder._runner.engine.fitter.plans.cache_info().currsize == _plan.MAX_SHAPES

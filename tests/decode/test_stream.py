@@ -98,7 +98,7 @@ def test_a_cache_that_is_built_up_again_is_the_carried_one(chunk, monkeypatch):
     vae = small_causal_vae(num_res_blocks=0)
     latent = clip_latent(vae, 40, 1, 1, items=2)
     decoder = labkit.Decoder(vae, chunk=chunk)
-    carried, engine = decoder(latent), decoder._engine
+    carried, engine = decoder(latent), decoder._runner.engine
     plan = engine.plan(latent.shape)
     plan = plan._replace(chunks=plan.chunks._replace(segment=16))
 
@@ -165,7 +165,7 @@ def test_the_collector_may_close_a_stream_while_the_pool_is_locked(vae):
     cycle = [decoder.stream(clip_latent(vae, 3, 2, 2))]
     cycle.append(cycle)
     next(cycle[0])
-    with decoder._setting.pools(torch.device("cpu"))._lock:
+    with decoder._runner.setting.pools(torch.device("cpu"))._lock:
         del cycle
         gc.collect()
     assert live_bytes(decoder) == 0

@@ -89,7 +89,7 @@ def main(target, *dtypes):
         decoder = labkit.Decoder(vae)
         for shape in SHAPES:
             decoder(latent := torch.randn(shape))
-            engine = decoder._engine
+            engine = decoder._runner.engine
             engine.run(latent, engine.planner._named("tile", 4, latent.shape, 2**30))
             for layer in LAYERS:
                 convolve("triton", dtype, shape, **layer)
