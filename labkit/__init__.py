@@ -7,6 +7,7 @@ if _TYPE_CHECKING:
     from labkit import suites
     from labkit.bench._suite import Suite
     from labkit.decode._decoder import Decoder
+    from labkit.hosts._accelerate import accelerate
     from labkit.memory._pool import Pool
     from labkit.profiles._capture import profile
     from labkit.profiles._read import read_profile
@@ -22,6 +23,7 @@ __all__ = [
     "Pool",
     "Store",
     "Suite",
+    "accelerate",
     "compare",
     "measure",
     "profile",
@@ -36,6 +38,7 @@ _HOMES = {
     "Pool": "memory._pool",
     "Store": "results._store",
     "Suite": "bench._suite",
+    "accelerate": "hosts._accelerate",
     "compare": "results._compare",
     "measure": "timing._timer",
     "profile": "profiles._capture",

@@ -73,6 +73,16 @@ def make_seamless(vae):
     return vae
 
 
+class MakesFolder:
+    """When it is unpickled without restriction."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
 def least_bytes(vae, latent, precision="auto", **options):
     """As a user learns it."""
     with pytest.raises(ValueError, match="budget is too small") as refusal:
@@ -127,12 +137,16 @@ def browser_page():
         browser.close()
 
 
+def free_port():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        return unused.getsockname()[1]
+
+
 @contextlib.contextmanager
 def jupyter_lab(folder, command=LABKIT):
     """`labkit lab`, started in `folder`. Gives its address and its token."""
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        port = unused.getsockname()[1]
+    port = free_port()
     token, address = os.urandom(16).hex(), f"http://127.0.0.1:{port}"
     homes = {
         f"JUPYTER_{kind}_DIR": str(folder / ".jupyter") for kind in ("CONFIG", "DATA", "RUNTIME")

@@ -14,7 +14,7 @@ LAYERS = [
     {"results", "ops"},
     {"bench", "decode"},
     {"suites"},
-    {"ui", "reports"},
+    {"ui", "reports", "hosts"},
     {"_terminal", "cli", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}

@@ -1,0 +1,1 @@
+"""The decode inside other programs: diffusers pipelines and ComfyUI."""
