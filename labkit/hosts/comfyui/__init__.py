@@ -1,0 +1,1 @@
+"""Nodes for ComfyUI. `labkit comfyui` installs them."""

@@ -1,0 +1,109 @@
+"""A latent to ComfyUI's IMAGE: [frames, height, width, colours], from 0 to 1."""
+
+import contextlib
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import comfy.utils
+import torch
+from comfy import model_management
+from torch import Tensor
+
+from labkit.decode import _latents, _shapes
+from labkit.decode._fit import Room, Tile
+from labkit.decode._runner import Runner, check_call
+from labkit.hosts.comfyui import _lower, _models
+
+_TICKS = 100
+_STRIP_ELEMENTS = 2**22  # become fp32 on the device at a time, where no plan has counted them
+
+
+def decode(
+    runner: Runner, vae: Any, latent: Tensor, tile: Tile | None, *, in_own_dtype: bool
+) -> Tensor:
+    _lower.family(vae)
+    _latents.check_kind(latent)
+    check_call(latent)
+    model, latent = vae.first_stage_model, _as_the_module_takes(vae, latent)
+    if tile is not None:
+        tile = _in_latents(vae, tile)
+    runner.change(room=Room(tile, _models.FreeMemory.of(vae)))
+
+    # First with room for labkit's copy of the weights, since planning needs that.
+    packed_bytes = sum(weight.nbytes for weight in model.decoder.parameters())
+    _models.load(vae, packed_bytes if runner.engine is None else 0)
+    can_keep = _models.releases_on_unload(vae.patcher)
+    lower = functools.partial(_lower.lower, vae, in_own_dtype=in_own_dtype, can_keep=can_keep)
+    steps, engine = runner.current(lower, latent)
+    _models.load(vae, engine.wanted_bytes(latent))
+
+    bar = _Bar()
+    if engine.identity.takes_clips:
+        pieces = runner.clip(steps, engine, latent).pieces(bar.report)
+    else:
+        pieces = runner.images(steps, engine, latent, lambda done: bar.report(done, len(latent)))
+    items, colours, *frames, height, width = _shapes.image_shape(steps, latent.shape)
+    dtype = vae.vae_output_dtype() if hasattr(vae, "vae_output_dtype") else torch.float32
+    shape = items, *(frames or [1]), height, width, colours
+    image = torch.empty(shape, dtype=dtype, device=vae.output_device)
+    with contextlib.closing(pieces):
+        _gather(pieces, image, 1 if engine.identity.takes_clips else 0, vae)
+    bar.report(1, 1)
+    return image.flatten(0, 1)
+
+
+def _as_the_module_takes(vae: Any, latent: Tensor) -> Tensor:
+    is_causal = getattr(vae, "latent_dim", 2) == 3
+    bn = getattr(vae.first_stage_model, "bn", None)
+    if bn is not None:
+        _latents.check_sides(latent, bn.num_features, is_causal=is_causal)
+    if latent.ndim == 5 and latent.shape[2] and not is_causal:
+        latent = latent[:, :, 0]  # as the stock node does
+    return latent if bn is None else _latents.unpacked(latent, bn)
+
+
+def _in_latents(vae: Any, tile: Tile) -> Tile:
+    frames, height, width = tile
+    is_causal = isinstance(vae.upscale_ratio, tuple)
+    scale = vae.upscale_ratio[-1] if is_causal else vae.upscale_ratio
+    if getattr(vae.first_stage_model, "bn", None) is not None:
+        scale //= 2
+    return max(2, frames // 4), height // scale, width // scale
+
+
+def _gather(pieces: Iterable[Tensor], image: Tensor, axis: int, vae: Any) -> None:
+    """The device holds one piece at a time, and the host nothing but `image`."""
+    start = 0
+    for piece in pieces:
+        piece = (piece if piece.ndim == 5 else piece[:, :, None]).movedim(1, -1)
+        _copy(piece, image.narrow(axis, start, piece.shape[axis]), vae)
+        start += piece.shape[axis]
+        del piece
+
+
+def _copy(source: Tensor, target: Tensor, vae: Any) -> None:
+    """In runs that are contiguous in `target`, or the host would rearrange them."""
+    if source.numel() <= _STRIP_ELEMENTS and target.is_contiguous():
+        wide = source.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        target.copy_(vae.process_output(wide).to(target.dtype))
+    elif len(source) == 1:
+        _copy(source[0], target[0], vae)
+    else:
+        count = _STRIP_ELEMENTS // source[0].numel() if target.is_contiguous() else 1
+        for pair in zip(source.split(count or 1), target.split(count or 1), strict=True):
+            _copy(*pair, vae)
+
+
+class _Bar:
+    """ComfyUI's progress bar, and its cancel button."""
+
+    def __init__(self) -> None:
+        self._bar, self._ticks = comfy.utils.ProgressBar(_TICKS), 0
+        self.report(0, 1)
+
+    def report(self, done: float, total: float) -> None:
+        model_management.throw_exception_if_processing_interrupted()
+        if (ticks := int(_TICKS * done / total)) > self._ticks:  # a retry does not take it back
+            self._bar.update(ticks - self._ticks)
+            self._ticks = ticks

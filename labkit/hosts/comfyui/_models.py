@@ -1,0 +1,62 @@
+"""labkit's side of ComfyUI's model management: asking for memory, and giving it back."""
+
+import dataclasses
+import logging
+import weakref
+from typing import Any
+
+import torch
+from comfy import model_management
+from torch import nn
+
+from labkit.decode._runner import Runner
+
+_RUNNERS = weakref.WeakKeyDictionary[nn.Module, Runner]()
+_ON_UNLOAD, _KEY = "on_detach_after", "labkit"
+
+
+def runner_of(vae: Any) -> Runner:
+    """One for each module, since copies of a `comfy.sd.VAE` share theirs. It dies with that."""
+    model = getattr(vae, "first_stage_model", None)
+    owner = vae if model is None else model
+    if owner not in _RUNNERS:
+        _RUNNERS[owner] = Runner(lambda text, category: logging.warning("%s", text))
+    return _RUNNERS[owner]
+
+
+def load(vae: Any, required_bytes: int) -> None:
+    """ComfyUI evicts other models until so much is free."""
+    options = {"force_full_load": vae.disable_offload} if hasattr(vae, "disable_offload") else {}
+    model_management.load_models_gpu([vae.patcher], memory_required=required_bytes, **options)
+
+
+def releases_on_unload(patcher: Any) -> bool:
+    """See to that, if this version of ComfyUI tells of unloading."""
+    if not hasattr(patcher, "add_callback_with_key"):
+        return False
+    if not patcher.get_callbacks(_ON_UNLOAD, _KEY):
+        patcher.add_callback_with_key(_ON_UNLOAD, _KEY, _unloaded)
+    return True
+
+
+@dataclasses.dataclass(frozen=True)
+class FreeMemory:
+    """By ComfyUI's count, which includes the weights that it would evict on demand."""
+
+    patcher: Any  # a weak reference
+
+    @classmethod
+    def of(cls, vae: Any) -> "FreeMemory | None":
+        is_known = (
+            hasattr(vae.patcher, "get_free_memory") and torch.device(vae.device).type != "cpu"
+        )
+        return cls(weakref.ref(vae.patcher)) if is_known else None
+
+    def __call__(self, device: torch.device) -> int:
+        return int(self.patcher().get_free_memory(device))
+
+
+def _unloaded(patcher: Any, unpatch_all: bool) -> None:
+    # ComfyUI also detaches a model without unloading it, each time that it is asked for again.
+    if unpatch_all and (runner := _RUNNERS.get(patcher.model)) is not None:
+        runner.release()
