@@ -35,12 +35,19 @@ def as_path(path: object) -> Path:
 
 @contextlib.contextmanager
 def reading(path: Path, max_bytes: int) -> Iterator[Text]:
-    """Gzipped or not. An InputError raised inside gets the file's name put before it."""
+    """Gzipped or not."""
+    with opened(path) as file:
+        yield _text(file, max_bytes)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[io.BufferedReader]:
+    """An InputError raised inside gets the file's name put before it."""
     if not os.path.isfile(path):  # a pipe could not be measured first
         exists = os.path.exists(path)
         raise InputError(f"{path} is not a regular file" if exists else f"there is no file {path}")
     with _naming(path), open(path, "rb") as file:
-        yield _text(file, max_bytes)
+        yield file
 
 
 @contextlib.contextmanager

@@ -106,6 +106,42 @@ def _replay(
     replay(file, device, quick=quick, as_json=json)
 
 
+@_app.command("decode")
+def _decode(
+    latent: Annotated[Path, typer.Argument(help="A .latent, .safetensors, .npy or .pt file.")],
+    vae: Annotated[
+        str,
+        typer.Option(help="A VAE's file or a full checkpoint, a diffusers folder, or a hub id."),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A .png or an .mp4. Several are numbered.")
+    ],
+    precision: Annotated[str, typer.Option(help="auto is fp32. bf16 is faster on a GPU.")] = "auto",
+    memory_budget: Annotated[str | None, typer.Option(help="Such as 2GiB.")] = None,
+    device: Annotated[str | None, typer.Option(help="By default the GPU, if any.")] = None,
+    fps: Annotated[float | None, typer.Option(help="By default 16, or 24 for Wan 2.2 5B.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
+) -> None:
+    """Decode a saved latent to pictures or a video."""
+    from labkit._terminal._decode import decode
+
+    decode(
+        latent, vae, output,
+        precision=precision, memory_budget=memory_budget, device=device, fps=fps, force=force,
+    )  # fmt: skip
+
+
+@_app.command("comfyui")
+def _comfyui(path: Annotated[Path, typer.Argument(help="ComfyUI's folder.")]) -> None:
+    """Install labkit's decode nodes into ComfyUI."""
+    from labkit.hosts.comfyui._install import REQUIREMENTS, install
+
+    typer.echo(f"Wrote {install(path)}. Restart ComfyUI, and search its nodes for labkit.")
+    typer.echo(
+        f"If ComfyUI has a Python of its own, run there: pip install {' '.join(REQUIREMENTS)}"
+    )
+
+
 def _main() -> NoReturn:
     try:
         arguments = _join_parameters(sys.argv[1:]) or ["--help"]

@@ -1,14 +1,20 @@
 """The VAE families by name, and diffusers modules for them: loaded, or seeded."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from labkit import _text
 from labkit._errors import InputError, one_line
+from labkit.decode._checkpoint import read_vae
 
+_ENDINGS = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
+_DIFFUSERS_WEIGHTS = re.compile(r"diffusion_pytorch_model(?:\.(\w+))?\.(safetensors|bin)")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SD_WIDTHS = (128, 256, 512, 512)
 CAUSAL_FAMILIES: dict[str, dict[str, Any]] = {
     "Wan 2.1": {},
@@ -21,14 +27,32 @@ CAUSAL_FAMILIES: dict[str, dict[str, Any]] = {
 
 
 def load_vae(source: str | os.PathLike[str]) -> Any:
-    """The VAE in a diffusers folder or hub repository: a VAE's own, or a pipeline's."""
+    """From a single file, or a diffusers folder or hub repository: a VAE's own, or a pipeline's."""
+    path = _text.as_path(source)
+    if os.path.isdir(path):
+        return _from_diffusers(os.fspath(path), _only_variant(path))
+    match = _DIFFUSERS_WEIGHTS.fullmatch(path.name)
+    if match and os.path.isfile(path) and os.path.isfile(path.with_name("config.json")):
+        # That says what no shape does, and serves families that labkit does not know.
+        return _from_diffusers(os.fspath(path.parent), match[1], match[2] == "safetensors")
+    if os.path.lexists(path) or path.suffix.lower() in _ENDINGS:
+        return read_vae(path)
+    if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+        raise InputError(f"there is no folder or file {path}")
+    return _from_diffusers(source)
+
+
+def _only_variant(folder: Path) -> str | None:
+    """Such as "fp16", where that is all that was downloaded."""
+    folder = folder if os.path.isfile(folder / "config.json") else folder / "vae"
+    names = (file.name for file in folder.glob("diffusion_pytorch_model.*"))
+    variants = {match[1] for match in map(_DIFFUSERS_WEIGHTS.fullmatch, names) if match}
+    return variants.pop() if len(variants) == 1 else None
+
+
+def _from_diffusers(name: str, variant: str | None = None, is_safe: bool | None = None) -> Any:
     import diffusers
 
-    name = os.path.expanduser(source)
-    if Path(name).is_file():
-        raise InputError(f"{name} is a file; give the diffusers folder that has config.json")
-    if not Path(name).is_dir() and (not isinstance(source, str) or name.startswith(("/", "."))):
-        raise InputError(f"there is no folder {name}")
     try:
         try:
             subfolder, config = None, diffusers.AutoencoderKL.load_config(name)
@@ -40,6 +64,8 @@ def load_vae(source: str | os.PathLike[str]) -> Any:
         vae, report = kind.from_pretrained(  # type: ignore[union-attr]
             name,
             subfolder=subfolder,
+            variant=variant,
+            use_safetensors=is_safe,
             output_loading_info=True,
             low_cpu_mem_usage=diffusers.utils.is_accelerate_available(),  # or it logs advice
         )

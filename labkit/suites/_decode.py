@@ -32,8 +32,8 @@ def decode(
 ) -> Suite:
     """Wall time per decode, at image sizes such as "1024x1024 1216x832" (width first).
 
-    `checkpoint` is a diffusers folder or hub id. `compile` adds `torch.compile`, which needs about
-    a minute for each size; by default it is on for a GPU, unless `quick`.
+    `checkpoint` is a file, diffusers folder or hub id. `compile` adds `torch.compile`, which needs
+    about a minute for each size; by default it is on for a GPU, unless `quick`.
     """
     where, quick = _device.resolve(device), switch("quick", quick)
     like: dict[str, Any] = {"width": 512, "height": 512, "dtype": _options.dtype_name(dtype, where)}

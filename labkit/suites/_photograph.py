@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from labkit import _device, _shipped
+from labkit._errors import InputError
 from labkit.decode import _shapes
 from labkit.decode._models import load_vae
 from labkit.suites._peers import Checkpoint, lowered
@@ -25,6 +26,8 @@ class Photograph:
         from PIL import Image
 
         vae = load_vae(_shipped.DEMO_VAE if checkpoint is None else checkpoint)
+        if vae.encoder is None:
+            raise InputError(f"cannot study {checkpoint}: it has no encoder for the photograph")
         self.vae: Any = vae.to(device).requires_grad_(False)
         self.scale = _shapes.scale(lowered(vae, checkpoint))
         with Image.open(_shipped.PHOTOGRAPH) as picture:

@@ -1,7 +1,7 @@
 import pytest
 import safetensors.torch
 import torch
-from helpers import relative_error, small_vae
+from helpers import MakesFolder, relative_error, small_vae
 
 import labkit
 
@@ -41,9 +41,25 @@ def test_damaged_folders(tmp_path, damage, cause):
 def test_paths_that_are_no_folder(tmp_path):
     with pytest.raises(ValueError, match="there is no folder"):
         labkit.Decoder(str(tmp_path / "absent"))
-    (tmp_path / WEIGHTS).touch()
-    with pytest.raises(ValueError, match="is a file"):
-        labkit.Decoder(tmp_path / WEIGHTS)
+    with pytest.raises(ValueError, match="there is no file absent"):
+        labkit.Decoder("absent.safetensors")  # and the hub is not asked
+
+
+@pytest.mark.parametrize("is_safe", [True, False])
+@pytest.mark.parametrize("variant", [None, "fp16"])
+def test_a_variant_alone_and_the_weights_file_of_a_folder(tmp_path, variant, is_safe):
+    vae, latent = small_vae(), torch.randn(1, 4, 2, 2)
+    vae.save_pretrained(tmp_path / "vae", variant=variant, safe_serialization=is_safe)
+    for path in (tmp_path, *tmp_path.glob("vae/diffusion*")):
+        assert relative_error(labkit.Decoder(path)(latent), vae.decode(latent).sample) < 1e-4
+
+
+def test_a_folders_pickle_runs_no_code(tmp_path):
+    small_vae().save_pretrained(tmp_path, safe_serialization=False)
+    torch.save({"weight": MakesFolder(tmp_path / "made")}, next(tmp_path.glob("*.bin")))
+    with pytest.raises(ValueError, match="cannot load a VAE"):
+        labkit.Decoder(tmp_path)
+    assert not (tmp_path / "made").exists()
 
 
 def test_seeded_weights_repeat_and_leave_the_random_stream_alone():
