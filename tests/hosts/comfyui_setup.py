@@ -1,4 +1,4 @@
-"""Imports a real ComfyUI. As a script, it starts the server in the current folder."""
+"""Imports a real ComfyUI, and draws weights for it. As a script, it starts the server."""
 
 import importlib
 import runpy
@@ -36,6 +36,26 @@ def load(folder, *flags):
         return importlib.import_module("nodes")
     finally:
         sys.argv = arguments
+
+
+def randomized(module):
+    for name, weight in module.state_dict().items():
+        if weight.ndim > 1 and not name.endswith("gamma"):
+            weight.normal_(0, weight[0].numel() ** -0.5)
+        elif name.endswith(("bias", "running_mean")):
+            weight.normal_(0, 0.2)
+        elif weight.is_floating_point():
+            weight.uniform_(0.5, 1.5)
+    return module.state_dict()
+
+
+def sd_weights(channels=4, width=32, **more):
+    from comfy.ldm.models import autoencoder
+
+    config = {"double_z": True, "z_channels": channels, "resolution": 256, "in_channels": 3}
+    config |= {"out_ch": 3, "ch": width, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2}
+    config |= {"attn_resolutions": [], "dropout": 0.0, **more}
+    return randomized(autoencoder.AutoencoderKL(ddconfig=config, embed_dim=channels))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import comfyui_setup
 import pytest
 import safetensors.torch
 import torch
+from comfyui_setup import randomized, sd_weights
 from helpers import make_seamless, relative_error
 
 import labkit
@@ -31,7 +32,6 @@ nodes = comfyui_setup.load(os.environ["COMFYUI_DIR"], "--fp32-vae", *["--cpu"] *
 import comfy.sd  # noqa: E402
 import comfy.utils  # noqa: E402
 from comfy import model_management  # noqa: E402
-from comfy.ldm.models import autoencoder  # noqa: E402
 from comfy.ldm.modules.diffusionmodules import model as sd_layers  # noqa: E402
 
 from labkit.hosts.comfyui import _decode, _models, _nodes  # noqa: E402
@@ -59,24 +59,6 @@ def narrowed(*kinds, **widths):
 
             patches.enter_context(mock.patch.object(kind, "__init__", build))
         yield
-
-
-def randomized(module):
-    for name, weight in module.state_dict().items():
-        if weight.ndim > 1 and not name.endswith("gamma"):
-            weight.normal_(0, weight[0].numel() ** -0.5)
-        elif name.endswith(("bias", "running_mean")):
-            weight.normal_(0, 0.2)
-        elif weight.is_floating_point():
-            weight.uniform_(0.5, 1.5)
-    return module.state_dict()
-
-
-def sd_weights(channels=4, width=32, **more):
-    config = {"double_z": True, "z_channels": channels, "resolution": 256, "in_channels": 3}
-    config |= {"out_ch": 3, "ch": width, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2}
-    config |= {"attn_resolutions": [], "dropout": 0.0, **more}
-    return randomized(autoencoder.AutoencoderKL(ddconfig=config, embed_dim=channels))
 
 
 def make_vae(family="SD"):

@@ -1,0 +1,74 @@
+"""For `labkit run`: labkit's VAE Decode node against ComfyUI's, from a latent to an IMAGE.
+
+COMFYUI_DIR names the checkout, and COMFYUI_FLAGS may hold its flags, such as "--fast". The VAEs
+have their real widths and seeded weights, which stay on the device.
+"""
+
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import labkit
+from labkit.suites._peers import tolerance
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/hosts"))
+import comfyui_setup
+
+ON_GPU = torch.cuda.is_available()
+FLAGS = [*os.environ.get("COMFYUI_FLAGS", "").split(), "--bf16-vae" if ON_GPU else "--cpu"]
+SIZES = {
+    True: [("SD", 512, 512, 1), ("SD", 1024, 1024, 1), ("Wan 2.1", 832, 480, 81)],
+    False: [("SD", 192, 192, 1), ("Wan 2.1", 64, 64, 9)],
+}
+nodes = comfyui_setup.load(os.environ["COMFYUI_DIR"], *FLAGS)
+
+import comfy.ldm.wan.vae  # noqa: E402
+import comfy.sd  # noqa: E402
+
+from labkit.hosts.comfyui._models import runner_of  # noqa: E402
+from labkit.hosts.comfyui._nodes import NODE_CLASS_MAPPINGS  # noqa: E402
+
+
+@functools.lru_cache(maxsize=1)
+@torch.inference_mode()
+def vaes(family: str) -> tuple[Any, Any]:
+    """As ComfyUI loads it, and in fp32."""
+    if family == "SD":
+        weights = comfyui_setup.sd_weights(width=128)
+    else:
+        model = comfy.ldm.wan.vae.WanVAE(96, 16, temperal_downsample=[False, True, True])
+        weights = comfyui_setup.randomized(model)
+    return comfy.sd.VAE(sd=dict(weights)), comfy.sd.VAE(sd=dict(weights), dtype=torch.float32)
+
+
+def inputs(vae: str, width: int, height: int, frames: int) -> tuple[Any, torch.Tensor]:
+    sides = [4] if vae == "SD" else [16, (frames + 3) // 4]
+    return vaes(vae), torch.randn(1, *sides, height // 8, width // 8)
+
+
+@torch.inference_mode()
+def by(node: Any, pair: Any, latent: torch.Tensor, which: int = 0) -> torch.Tensor:
+    return node().decode(vae=pair[which], samples={"samples": latent})[0]
+
+
+def by_labkit(pair: Any, latent: torch.Tensor) -> torch.Tensor:
+    image = by(NODE_CLASS_MAPPINGS["LabkitVAEDecode"], pair, latent)
+    assert runner_of(pair[0]).monitor.fallback is None
+    return image
+
+
+suite = labkit.Suite(
+    "ComfyUI nodes",
+    [dict(zip(("vae", "width", "height", "frames"), size, strict=True)) for size in SIZES[ON_GPU]],
+    inputs,
+    {"stock": functools.partial(by, nodes.VAEDecode), "labkit": by_labkit},
+    reference=functools.partial(by, nodes.VAEDecode, which=1),
+    tolerance=tolerance("bf16" if ON_GPU else "fp32", torch.device("cpu")),
+    metric="wall",
+    note=f"Seeded weights, in ComfyUI with {' '.join(FLAGS)}. Errors are against its fp32.",
+    max_time_s=10 if ON_GPU else 30,
+)
