@@ -15,6 +15,7 @@ from labkit.decode._stock import (
     is_offloaded,
     is_own,
     is_stock,
+    loaded,
     no_global_hooks,
     require,
     runs_own,
@@ -33,6 +34,7 @@ def for_call(vae: Any, decode: object) -> Lowered:
         vae._hf_hook.pre_forward(vae)  # as `decode` does: this is what evicts the denoiser
         device = _offload.execution_device(vae)
     structure, tensors = flatten(steps)
+    loaded(tensors)
     dtype = tensors[0].dtype
     if device is None:
         device = tensors[0].device

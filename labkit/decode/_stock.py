@@ -46,9 +46,13 @@ def parameter(layer: Any, name: str) -> Tensor:
     require(tensor is not None, "a layer has no weight or no bias")
     if tensor.is_meta:
         tensor = _offload.stored(layer, name, tensor)
-        require(not tensor.is_meta, "the VAE's weights are not loaded")
     require(type(tensor) in (nn.Parameter, Tensor), "a layer's weights are quantized or wrapped")
     return tensor
+
+
+def loaded(tensors: list[Tensor]) -> None:
+    """For a decode. Studies of the shapes lower a VAE that has no weights."""
+    require(not any(tensor.is_meta for tensor in tensors), "the VAE's weights are not loaded")
 
 
 def plain(module: Any, expected: str, home: Home = _LAYERS) -> Any:

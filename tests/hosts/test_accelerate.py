@@ -211,6 +211,13 @@ def test_what_labkit_cannot_honour_goes_to_diffusers_with_one_notice(cause, monk
     assert vars(vae).get("decode") is attached
 
 
+def test_a_vae_without_weights_goes_to_diffusers():
+    vae = small_vae().to("meta")
+    labkit.accelerate(vae)
+    with pytest.warns(UserWarning, match="weights are not loaded"):
+        assert vae.decode(torch.empty(1, 4, 2, 2, device="meta")).sample.shape == (1, 3, 4, 4)
+
+
 def test_gradients_reach_the_latent():
     vae, latent = small_vae(), torch.randn(1, 4, 2, 2, requires_grad=True)
     (expected,) = torch.autograd.grad(vae.decode(latent).sample.sum(), latent)

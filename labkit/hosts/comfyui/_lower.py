@@ -6,7 +6,7 @@ import torch
 
 from labkit import _device
 from labkit.decode._steps import Lowered, flatten
-from labkit.decode._stock import Unsupported, is_stock, no_global_hooks, require, runs_own
+from labkit.decode._stock import Unsupported, is_stock, loaded, no_global_hooks, require, runs_own
 from labkit.hosts.comfyui import _lower_sd, _lower_wan
 
 
@@ -36,6 +36,7 @@ def lower(vae: Any, *, in_own_dtype: bool, can_keep: bool) -> Lowered:
     no_global_hooks()
     steps = tuple(family(vae).steps(model))
     structure, tensors = flatten(steps)
+    loaded(tensors)
     for dtype in {vae.vae_dtype, *(tensor.dtype for tensor in tensors)}:
         require(dtype in _device.DTYPES.values(), f"the VAE's weights are {dtype}")
     # Short of memory, ComfyUI leaves weights on the host, and casts them for each call.
