@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,9 @@ from labkit import _device
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import
+
+_PATHS = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
 settings.register_profile(
     "seeded",
@@ -21,8 +26,14 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
+    gc.collect()
+    gc.freeze()  # or each suite's own collections would walk every library imported so far
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks
 
 
 @pytest.fixture(autouse=True)

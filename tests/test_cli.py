@@ -20,7 +20,17 @@ import sys
 for name in "IPython ipykernel ipywidgets jupyterlab nbconvert nbformat papermill plotly".split():
     sys.modules[name] = None
 from labkit.cli import _main
-_main()
+"""
+EVERY_SUITE = """
+import gc, labkit
+for suite in labkit.suites.__all__:
+    gc.freeze()
+    sys.argv[1:] = "run", suite, "--quick", "--json"
+    try:
+        _main()
+    except SystemExit as stop:
+        assert not stop.code, suite
+    print(end="\\0", flush=True)
 """
 
 
@@ -121,14 +131,16 @@ def test_bad_input_exits_2_with_one_line(main, line, cause):
     assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
 
 
-@pytest.mark.parametrize("suite", labkit.suites.__all__)
-def test_run_needs_neither_jupyter_nor_plotly(suite):
-    done = run("run", suite, "--quick", "--json", command=[sys.executable, "-c", WITHOUT_JUPYTER])
+def test_run_needs_neither_jupyter_nor_plotly():
+    """In one process, since importing and measuring the ceilings take longer than a suite."""
+    done = run(command=[sys.executable, "-c", WITHOUT_JUPYTER + EVERY_SUITE])
     assert done.returncode == 0, done.stderr
-    assert {row["status"] for row in json.loads(done.stdout)} - {"skipped"} == {"ok"}
+    for suite, rows in zip(labkit.suites.__all__, done.stdout.split("\0")[:-1], strict=True):
+        assert {row["status"] for row in json.loads(rows)} - {"skipped"} == {"ok"}, suite
 
 
 @pytest.mark.parametrize("line", ["lab", "report matmul -o r.html"])
 def test_the_other_commands_name_what_is_missing(tmp_path, line):
-    done = run(*line.split(), command=[sys.executable, "-c", WITHOUT_JUPYTER], cwd=tmp_path)
+    command = [sys.executable, "-c", f"{WITHOUT_JUPYTER}_main()"]
+    done = run(*line.split(), command=command, cwd=tmp_path)
     assert done.returncode == 2 and "not installed" in done.stderr

@@ -7,9 +7,11 @@ import subprocess
 import sys
 import urllib.request
 import venv
+import zipfile
 
-import pytest
 from helpers import ROOT, jupyter_lab, run
+
+OPTIONS = "--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed", "--no-compile"
 
 
 def call(*command, cwd=None):
@@ -36,8 +38,16 @@ def as_repository(tmp_path):
     return f"git+{repository.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [as_wheel, as_repository])
-def test_lab_and_report(tmp_path, source, monkeypatch):
+def test_a_repository_installs_what_the_wheel_holds(tmp_path):
+    target, source = tmp_path / "target", as_repository(tmp_path)
+    call(sys.executable, "-m", "pip", "install", *OPTIONS, "--target", target, source, cwd=tmp_path)
+    installed = (path for path in (target / "labkit").rglob("*") if path.is_file())
+    with zipfile.ZipFile(as_wheel(tmp_path)) as wheel:
+        held = {name for name in wheel.namelist() if name.startswith("labkit/")}
+    assert {path.relative_to(target).as_posix() for path in installed} == held
+
+
+def test_lab_and_report(tmp_path, monkeypatch):
     # A new environment borrows this one's libraries, but not its editable labkit: a folder that a
     # .pth file names is not searched for further .pth files.
     venv.create(tmp_path / "env", symlinks=True)
@@ -46,8 +56,7 @@ def test_lab_and_report(tmp_path, source, monkeypatch):
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     monkeypatch.setenv("JUPYTER_PATH", f"{sys.prefix}/share/jupyter")
     monkeypatch.setenv("JUPYTERLAB_DIR", f"{sys.prefix}/share/jupyter/lab")
-    options = ["--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"]
-    call(python, "-m", "pip", "install", *options, source(tmp_path), cwd=tmp_path)
+    call(python, "-m", "pip", "install", *OPTIONS, as_wheel(tmp_path), cwd=tmp_path)
     away = tmp_path / "away"
     away.mkdir()
     assert str(packages) in call(python, "-c", "import labkit; print(labkit.__file__)", cwd=away)
