@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 from pathlib import Path
@@ -61,6 +62,13 @@ def dtype(request, device):
     if request.param == "bf16" and device.type == "cpu" and _device.runs_triton(device):
         pytest.skip("the interpreter has no bf16 arithmetic; those kernels are compiled instead")
     return _device.DTYPES[request.param]
+
+
+@pytest.fixture
+def quick_compile(monkeypatch):
+    """Without a GPU, torch.compile only traces: its C++ would take a minute to build."""
+    if not HAS_GPU:
+        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ def test_decode_says_that_its_weights_are_seeded_and_restores_torchs_settings():
     assert after == before and not torch.backends.cudnn.allow_tf32
 
 
-def test_decode_with_a_checkpoint_and_torch_compile(tmp_path):
+def test_decode_with_a_checkpoint_and_torch_compile(tmp_path, quick_compile):
     small_vae((16,), latent_channels=16).save_pretrained(tmp_path)
     suite = labkit.suites.decode(sizes=[(6, 4)], checkpoint=tmp_path, compile=True, quick=True)
     table = suite.run()

@@ -1,5 +1,3 @@
-import functools
-
 import pytest
 import torch
 from helpers import small_causal_vae, small_vae, tiny_causal_vae
@@ -25,9 +23,7 @@ def test_a_seeded_family(family, size):
     assert "seeded random weights" in table["note"][0] and table["floor_s"][0] > 0
 
 
-def test_a_checkpoint_and_torch_compile(tmp_path, monkeypatch):
-    # Tracing one graph is what can break. The decode suite's test waits for the C++ compiler too.
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+def test_a_checkpoint_and_torch_compile(tmp_path, quick_compile):
     tiny_causal_vae().save_pretrained(tmp_path)
     suite = labkit.suites.video(sizes="4x4x3", checkpoint=tmp_path, compile=True, quick=True)
     table = suite.run()
