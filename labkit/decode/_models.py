@@ -58,9 +58,12 @@ def _from_diffusers(name: str, variant: str | None = None, is_safe: bool | None 
             subfolder, config = None, diffusers.AutoencoderKL.load_config(name)
         except OSError:
             subfolder, config = "vae", diffusers.AutoencoderKL.load_config(name, subfolder="vae")
-        kind = getattr(diffusers, str(config.get("_class_name")), None)
+        class_name = config.get("_class_name") if isinstance(config, dict) else None
+        if not class_name:
+            raise InputError(f"{name} is not a VAE of diffusers: its config has no _class_name")
+        kind = getattr(diffusers, str(class_name), None)
         if not hasattr(kind, "decode"):
-            raise InputError(f"{name} holds {config.get('_class_name')}, which is not a VAE")
+            raise InputError(f"{name} holds {_text.quoted(class_name)}, which is not a VAE")
         vae, report = kind.from_pretrained(  # type: ignore[union-attr]
             name,
             subfolder=subfolder,
@@ -73,6 +76,10 @@ def _from_diffusers(name: str, variant: str | None = None, is_safe: bool | None 
         raise
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot load a VAE from {name}: {one_line(error)}") from error
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError) as error:
+        # diffusers passes the values on unchecked.
+        cause = f"a value in its config.json does not suit that class ({one_line(error)})"
+        raise InputError(f"cannot load a VAE from {name}: {cause}") from error
     # diffusers would leave such weights random, with no more than a log line.
     if missing := [key for key in report["missing_keys"] if not key.startswith("encoder.")]:
         raise InputError(f"{name} lacks {len(missing)} of the VAE's weights, such as {missing[0]}")

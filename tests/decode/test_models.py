@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import safetensors.torch
 import torch
@@ -16,6 +18,14 @@ def test_a_vaes_folder_or_a_pipelines(tmp_path, subfolder, kind):
     assert relative_error(labkit.Decoder(tmp_path)(latent), vae.decode(latent).sample) < 1e-4
 
 
+def configured(**changes):
+    def damage(path):
+        config = path.with_name("config.json")
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+    return damage
+
+
 def drop_a_weight(path):
     tensors = safetensors.torch.load(path.read_bytes())
     del tensors["decoder.conv_in.bias"]
@@ -29,6 +39,11 @@ def drop_a_weight(path):
         (lambda path: path.unlink(), "cannot load a VAE"),
         (drop_a_weight, "lacks 1 of the VAE's weights, such as decoder.conv_in.bias"),
         (lambda path: path.with_name("config.json").write_text("{}"), "not a VAE"),
+        (lambda path: path.with_name("config.json").write_text("[]"), "no _class_name"),
+        (configured(_class_name="Auto\nencoder"), r"holds 'Auto\\nencoder', which is not a VAE"),
+        (configured(latent_channels=4.0), "a value in its config.json"),
+        (configured(norm_num_groups="4"), "a value in its config.json"),
+        (configured(norm_num_groups=0), "a value in its config.json"),
     ],
 )
 def test_damaged_folders(tmp_path, damage, cause):
