@@ -204,6 +204,17 @@ def test_the_workspace_for_upsampling_a_few_channels_is_true(device, inputs):
         assert workspace_used_bytes(solver, operands) <= stated_bytes + ROUNDING_BYTES, solver
 
 
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize("inputs", [1, 5])
+@pytest.mark.parametrize(("height", "width"), [(1, 1), (32, 32), (32, 33), (67, 1)])
+def test_so_is_a_cpus_for_upsampling_a_small_image(height, width, inputs, channels_first):
+    sizes = {"height": height, "width": width, "inputs": inputs, "outputs": 1}
+    operands = Operands(small_problem(upsample=True, channels_first=channels_first, **sizes))
+    for solver in applicable(operands.problem):
+        stated_bytes = solver.workspace_bytes(operands.problem)
+        assert workspace_used_bytes(solver, operands) <= stated_bytes, solver
+
+
 @pytest.mark.parametrize("name", [name for name in SPATIAL if SOLVERS[name].may_need_workspace])
 def test_a_solver_that_may_need_workspace_uses_all_that_it_states(name):
     sizes = {"height": 20, "width": 20, "into": True}

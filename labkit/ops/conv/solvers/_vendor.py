@@ -7,6 +7,9 @@ from labkit.ops.conv import _library
 from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._solver import Solver
 
+_CPU_SMALL_SIDES = 128  # up to this output height plus width, PyTorch upsamples channels-last
+_CPU_TABLE_BYTES = 12  # its general kernel keeps an index and a weight for each row and column
+
 
 class Vendor(Solver):
     name = "vendor"
@@ -18,9 +21,7 @@ class Vendor(Solver):
         return fits and problem.taps == 1
 
     def workspace_bytes(self, problem: Problem) -> int:
-        # Under four channels, a GPU upsamples channels-first copies of the input and the result.
-        inputs = 9 if problem.on_gpu and problem.inputs < 4 else 4
-        upsampled = inputs * problem.in_elements * problem.dtype.itemsize * problem.upsample
+        upsampled = _upsampling_bytes(problem) if problem.upsample else 0
         return upsampled + (0 if _library.fills(problem) else _library.workspace_bytes(problem, 1))
 
     def cost(self, problem: Problem) -> float:
@@ -42,6 +43,17 @@ class Vendor(Solver):
             out,
             1,
         )
+
+
+def _upsampling_bytes(problem: Problem) -> int:
+    """The result, and at times copies of it and of the input in the other layout."""
+    in_bytes = problem.in_elements * problem.dtype.itemsize
+    sides, is_narrow = 2 * (problem.height + problem.width), problem.inputs < 4
+    if problem.on_gpu:
+        return (9 if is_narrow else 4) * in_bytes
+    if sides <= _CPU_SMALL_SIDES:
+        return (9 if problem.channels_first else 4) * in_bytes
+    return 4 * in_bytes + _CPU_TABLE_BYTES * sides * (problem.channels_first or is_narrow)
 
 
 SOLVERS = (Vendor(),)
