@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import gc
 import os
@@ -54,6 +55,11 @@ def device(request, monkeypatch):
     if HAS_GPU:
         return torch.device("cuda", 0)
     monkeypatch.setattr(_device, "runs_triton", lambda device: True)
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    # Outside debug mode it spends a third of its time on overflow checks, and drops their results.
+    if not builder.options.debug:
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     return torch.device("cpu")
 
 
