@@ -14,7 +14,7 @@ from labkit.decode import _footprint, _shapes
 from labkit.decode._buffers import Buffers
 from labkit.decode._clip_plan import CHUNKS, ClipPlanner
 from labkit.decode._clips import Clips, Piece
-from labkit.decode._execute import Progress, execute, unwatched
+from labkit.decode._execute import Progress, execute, unwatched, within
 from labkit.decode._fit import Attempt, Fitter, Room
 from labkit.decode._graphs import Graphs
 from labkit.decode._image_plan import ImagePlanner
@@ -182,7 +182,7 @@ class Engine:
             self._drop_graphs()
         if plan.chunks is not None:
             clip, into = (x if x.ndim == 5 else x[:, :, None] for x in (latent, image))
-            report = functools.partial(_within, progress, 0, len(latent) / clip.shape[2])
+            report = within(progress, 0, len(latent) / clip.shape[2])
             for _ in self.pieces(clip, plan, 0, report, lambda shape: into):
                 pass
             return image
@@ -200,7 +200,7 @@ class Engine:
                 into.copy_(result)
                 del result
             else:
-                execute_part(part, into, functools.partial(_within, progress, start, len(part)))
+                execute_part(part, into, within(progress, start, len(part)))
         return image
 
     def pieces(
@@ -358,10 +358,6 @@ class Engine:
 
     def _empty(self, shape: torch.Size) -> Tensor:
         return torch.empty(shape, dtype=self.identity.image_dtype, device=self.identity.device)
-
-
-def _within(progress: Progress, before: float, scale: float, done: float) -> None:
-    progress(before + scale * done)
 
 
 def _as_images(clips: Tensor) -> list[Tensor]:

@@ -35,6 +35,11 @@ def unwatched(done: float) -> None:
     pass
 
 
+def within(progress: Progress, before: float, scale: float = 1) -> Progress:
+    """For a part of the work, which counts from 0 and in its own unit."""
+    return lambda done: progress(before + scale * done)
+
+
 def execute(
     steps: Steps,
     conv: Convolver,

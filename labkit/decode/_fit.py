@@ -104,15 +104,16 @@ class Fitter:
         if shape in self.roomy:
             return plan
         allowed_bytes = self.allowed_bytes(shape)
-        if plan.size_bytes > allowed_bytes == self._tile_bytes(shape):
-            plan = self._at_least(shape, allowed_bytes)
-            why = f"{plan.why}; the host's tile allows {_units.size(allowed_bytes)}"
-            return plan._replace(graph=False, why=why)
         if plan.size_bytes > allowed_bytes:
-            steps = math.floor(math.log2(max(allowed_bytes, 1)) * _STEPS_PER_DOUBLING)
-            plan = self._at_least(shape, int(2 ** (steps / _STEPS_PER_DOUBLING)))
-            why = f"{plan.why}; {_units.size(max(allowed_bytes, 0))} is free"
-            return plan._replace(graph=False, why=why)  # others need that memory between calls
+            if allowed_bytes == self._tile_bytes(shape):
+                limit = f"the host's tile allows {_units.size(allowed_bytes)}"
+            else:
+                limit = f"{_units.size(max(allowed_bytes, 0))} is free"
+                steps = math.floor(math.log2(max(allowed_bytes, 1)) * _STEPS_PER_DOUBLING)
+                allowed_bytes = int(2 ** (steps / _STEPS_PER_DOUBLING))
+            plan = self._at_least(shape, allowed_bytes)
+            # Others need that memory between calls, so no graph may keep it.
+            return plan._replace(graph=False, why=f"{plan.why}; {limit}")
         if not _free.shares_host_memory(self._planner.device) and len(self.roomy) < MAX_SHAPES:
             self.roomy.add(shape)
         return plan

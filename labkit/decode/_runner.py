@@ -15,7 +15,7 @@ from labkit import _units
 from labkit._errors import positive_whole, require_choice
 from labkit.decode import _finite, _latents, _precision
 from labkit.decode._engine import Engine, Identity, Setting, plain_mode
-from labkit.decode._execute import Progress
+from labkit.decode._execute import Progress, within
 from labkit.decode._fit import BudgetTooSmall
 from labkit.decode._monitor import Monitor
 from labkit.decode._steps import Lowered, Steps, is_causal
@@ -107,13 +107,9 @@ class Runner:
     ) -> Generator[Tensor, None, None]:
         """As many items at a time as the plan takes. `progress` counts items."""
         batch = engine.batch(latent)
-
-        def report(before: int, done: float) -> None:
-            progress(before + done)
-
         for index, part in enumerate(latent.split(batch)):
             with plain_mode(engine.identity.device):
-                ready = [engine.decode(part, progress=functools.partial(report, index * batch))]
+                ready = [engine.decode(part, progress=within(progress, index * batch))]
             yield self._mended(steps, engine, part, ready.pop())  # only the caller holds it
 
     def clip(self, steps: Steps, engine: Engine, latent: Tensor) -> ClipStream:

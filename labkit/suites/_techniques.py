@@ -139,9 +139,7 @@ def _decoder(vae: torch.nn.Module, **switches: bool) -> Decoder:
     decoder = Decoder(vae, "bf16" if switches.get("precision", True) else "auto")
     on = Techniques(*(switches.get(name, True) for name in Techniques._fields))
     # A database of its own: what was tuned on this machine is no technique of the plan's.
-    decoder._runner.setting = decoder._runner.setting._replace(
-        techniques=on, database=Database(None)
-    )
+    decoder._runner.change(techniques=on, database=Database(None))
     return decoder
 
 
