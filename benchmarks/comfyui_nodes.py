@@ -1,36 +1,36 @@
-"""For `labkit run`: labkit's VAE Decode node against ComfyUI's, from a latent to an IMAGE.
+"""labkit's VAE Decode node against ComfyUI's: `comfyui_nodes.py COMFYUI_DIR [ITS FLAGS]`.
 
-COMFYUI_DIR names the checkout, and COMFYUI_FLAGS may hold its flags, such as "--fast". The VAEs
-have their real widths and seeded weights, which stay on the device.
+From a latent to an IMAGE on the host. The VAEs have their real widths and seeded weights.
 """
 
+# ruff: noqa: E402  (ComfyUI chooses PyTorch's allocator, so it is imported first)
+
 import functools
-import os
 import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
-import labkit
-from labkit.suites._peers import tolerance
-
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/hosts"))
 import comfyui_setup
 
-ON_GPU = torch.cuda.is_available()
-FLAGS = [*os.environ.get("COMFYUI_FLAGS", "").split(), "--bf16-vae" if ON_GPU else "--cpu"]
+FOLDER, *FLAGS = sys.argv[1:]
+ON_GPU = "--cpu" not in FLAGS
 SIZES = {
     True: [("SD", 512, 512, 1), ("SD", 1024, 1024, 1), ("Wan 2.1", 832, 480, 81)],
     False: [("SD", 192, 192, 1), ("Wan 2.1", 64, 64, 9)],
 }
-nodes = comfyui_setup.load(os.environ["COMFYUI_DIR"], *FLAGS)
+comfyui_setup.load(FOLDER, FLAGS)
 
-import comfy.ldm.wan.vae  # noqa: E402
-import comfy.sd  # noqa: E402
+import comfy.ldm.wan.vae
+import comfy.sd
+import nodes
+import torch
 
-from labkit.hosts.comfyui._models import runner_of  # noqa: E402
-from labkit.hosts.comfyui._nodes import NODE_CLASS_MAPPINGS  # noqa: E402
+import labkit
+from labkit._terminal._run import print_rows
+from labkit.hosts.comfyui._models import runner_of
+from labkit.hosts.comfyui._nodes import NODE_CLASS_MAPPINGS
+from labkit.suites._peers import tolerance
 
 
 @functools.lru_cache(maxsize=1)
@@ -69,6 +69,7 @@ suite = labkit.Suite(
     reference=functools.partial(by, nodes.VAEDecode, which=1),
     tolerance=tolerance("bf16" if ON_GPU else "fp32", torch.device("cpu")),
     metric="wall",
-    note=f"Seeded weights, in ComfyUI with {' '.join(FLAGS)}. Errors are against its fp32.",
-    max_time_s=10 if ON_GPU else 30,
+    note=f"Seeded weights, in {' '.join(['ComfyUI', *FLAGS])}. Errors are against its fp32.",
+    max_time_s=4 if ON_GPU else 30,
 )
+print_rows(suite.run().to_dict("records"))

@@ -46,7 +46,7 @@ def run_suite(
         summaries = [{key: row[key] for key in row if key not in _rows.SAMPLES} for row in rows]
         print(json.dumps(_rows.without_nan(summaries), indent=1))
     else:
-        _print([row for row in rows if row["status"] != "skipped"])
+        print_rows([row for row in rows if row["status"] != "skipped"])
 
 
 def _select(suite: Suite, ids: list[str]) -> list[Case]:
@@ -57,7 +57,7 @@ def _select(suite: Suite, ids: list[str]) -> list[Case]:
     return [known[wanted] for wanted in dict.fromkeys(ids or known)]
 
 
-def _print(rows: list[Row]) -> None:
+def print_rows(rows: list[Row]) -> None:
     figures = ("time", "95%", "speed-up", "error", "memory", "roofline", "first call", "regime")
     contest = "winner" in rows[0]
     more = ("workspace", "") if contest else ()

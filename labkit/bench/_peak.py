@@ -27,9 +27,9 @@ class Peak:
 
 
 def _graph_pools(device: torch.device) -> Counter[Hashable]:
-    """The bytes that each CUDA graph pool holds."""
+    """The bytes that each CUDA graph pool holds. Only PyTorch's own allocator tells."""
     pools: Counter[Hashable] = Counter()
-    if device.type == "cuda":
+    if device.type == "cuda" and torch.cuda.get_allocator_backend() == "native":
         for segment in torch.cuda.memory_snapshot():
             pool = tuple(segment["segment_pool_id"])
             if segment["device"] == device.index and any(pool):

@@ -1,9 +1,14 @@
-"""Imports a real ComfyUI, and draws weights for it. As a script, it starts the server."""
+"""Sets up a real ComfyUI, and draws weights for it. It must come before torch is imported.
+
+As a script, it takes `serve` or `test`, ComfyUI's folder, and its flags.
+"""
 
 import importlib
 import runpy
 import sys
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from pathlib import Path
 from unittest.mock import MagicMock
 
 # ComfyUI imports these for other models, and PyPI has none to match a CPU build of torch.
@@ -13,29 +18,22 @@ _UNUSED = {
 }
 
 
-def prepare(folder):
-    import transformers.modeling_utils  # noqa: F401  (it looks for them once, and must find none)
+def prepare(folder, flags):
+    for package in [package for package in _UNUSED if not find_spec(package)]:
+        import transformers.modeling_utils  # noqa: F401  (it looks once, and must find neither)
 
-    for package, modules in _UNUSED.items():
-        try:
-            importlib.import_module(package)
-        except (ImportError, OSError, RuntimeError):
-            for name in (package, *(f"{package}.{module}" for module in modules)):
-                sys.modules[name] = MagicMock(__spec__=ModuleSpec(name, None))
+        for name in (package, *(f"{package}.{module}" for module in _UNUSED[package])):
+            sys.modules[name] = MagicMock(__spec__=ModuleSpec(name, None))
     sys.path.insert(0, str(folder))
+    sys.argv = ["main.py", *flags]
 
 
-def load(folder, *flags):
-    """ComfyUI's `nodes`, as under these command-line flags."""
-    prepare(folder)
-    import comfy.options
-
-    comfy.options.enable_args_parsing()
-    arguments, sys.argv = sys.argv, ["main.py", *flags]
-    try:
-        return importlib.import_module("nodes")
-    finally:
-        sys.argv = arguments
+def load(folder, flags):
+    """As under these flags, with no server. On a GPU that includes its allocator and dynamic VRAM."""
+    prepare(folder, flags)
+    importlib.import_module("comfy.options").enable_args_parsing()
+    for name in ["nodes"] if "--cpu" in flags else ["cuda_malloc", "main"]:
+        importlib.import_module(name)
 
 
 def randomized(module):
@@ -59,5 +57,13 @@ def sd_weights(channels=4, width=32, **more):
 
 
 if __name__ == "__main__":
-    prepare(".")
-    runpy.run_path("main.py", run_name="__main__")
+    job, folder, *flags = sys.argv[1:]
+    if job == "serve":
+        prepare(folder, flags)
+        runpy.run_path(f"{folder}/main.py", run_name="__main__")
+    else:
+        load(folder, flags)
+        import pytest
+
+        options = ["-q", "-p", "no:cacheprovider", "-o", "pythonpath=. tests"]
+        sys.exit(pytest.main([*options, str(Path(__file__).with_name("inside_comfyui.py"))]))

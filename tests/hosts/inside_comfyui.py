@@ -1,6 +1,7 @@
 """The nodes against the stock nodes, in the ComfyUI that COMFYUI_DIR names.
 
-Importing ComfyUI changes a process for good, so test_comfyui.py runs this file in one of its own.
+Importing ComfyUI changes a process for good, so test_comfyui.py runs this file in one of its own,
+through comfyui_setup.py.
 """
 
 import contextlib
@@ -9,14 +10,17 @@ import gc
 import importlib
 import json
 import logging
-import os
 import weakref
 from unittest import mock
 
-import comfyui_setup
+import comfy.sd
+import comfy.utils
+import nodes
 import pytest
 import safetensors.torch
 import torch
+from comfy import model_management
+from comfy.ldm.modules.diffusionmodules import model as sd_layers
 from comfyui_setup import randomized, sd_weights
 from helpers import make_seamless, relative_error
 
@@ -25,17 +29,9 @@ from labkit.bench._peak import Peak
 from labkit.decode import _clips, _engine
 from labkit.decode._latent_file import for_vae, read_latent
 from labkit.decode._models import load_vae
+from labkit.hosts.comfyui import _decode, _models, _nodes
 
 ON_GPU = torch.cuda.is_available()
-nodes = comfyui_setup.load(os.environ["COMFYUI_DIR"], "--fp32-vae", *["--cpu"] * (not ON_GPU))
-
-import comfy.sd  # noqa: E402
-import comfy.utils  # noqa: E402
-from comfy import model_management  # noqa: E402
-from comfy.ldm.modules.diffusionmodules import model as sd_layers  # noqa: E402
-
-from labkit.hosts.comfyui import _decode, _models, _nodes  # noqa: E402
-
 NODES = _nodes.NODE_CLASS_MAPPINGS
 TILES = {"tile_size": 64, "overlap": 0, "temporal_size": 16, "temporal_overlap": 4}
 FAMILIES = ["SD", "Flux.1", "Flux.2", "Wan 2.1", "Wan 2.2"]

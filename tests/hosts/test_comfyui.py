@@ -66,10 +66,22 @@ def test_labkits_path_stays_text_in_the_loader(tmp_path, monkeypatch):
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
+def flags_for(folder, *newer):
+    """With those of `newer` that this version knows."""
+    known = (Path(folder) / "comfy/cli_args.py").read_text()
+    flags = ["--fp32-vae", *(flag for flag in newer if flag.partition("=")[0] in known)]
+    return flags + ["--cpu"] * (not torch.cuda.is_available())
+
+
 @needs_comfyui
-def test_the_nodes_against_the_stock_nodes():
-    options = ["-q", "-p", "no:cacheprovider", "-o", "pythonpath=. tests tests/hosts"]
-    done = run("-m", "pytest", *options, HERE / "inside_comfyui.py", command=[PYTHON], cwd=ROOT)
+@pytest.mark.parametrize(
+    "flags",
+    ["", pytest.param("--disable-dynamic-vram --disable-cuda-malloc", marks=pytest.mark.gpu)],
+)
+def test_the_nodes_against_the_stock_nodes(flags):
+    folder = os.environ["COMFYUI_DIR"]
+    arguments = HERE / "comfyui_setup.py", "test", folder, *flags_for(folder, *flags.split())
+    done = run(*arguments, command=[PYTHON], cwd=ROOT)
     print(done.stdout, done.stderr)
     assert done.returncode == 0
 
@@ -77,11 +89,9 @@ def test_the_nodes_against_the_stock_nodes():
 @contextlib.contextmanager
 def comfyui_server(folder):
     """Gives a function that gets or posts JSON."""
-    port, known = free_port(), (folder / "comfy/cli_args.py").read_text()
-    flags = ["--listen=127.0.0.1", f"--port={port}", "--fp32-vae"]
-    flags += ["--cpu"] * (not torch.cuda.is_available())
-    newer = ["--disable-api-nodes", f"--front-end-root={folder / 'input'}"]
-    flags += [flag for flag in newer if flag.partition("=")[0] in known]
+    port = free_port()
+    flags = ["--listen=127.0.0.1", f"--port={port}"]
+    flags += flags_for(folder, "--disable-api-nodes", f"--front-end-root={folder / 'input'}")
 
     def ask(path, body=None):
         data = body and json.dumps(body).encode()
@@ -90,7 +100,7 @@ def comfyui_server(folder):
             return json.load(reply)
 
     with open(folder / "log", "w") as log:
-        command = [PYTHON, HERE / "comfyui_setup.py", *flags]
+        command = [PYTHON, HERE / "comfyui_setup.py", "serve", folder, *flags]
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:
         for _ in range(1200):
