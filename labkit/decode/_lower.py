@@ -29,10 +29,10 @@ def lower(vae: Any) -> Steps:
 def for_call(vae: Any, decode: object) -> Lowered:
     """With where the VAE would compute now, and in what. `decode` is the instance's, or None."""
     steps = _lower(vae, decode)
-    device = None
     if offloaded := is_offloaded(vae):
         vae._hf_hook.pre_forward(vae)  # as `decode` does: this is what evicts the denoiser
-        device = _offload.execution_device(vae)
+    device = _offload.execution_device(vae)
+    stays = device is None and not offloaded
     structure, tensors = flatten(steps)
     loaded(tensors)
     dtype = tensors[0].dtype
@@ -45,7 +45,7 @@ def for_call(vae: Any, decode: object) -> Lowered:
         dtype = torch.get_autocast_dtype(device.type)
     elif any(tensor.dtype != dtype for tensor in tensors):
         raise Unsupported("the VAE's weights have several dtypes")
-    return Lowered(steps, structure, tensors, device, dtype, stays=not offloaded)
+    return Lowered(steps, structure, tensors, device, dtype, stays)
 
 
 def family(vae: Any) -> Any:

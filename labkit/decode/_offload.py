@@ -18,7 +18,8 @@ def only_moves(hook: object) -> bool:
 
 
 def execution_device(vae: Any) -> torch.device | None:
-    for hook in hooks(vae):
+    """Model offload names it in the VAE's hook, and sequential offload only in its layers'."""
+    for hook in hooks(vae) + hooks(vae.decoder.conv_in):
         if hook.execution_device is not None:
             return torch.empty(0, device=hook.execution_device).device  # "cuda" gets its index
     return None

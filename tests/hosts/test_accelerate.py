@@ -21,6 +21,7 @@ from helpers import (
 
 import labkit
 from labkit.bench._peak import Peak
+from labkit.decode import _offload
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -85,6 +86,7 @@ def test_cpu_offload(pipe, way, is_first):
     for _ in range(2):
         assert 0 < relative_error(generate(pipe), before) < 1e-5
         assert handle.stats()["fallback"] is None and handle._runner.engine is None
+        assert handle._runner._device.type == DEVICE.type
     assert pipe.vae.decoder.conv_in.weight.device.type in ("cpu", "meta")
     handle.remove()
     assert relative_error(generate(pipe), before) < 1e-6
@@ -105,6 +107,13 @@ def test_every_family_and_way_to_call(family):
     for image in (vae.decode(latent, return_dict=False)[0], streamed):
         assert image.device == DEVICE and relative_error(image, first) < 1e-4
     assert handle.stats()["calls"] == 3 and handle.stats()["fallback"] is None
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sequential_offload_computes_where_its_layers_would(family):
+    vae, _ = vae_and_latent(family)
+    cpu_offload(vae, torch.device("meta"))  # the only other device that any machine has
+    assert _offload.execution_device(vae).type == "meta"
 
 
 def test_the_offload_hook_fires_first_and_may_be_removed(monkeypatch):
