@@ -16,12 +16,18 @@ import comfyui_setup
 FOLDER, *FLAGS = sys.argv[1:]
 ON_GPU = "--cpu" not in FLAGS
 SIZES = {
-    True: [("SD", 512, 512, 1), ("SD", 1024, 1024, 1), ("Wan 2.1", 832, 480, 81)],
-    False: [("SD", 192, 192, 1), ("Wan 2.1", 64, 64, 9)],
+    True: [
+        ("SD", 512, 512, 1),
+        ("SD", 1024, 1024, 1),
+        ("SD, unloaded", 1024, 1024, 1),
+        ("Wan 2.1", 832, 480, 81),
+    ],
+    False: [("SD", 192, 192, 1), ("SD, unloaded", 192, 192, 1), ("Wan 2.1", 64, 64, 9)],
 }
 comfyui_setup.load(FOLDER, FLAGS)
 
 import comfy.ldm.wan.vae
+import comfy.model_management
 import comfy.sd
 import nodes
 import torch
@@ -45,18 +51,21 @@ def vaes(family: str) -> tuple[Any, Any]:
     return comfy.sd.VAE(sd=dict(weights)), comfy.sd.VAE(sd=dict(weights), dtype=torch.float32)
 
 
-def inputs(vae: str, width: int, height: int, frames: int) -> tuple[Any, torch.Tensor]:
-    sides = [4] if vae == "SD" else [16, (frames + 3) // 4]
-    return vaes(vae), torch.randn(1, *sides, height // 8, width // 8)
+def inputs(vae: str, width: int, height: int, frames: int) -> tuple[Any, torch.Tensor, bool]:
+    family, _, unloaded = vae.partition(", ")
+    sides = [4] if family == "SD" else [16, (frames + 3) // 4]
+    return vaes(family), torch.randn(1, *sides, height // 8, width // 8), bool(unloaded)
 
 
 @torch.inference_mode()
-def by(node: Any, pair: Any, latent: torch.Tensor, which: int = 0) -> torch.Tensor:
+def by(node: Any, pair: Any, latent: torch.Tensor, unloads: bool, which: int = 0) -> torch.Tensor:
+    if unloads:  # as when the denoiser needs all the memory between two decodes
+        comfy.model_management.unload_all_models()
     return node().decode(vae=pair[which], samples={"samples": latent})[0]
 
 
-def by_labkit(pair: Any, latent: torch.Tensor) -> torch.Tensor:
-    image = by(NODE_CLASS_MAPPINGS["LabkitVAEDecode"], pair, latent)
+def by_labkit(pair: Any, latent: torch.Tensor, unloads: bool) -> torch.Tensor:
+    image = by(NODE_CLASS_MAPPINGS["LabkitVAEDecode"], pair, latent, unloads)
     assert runner_of(pair[0]).monitor.fallback is None
     return image
 

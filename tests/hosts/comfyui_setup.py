@@ -29,7 +29,7 @@ def prepare(folder, flags):
 
 
 def load(folder, flags):
-    """As under these flags, with no server. On a GPU that includes its allocator and dynamic VRAM."""
+    """As under these flags, with no server. On a GPU: with its allocator and dynamic VRAM."""
     prepare(folder, flags)
     importlib.import_module("comfy.options").enable_args_parsing()
     for name in ["nodes"] if "--cpu" in flags else ["cuda_malloc", "main"]:

@@ -13,6 +13,7 @@ import logging
 import weakref
 from unittest import mock
 
+import comfy.model_patcher
 import comfy.sd
 import comfy.utils
 import nodes
@@ -29,7 +30,7 @@ from labkit.bench._peak import Peak
 from labkit.decode import _clips, _engine
 from labkit.decode._latent_file import for_vae, read_latent
 from labkit.decode._models import load_vae
-from labkit.hosts.comfyui import _decode, _models, _nodes
+from labkit.hosts.comfyui import _gather, _models, _nodes
 
 ON_GPU = torch.cuda.is_available()
 NODES = _nodes.NODE_CLASS_MAPPINGS
@@ -146,7 +147,7 @@ def test_the_image_is_gathered_in_strips(family, monkeypatch):
     vae = make_vae(family)
     latent = latent_for(vae, 2)
     for elements in (50, 500, 5000):
-        monkeypatch.setattr(_decode, "_STRIP_ELEMENTS", elements)
+        monkeypatch.setattr(_gather, "_STRIP_ELEMENTS", elements)
         assert_same(ours(vae, latent), stock(vae, latent))
 
 
@@ -164,7 +165,9 @@ def test_nothing_that_is_shared_changes(family):
     assert torch.equal(latent, before) and torch.equal(image, first)
     assert attributes == [set(vars(module)) for module in model.modules()]
     for name, weight in model.state_dict().items():
-        assert weight.data_ptr() == weights[name][0] and torch.equal(weight, weights[name][1])
+        is_reloaded = _models.is_dynamic(vae) and weight.is_cuda  # by ComfyUI, for any decode
+        assert is_reloaded or weight.data_ptr() == weights[name][0]
+        assert torch.equal(weight, weights[name][1])
 
 
 def test_precision_and_budget():
@@ -217,12 +220,14 @@ def test_padding_and_weights_changed_after_a_call_show_in_the_next(options):
     assert_same(ours(vae, latent, **options), stock(vae, latent))
 
 
-def test_a_patch_on_a_clone_of_the_patcher_shows():
+@pytest.mark.parametrize("key", ["decoder.conv_out.bias", "decoder.conv_in.weight"])
+def test_a_patch_on_a_clone_of_the_patcher_shows(key):
     vae, latent = make_vae(), torch.randn(1, 4, 2, 2)
     plain, patched = ours(vae, latent), copy.copy(vae)
     patched.patcher = vae.patcher.clone()
-    assert patched.patcher.add_patches({"decoder.conv_out.bias": (torch.full((3,), 0.25),)})
-    image = ours(patched, latent)
+    assert patched.patcher.add_patches({key: (torch.full(vae.get_sd()[key].shape, 0.25),)})
+    # Dynamic VRAM patches a large layer each time that it pages it in.
+    image = ours(patched, latent, falls_back=_models.is_dynamic(vae) and "weight" in key)
     assert relative_error(image, plain) > 0.05
     assert_same(image, stock(patched, latent))
     assert_same(ours(vae, latent), stock(vae, latent))
@@ -333,11 +338,14 @@ def test_comfyui_is_asked_for_what_the_plan_takes(monkeypatch):
     vae, asked, real = make_vae(), [], model_management.load_models_gpu
 
     def spy(models, memory_required=0, **options):
-        assert models == [vae.patcher]
-        asked.append(memory_required)
+        if models == [vae.patcher]:
+            asked.append(memory_required)
         return real(models, memory_required, **options)
 
     monkeypatch.setattr(model_management, "load_models_gpu", spy)
+    ours(vae, torch.randn(1, 4, 2, 2))
+    assert len(asked) == 1  # where there is room
+    monkeypatch.setattr(_models, "_free_bytes", lambda vae: 0)
     for side in (4, 24):
         image = ours(vae, torch.randn(1, 4, side, side))
         needed = stats()["plan"]["size_bytes"] + image.nbytes
@@ -347,7 +355,7 @@ def test_comfyui_is_asked_for_what_the_plan_takes(monkeypatch):
 def test_unloading_frees_what_labkit_keeps():
     vae, latent = make_vae(), torch.randn(1, 4, 2, 2)
     ours(vae, latent)
-    if not tells_of_unloading(vae) or getattr(vae, "is_dynamic", bool)():
+    if not tells_of_unloading(vae):
         assert kept(vae) is None
         return
     engine, weight = weakref.ref(kept(vae)), weakref.ref(kept(vae)._steps[1].weight)
@@ -362,7 +370,37 @@ def test_unloading_frees_what_labkit_keeps():
     assert_same(ours(vae, latent), stock(vae, latent))
 
 
-def test_so_does_dropping_the_vae():
+@pytest.fixture
+def as_if_dynamic(monkeypatch):
+    """On a GPU, with ComfyUI's defaults, it is so anyway."""
+    if not hasattr(comfy.model_patcher.ModelPatcher, "add_callback_with_key"):
+        pytest.skip("this ComfyUI is far older than dynamic VRAM")
+    monkeypatch.setattr(_models, "is_dynamic", lambda vae: True)
+
+
+def test_under_dynamic_vram_what_is_kept_can_be_evicted(as_if_dynamic, monkeypatch):
+    vae, latent = make_vae(), torch.randn(1, 4, 2, 2)
+    first, engine = ours(vae, latent), weakref.ref(kept(vae))
+    assert torch.equal(ours(vae, latent), first) and kept(vae) is engine()
+    decoder(vae).conv_in.weight.neg_()
+    assert relative_error(ours(vae, latent), first) > 0.05
+
+    loaded = model_management.current_loaded_models
+    (own,) = (each for each in loaded if each.model is vae.patcher)
+    assert len(loaded) == 2
+    model_management.free_memory(1e30, vae.device, keep_loaded=[own])
+    assert kept(vae) is None and len(loaded) == 1
+
+    monkeypatch.setattr(model_management, "minimum_inference_memory", lambda: 1e30)
+    monkeypatch.setattr(_models, "load", lambda *_: None)
+    ours(vae, latent)
+    assert kept(vae) is None and len(loaded) == 1
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_dropping_the_vae_frees_what_labkit_keeps(is_dynamic, request):
+    if is_dynamic:
+        request.getfixturevalue("as_if_dynamic")
     vae = make_vae()
     image = ours(vae, torch.randn(1, 4, 2, 2))
     runner, model = weakref.ref(_models.runner_of(vae)), weakref.ref(vae.first_stage_model)
@@ -371,10 +409,13 @@ def test_so_does_dropping_the_vae():
     del vae
     gc.collect()
     assert model() is None and runner() is None and stats(image)["calls"] == 1
+    assert not model_management.current_loaded_models
 
 
 def test_weights_that_comfyui_casts_for_each_call():
     vae, latent = make_vae(), torch.randn(1, 4, 3, 3)
+    if _models.is_dynamic(vae):
+        pytest.skip("under dynamic VRAM, all other tests are of this")
     stock(vae, latent)
     for layer in vae.first_stage_model.modules():
         if hasattr(layer, "comfy_cast_weights"):
@@ -384,6 +425,8 @@ def test_weights_that_comfyui_casts_for_each_call():
 
 
 def patch_on_each_call(vae):
+    if _models.is_dynamic(vae):  # loading would undo what follows
+        return vae.patcher.add_weight_wrapper("decoder.conv_in.weight", torch.neg)
     layer = vae.first_stage_model.decoder.conv_in
     layer.comfy_cast_weights = True
     layer.weight_function = torch.neg if layer.weight_function is None else [torch.neg]

@@ -143,7 +143,7 @@ def test_a_workflow_from_a_saved_latent_to_a_saved_image(tmp_path):
     decodes = {
         "stock": node("VAEDecode", **sources),
         "labkit": node("LabkitVAEDecode", **sources),
-        "tiled": node("LabkitVAEDecodeTiled", **sources, **tiles, memory_budget="64MiB"),
+        "tiled": node("LabkitVAEDecodeTiled", **sources, **tiles, memory_budget="256MiB"),
     }
     workflow = {
         "latent": node("LoadLatent", latent="saved.latent"),

@@ -1,17 +1,20 @@
 import pytest
 import torch
 
+from labkit.ops import _fingerprint
 from labkit.ops._fingerprint import fingerprint
 
 
-@pytest.fixture
-def tensors(device):
+@pytest.fixture(params=[_fingerprint._THREAD_BYTES, 2**15], ids=["one thread", "several"])
+def tensors(device, request, monkeypatch):
+    monkeypatch.setattr(_fingerprint, "_THREAD_BYTES", request.param)
     return [
         torch.randn(40_000, device=device).half(),  # whole chunks, and a ragged one
         torch.randn(20_001, device=device).half()[1:],  # not aligned
         torch.randn(3, device=device).bfloat16(),
         torch.randn(4, 3, 3, 3, device=device).contiguous(memory_format=torch.channels_last),
         torch.randn(6, 5, device=device).T,
+        torch.randn(7),  # on the host, wherever the others are
     ]
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import comfy.utils
@@ -11,12 +10,14 @@ from comfy import model_management
 from torch import Tensor
 
 from labkit.decode import _latents, _shapes
+from labkit.decode._engine import Engine
 from labkit.decode._fit import Room, Tile
 from labkit.decode._runner import Runner, check_call
+from labkit.decode._steps import Steps
 from labkit.hosts.comfyui import _lower, _models
+from labkit.hosts.comfyui._gather import gather
 
 _TICKS = 100
-_STRIP_ELEMENTS = 2**22  # become fp32 on the device at a time, where no plan has counted them
 
 
 def decode(
@@ -35,9 +36,15 @@ def decode(
     _models.load(vae, packed_bytes if runner.engine is None else 0)
     can_keep = _models.releases_on_unload(vae.patcher)
     lower = functools.partial(_lower.lower, vae, in_own_dtype=in_own_dtype, can_keep=can_keep)
-    steps, engine = runner.current(lower, latent)
-    _models.load(vae, engine.wanted_bytes(latent))
+    try:
+        steps, engine = runner.current(lower, latent)
+        _models.make_room(vae, engine.wanted_bytes(latent))
+        return _image(runner, vae, steps, engine, latent)
+    finally:
+        _models.declare_kept(vae)
 
+
+def _image(runner: Runner, vae: Any, steps: Steps, engine: Engine, latent: Tensor) -> Tensor:
     bar = _Bar()
     if engine.identity.takes_clips:
         pieces = runner.clip(steps, engine, latent).pieces(bar.report)
@@ -48,7 +55,7 @@ def decode(
     shape = items, *(frames or [1]), height, width, colours
     image = torch.empty(shape, dtype=dtype, device=vae.output_device)
     with contextlib.closing(pieces):
-        _gather(pieces, image, 1 if engine.identity.takes_clips else 0, vae)
+        gather(pieces, image, 1 if engine.identity.takes_clips else 0, vae)
     bar.report(1, 1)
     return image.flatten(0, 1)
 
@@ -70,29 +77,6 @@ def _in_latents(vae: Any, tile: Tile) -> Tile:
     if getattr(vae.first_stage_model, "bn", None) is not None:
         scale //= 2
     return max(2, frames // 4), height // scale, width // scale
-
-
-def _gather(pieces: Iterable[Tensor], image: Tensor, axis: int, vae: Any) -> None:
-    """The device holds one piece at a time, and the host nothing but `image`."""
-    start = 0
-    for piece in pieces:
-        piece = (piece if piece.ndim == 5 else piece[:, :, None]).movedim(1, -1)
-        _copy(piece, image.narrow(axis, start, piece.shape[axis]), vae)
-        start += piece.shape[axis]
-        del piece
-
-
-def _copy(source: Tensor, target: Tensor, vae: Any) -> None:
-    """In runs that are contiguous in `target`, or the host would rearrange them."""
-    if source.numel() <= _STRIP_ELEMENTS and target.is_contiguous():
-        wide = source.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        target.copy_(vae.process_output(wide).to(target.dtype))
-    elif len(source) == 1:
-        _copy(source[0], target[0], vae)
-    else:
-        count = _STRIP_ELEMENTS // source[0].numel() if target.is_contiguous() else 1
-        for pair in zip(source.split(count or 1), target.split(count or 1), strict=True):
-            _copy(*pair, vae)
 
 
 class _Bar:

@@ -7,7 +7,7 @@ import torch
 from labkit import _device
 from labkit.decode._steps import Lowered, flatten
 from labkit.decode._stock import Unsupported, is_stock, loaded, no_global_hooks, require, runs_own
-from labkit.hosts.comfyui import _lower_sd, _lower_wan
+from labkit.hosts.comfyui import _lower_sd, _lower_wan, _models
 
 
 def family(vae: Any) -> Any:
@@ -41,7 +41,7 @@ def lower(vae: Any, *, in_own_dtype: bool, can_keep: bool) -> Lowered:
         require(dtype in _device.DTYPES.values(), f"the VAE's weights are {dtype}")
     # Short of memory, ComfyUI leaves weights on the host, and casts them for each call.
     device = _device.resolve(vae.device)
-    stays = can_keep and all(tensor.device == device for tensor in tensors)
+    has_room = _models.is_dynamic(vae) or all(tensor.device == device for tensor in tensors)
     # The node's image is fp32, so a precision of the user's choice is not rounded on its way.
     dtype = vae.vae_dtype if in_own_dtype else torch.float32
-    return Lowered(steps, structure, tensors, device, dtype, stays)
+    return Lowered(steps, structure, tensors, device, dtype, stays=can_keep and has_room)

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from comfy import model_management
+from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from labkit.decode._runner import Runner
 
 _RUNNERS = weakref.WeakKeyDictionary[nn.Module, Runner]()
+_DECLARED = weakref.WeakKeyDictionary[nn.Module, Any]()
 _ON_UNLOAD, _KEY = "on_detach_after", "labkit"
 
 
@@ -28,6 +30,41 @@ def load(vae: Any, required_bytes: int) -> None:
     """ComfyUI evicts other models until so much is free."""
     options = {"force_full_load": vae.disable_offload} if hasattr(vae, "disable_offload") else {}
     model_management.load_models_gpu([vae.patcher], memory_required=required_bytes, **options)
+
+
+def make_room(vae: Any, required_bytes: int) -> None:
+    """For a loaded VAE. Under dynamic VRAM, loading it again takes longer than a decode."""
+    if _free_bytes(vae) < required_bytes + model_management.minimum_inference_memory():
+        load(vae, required_bytes)
+
+
+def is_dynamic(vae: Any) -> bool:
+    """Then the module's weights stay on the host, and ComfyUI pages copies in and out."""
+    return bool(getattr(vae.patcher, "is_dynamic", bool)())
+
+
+def declare_kept(vae: Any) -> None:
+    """Dynamic VRAM takes a VAE's pages without unloading it, and would never take labkit's.
+
+    So an empty model stands for those in ComfyUI's list, and is unloaded when room is short.
+    """
+    runner, model = runner_of(vae), vae.first_stage_model
+    if runner.engine is None or not is_dynamic(vae):
+        return
+    if model not in _DECLARED:
+        _DECLARED[model] = ModelPatcher(LabkitWeights(), vae.device, torch.device("cpu"))
+        _RUNNERS[_DECLARED[model].model] = runner
+        releases_on_unload(_DECLARED[model])
+    if any(each.model is _DECLARED[model] for each in model_management.current_loaded_models):
+        return
+    if model_management.get_free_memory(vae.device) > model_management.minimum_inference_memory():
+        model_management.load_models_gpu([_DECLARED[model]])
+    else:  # loading it would evict others
+        runner.release()
+
+
+class LabkitWeights(nn.Module):
+    """ComfyUI's log gives this name."""
 
 
 def releases_on_unload(patcher: Any) -> bool:
@@ -54,6 +91,10 @@ class FreeMemory:
 
     def __call__(self, device: torch.device) -> int:
         return int(self.patcher().get_free_memory(device))
+
+
+def _free_bytes(vae: Any) -> int:
+    return int((FreeMemory.of(vae) or model_management.get_free_memory)(vae.device))
 
 
 def _unloaded(patcher: Any, unpatch_all: bool) -> None:
