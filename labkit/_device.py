@@ -52,6 +52,11 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def has_native_allocator(device: torch.device) -> bool:
+    """PyTorch's own GPU allocator, and not cudaMallocAsync."""
+    return device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
+
+
 def is_rocm() -> bool:
     return torch.version.hip is not None
 

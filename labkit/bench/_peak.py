@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+from labkit import _device
 from labkit.memory._sources import Tally
 from labkit.profiles._peak import peak_call
 
@@ -29,7 +30,7 @@ class Peak:
 def _graph_pools(device: torch.device) -> Counter[Hashable]:
     """The bytes that each CUDA graph pool holds. Only PyTorch's own allocator tells."""
     pools: Counter[Hashable] = Counter()
-    if device.type == "cuda" and torch.cuda.get_allocator_backend() == "native":
+    if _device.has_native_allocator(device):
         for segment in torch.cuda.memory_snapshot():
             pool = tuple(segment["segment_pool_id"])
             if segment["device"] == device.index and any(pool):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from labkit import _device
 from labkit.decode import _shapes, _techniques
 from labkit.decode._buffers import plan_buffers
 from labkit.decode._precision import Precision
@@ -190,7 +191,10 @@ class Planner(ABC):
         return problems(steps, shape, self.device, first_dtype, self.pooled, half_sums)
 
     def _may_graph(self, shape: torch.Size, batch: int) -> bool:
-        if self.device.type != "cuda" or shape[2] * shape[3] > _GRAPH_LATENT_PIXELS:
+        # Under capture, cudaMallocAsync's addresses are not mapped yet, and Triton refuses them.
+        if not _device.has_native_allocator(self.device):
+            return False
+        if shape[2] * shape[3] > _GRAPH_LATENT_PIXELS:
             return False
         # Under a budget, a second shape would need memory of its own.
         return self._budget_bytes is None or shape[0] % batch == 0

@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import os
+import sys
 
 import pytest
 import torch
-from helpers import relative_error, small_vae
+from helpers import ROOT, relative_error, run, small_vae
 from torch import nn
 
 import labkit
@@ -161,6 +163,19 @@ def test_each_of_a_large_batch_is_its_single_decode(items, dtype):
     latent = torch.randn(items, 4, 128, 128, device="cuda", dtype=dtype)
     images = decoder(latent)
     assert all(relative_error(images[i], decoder(latent[i, None])[0]) < 1e-3 for i in range(items))
+
+
+def test_cuda_malloc_async():
+    program = """if True:
+        import helpers, labkit, torch
+        vae, latent = helpers.small_vae().cuda(), torch.randn(1, 4, 8, 8, device="cuda")
+        decoder = labkit.Decoder(vae)
+        errors = [helpers.relative_error(decoder(latent), vae.decode(latent)[0]) for _ in range(3)]
+        print(torch.cuda.get_allocator_backend(), max(errors) < 0.01, decoder.stats()["fallback"])
+    """
+    env = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    done = run("-c", program, command=[sys.executable], cwd=ROOT / "tests", env=env)
+    assert done.stdout == "cudaMallocAsync True None\n", done.stderr
 
 
 def test_a_real_shortage_is_survived():
