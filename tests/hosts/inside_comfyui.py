@@ -39,9 +39,12 @@ FAMILIES = ["SD", "Flux.1", "Flux.2", "Wan 2.1", "Wan 2.2"]
 
 
 @pytest.fixture(autouse=True)
-def _as_nodes_run():
+def _as_nodes_run(monkeypatch):
+    # Or cuDNN's transposed convolutions add in any order, and no two decodes are equal to the bit.
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     with torch.inference_mode():
         yield
+    gc.collect()  # ComfyUI fails if a model is collected while it unloads others
     model_management.unload_all_models()
 
 
@@ -395,6 +398,27 @@ def test_under_dynamic_vram_what_is_kept_can_be_evicted(as_if_dynamic, monkeypat
     monkeypatch.setattr(_models, "load", lambda *_: None)
     ours(vae, latent)
     assert kept(vae) is None and len(loaded) == 1
+
+
+@pytest.mark.parametrize("change", ["nothing", "layer", "weight", "callback", "clone"])
+def test_under_dynamic_vram_only_a_change_loads_it_again(as_if_dynamic, change):
+    vae, latent = make_vae(), torch.randn(1, 4, 2, 2)
+    ours(vae, latent)
+    patcher, layer = vae.patcher, sd_layers.ops.Conv2d(32, 3, 3, padding=1)
+    randomized(layer)
+    if change == "layer":
+        patcher.add_object_patch("decoder.conv_out", layer.to(vae.device))
+    elif change == "weight":
+        patcher.add_patches({"decoder.conv_out.bias": (torch.ones(3) / 4,)})
+    elif change == "callback":
+        patcher.add_callback("on_load_after", lambda *_: None)
+    elif change == "clone":
+        model_management.load_models_gpu([clone := patcher.clone()])
+        assert clone in model_management.loaded_models()
+    with mock.patch.object(_models, "load", wraps=_models.load) as load:
+        image = ours(vae, latent)
+    assert load.call_count == (change != "nothing")
+    assert_same(image, stock(vae, latent))
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True])

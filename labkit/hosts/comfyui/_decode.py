@@ -33,7 +33,8 @@ def decode(
 
     # First with room for labkit's copy of the weights, since planning needs that.
     packed_bytes = sum(weight.nbytes for weight in model.decoder.parameters())
-    _models.load(vae, packed_bytes if runner.engine is None else 0)
+    if runner.engine is None or not _models.is_loaded_as_it_is(vae):
+        _models.load(vae, packed_bytes if runner.engine is None else 0)
     can_keep = _models.releases_on_unload(vae.patcher)
     lower = functools.partial(_lower.lower, vae, in_own_dtype=in_own_dtype, can_keep=can_keep)
     try:

@@ -14,7 +14,10 @@ from labkit.decode._runner import Runner
 
 _RUNNERS = weakref.WeakKeyDictionary[nn.Module, Runner]()
 _DECLARED = weakref.WeakKeyDictionary[nn.Module, Any]()
-_ON_UNLOAD, _KEY = "on_detach_after", "labkit"
+_ON_LOAD, _ON_UNLOAD, _KEY = "on_load_after", "on_detach_after", "labkit"
+_PATCHES = (
+    "patches", "object_patches", "object_patches_backup", "weight_wrapper_patches", "injections",
+)  # fmt: skip
 
 
 def runner_of(vae: Any) -> Runner:
@@ -32,8 +35,20 @@ def load(vae: Any, required_bytes: int) -> None:
     model_management.load_models_gpu([vae.patcher], memory_required=required_bytes, **options)
 
 
+def is_loaded_as_it_is(vae: Any) -> bool:
+    """Under dynamic VRAM a load takes longer than a decode, and labkit needs only its patches."""
+    patcher = vae.patcher
+    return (
+        is_dynamic(vae)
+        and _is_listed(patcher)
+        and not any(getattr(patcher, name, True) for name in _PATCHES)
+        and not patcher.get_all_callbacks(_ON_LOAD)
+        and patcher.model.current_weight_patches_uuid == patcher.patches_uuid
+    )
+
+
 def make_room(vae: Any, required_bytes: int) -> None:
-    """For a loaded VAE. Under dynamic VRAM, loading it again takes longer than a decode."""
+    """For a VAE that is loaded already."""
     if _free_bytes(vae) < required_bytes + model_management.minimum_inference_memory():
         load(vae, required_bytes)
 
@@ -55,7 +70,7 @@ def declare_kept(vae: Any) -> None:
         _DECLARED[model] = ModelPatcher(LabkitWeights(), vae.device, torch.device("cpu"))
         _RUNNERS[_DECLARED[model].model] = runner
         releases_on_unload(_DECLARED[model])
-    if any(each.model is _DECLARED[model] for each in model_management.current_loaded_models):
+    if _is_listed(_DECLARED[model]):
         return
     if model_management.get_free_memory(vae.device) > model_management.minimum_inference_memory():
         model_management.load_models_gpu([_DECLARED[model]])
@@ -91,6 +106,10 @@ class FreeMemory:
 
     def __call__(self, device: torch.device) -> int:
         return int(self.patcher().get_free_memory(device))
+
+
+def _is_listed(patcher: Any) -> bool:
+    return any(each.model is patcher for each in model_management.current_loaded_models)
 
 
 def _free_bytes(vae: Any) -> int:
