@@ -219,8 +219,10 @@ def test_padding_and_weights_changed_after_a_call_show_in_the_next(options):
     image = ours(vae, latent, **options)
     assert_same(image, stock(vae, latent))
     assert_same(ours(vae, latent.roll(1, 3), **options), image.roll(8, 2))
-    vae.first_stage_model.decoder.conv_out.weight.neg_()
-    assert_same(ours(vae, latent, **options), stock(vae, latent))
+    for weight in vae.first_stage_model.decoder.conv_out.parameters():
+        weight.neg_()
+    # Under dynamic VRAM the stock node would undo this edit.
+    assert_same(ours(vae, latent, **options), 1 - image)
 
 
 @pytest.mark.parametrize("key", ["decoder.conv_out.bias", "decoder.conv_in.weight"])
