@@ -101,7 +101,7 @@ def test_the_video_report_draws_offline(tmp_path, page):
     page.goto((tmp_path / "video.html").as_uri())
     by_frame = page.locator(".js-plotly-plot", has_text="each chunk on its own")
     expect(by_frame.locator(".legendtext")).to_have_count(4)
-    assert page.locator(".lk-time").count() == 2 + 3 + 3 * 3  # video, chunks, the recorded run
+    assert page.locator(".lk-time").count() == 2 + 3 + 3 * 3 + 7  # video, chunks, each recorded
     results = labkit.Store().results()
     assert set(results["suite"]) == {"video", "chunks"} and set(results["status"]) == {"ok"}
     assert not page.blocked
