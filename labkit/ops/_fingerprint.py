@@ -12,7 +12,7 @@ from torch import Tensor
 
 from labkit import _device
 
-# One core reads only about 10 GB/s, so this much is worth starting a thread for.
+# One core hashes only a few GB/s, so this much is worth starting a thread for.
 _THREAD_BYTES, _MAX_THREADS = 2**25, 8
 
 

@@ -31,10 +31,10 @@ def decode(
         tile = _in_latents(vae, tile)
     runner.change(room=Room(tile, _models.FreeMemory.of(vae)))
 
-    # First with room for labkit's copy of the weights, since planning needs that.
-    packed_bytes = sum(weight.nbytes for weight in model.decoder.parameters())
-    if runner.engine is None or not _models.is_loaded_as_it_is(vae):
-        _models.load(vae, packed_bytes if runner.engine is None else 0)
+    if runner.engine is None:  # with room for labkit's copy of the weights, which planning needs
+        _models.load(vae, sum(weight.nbytes for weight in model.decoder.parameters()))
+    elif not _models.is_loaded_as_it_is(vae):
+        _models.load(vae, 0)
     can_keep = _models.releases_on_unload(vae.patcher)
     lower = functools.partial(_lower.lower, vae, in_own_dtype=in_own_dtype, can_keep=can_keep)
     try:
