@@ -221,8 +221,10 @@ def test_padding_and_weights_changed_after_a_call_show_in_the_next(options):
     assert_same(ours(vae, latent.roll(1, 3), **options), image.roll(8, 2))
     for weight in vae.first_stage_model.decoder.conv_out.parameters():
         weight.neg_()
-    # Under dynamic VRAM the stock node would undo this edit.
-    assert_same(ours(vae, latent, **options), 1 - image)
+    edited = ours(vae, latent, **options)
+    assert_same(edited, 1 - image)
+    if not _models.is_dynamic(vae):  # there the stock node would undo this edit
+        assert_same(edited, stock(vae, latent))
 
 
 @pytest.mark.parametrize("key", ["decoder.conv_out.bias", "decoder.conv_in.weight"])
@@ -343,7 +345,8 @@ def test_comfyui_is_asked_for_what_the_plan_takes(monkeypatch):
     vae, asked, real = make_vae(), [], model_management.load_models_gpu
 
     def spy(models, memory_required=0, **options):
-        if models == [vae.patcher]:
+        if models != [_models._DECLARED.get(vae.first_stage_model)]:
+            assert models == [vae.patcher]
             asked.append(memory_required)
         return real(models, memory_required, **options)
 

@@ -140,10 +140,11 @@ def test_a_workflow_from_a_saved_latent_to_a_saved_image(tmp_path):
 
     sources = {"samples": ["latent", 0], "vae": ["vae", 0]}
     tiles = {"tile_size": 512, "overlap": 64, "temporal_size": 64, "temporal_overlap": 8}
+    budget = "256MiB" if torch.cuda.is_available() else "64MiB"  # a GPU's libraries take that alone
     decodes = {
         "stock": node("VAEDecode", **sources),
         "labkit": node("LabkitVAEDecode", **sources),
-        "tiled": node("LabkitVAEDecodeTiled", **sources, **tiles, memory_budget="256MiB"),
+        "tiled": node("LabkitVAEDecodeTiled", **sources, **tiles, memory_budget=budget),
     }
     workflow = {
         "latent": node("LoadLatent", latent="saved.latent"),
