@@ -9,6 +9,7 @@ if _TYPE_CHECKING:
     from labkit.decode._decoder import Decoder
     from labkit.hosts._accelerate import accelerate
     from labkit.memory._pool import Pool
+    from labkit.ops.interpolate._functional import interpolate
     from labkit.profiles._capture import profile
     from labkit.profiles._read import read_profile
     from labkit.results._compare import compare
@@ -25,6 +26,7 @@ __all__ = [
     "Suite",
     "accelerate",
     "compare",
+    "interpolate",
     "measure",
     "profile",
     "read_profile",
@@ -40,6 +42,7 @@ _HOMES = {
     "Suite": "bench._suite",
     "accelerate": "hosts._accelerate",
     "compare": "results._compare",
+    "interpolate": "ops.interpolate._functional",
     "measure": "timing._timer",
     "profile": "profiles._capture",
     "read_profile": "profiles._read",

@@ -65,6 +65,11 @@ def runs_triton(device: torch.device) -> bool:
     return _TRITON_IS_ON.get() and _has_triton(device)
 
 
+def runs_ptx(device: torch.device) -> bool:
+    """Whether a kernel may hold NVIDIA's assembly, which Triton's interpreter cannot run."""
+    return device.type == "cuda" and not is_rocm()
+
+
 def runs_tma(device: torch.device) -> bool:
     """Whether the kernels for Hopper run: there, and under Triton's interpreter."""
     return runs_triton(device) and not is_rocm() and (device.type != "cuda" or _is_hopper(device))

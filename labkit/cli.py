@@ -35,7 +35,8 @@ def _run(
     suite: Annotated[
         str,
         typer.Argument(
-            help="chunks, conv, decode, matmul, memory, techniques, tiling, video, or a .py file."
+            help="chunks, conv, decode, interpolate, matmul, memory, techniques, tiling, video, "
+            "or a .py file."
         ),
     ],
     case: Annotated[

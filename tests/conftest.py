@@ -1,9 +1,9 @@
-import dataclasses
 import functools
 import gc
 import os
 from pathlib import Path
 
+import interpreter
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -55,11 +55,7 @@ def device(request, monkeypatch):
     if HAS_GPU:
         return torch.device("cuda", 0)
     monkeypatch.setattr(_device, "runs_triton", lambda device: True)
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    # Outside debug mode it spends a third of its time on overflow checks, and drops their results.
-    if not builder.options.debug:
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    interpreter.quicken()
     return torch.device("cpu")
 
 

@@ -1,6 +1,7 @@
 """`labkit run`: progress on standard error, and then the rows as a table or as JSON."""
 
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -32,6 +33,7 @@ def run_suite(
         suite = find(name, quick=quick)
         cases = _select(suite, ids)
         run = Run(suite, store)
+        gc.freeze()  # or the collections around each case would walk every library imported
         for number, case in enumerate(cases, 1):
             # A line for each case, and no animation: that would run while the case is timed.
             print(f"[{number}/{len(cases)}] {case_id(case)}", flush=True)

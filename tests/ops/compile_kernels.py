@@ -1,11 +1,13 @@
-"""Run as a script: compile every kernel that a decode can launch, for a GPU that is not there.
+"""Run as a script: compile every kernel that labkit can launch, for a GPU that is not there.
 
 Triton's own launcher does the specializing and caching, against a driver that only names its
 target. Prints how many kernels had been compiled after each decode, by dtype.
 """
 
 import json
+import re
 import sys
+from unittest import mock
 
 import torch
 import triton
@@ -19,6 +21,8 @@ from labkit.decode._models import seeded_causal_vae, seeded_vae
 from labkit.ops.conv._operands import Operands
 from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._registry import SOLVERS
+from labkit.ops.interpolate import _tiling
+from labkit.ops.interpolate._axes import dense
 
 TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -60,6 +64,27 @@ def convolve(solver, dtype, shape, **layer):
     Operands(problem).bind(SOLVERS[solver])()
 
 
+def resize(mode, shape, scale, dtype, last=False):
+    x = dense(torch.randn(shape, dtype=_device.DTYPES[dtype]), last=last).requires_grad_()
+    y = labkit.interpolate(x, scale_factor=scale, mode=mode)
+    y.backward(dense(y.detach(), last=last))
+
+
+def check_resizes(compiled):
+    """Every branch of the one kernel."""
+    resize("bicubic", (2, 8, 6, 5), 1.5, "bf16")
+    for kernel in compiled.values():
+        if kernel.name == "_resize_kernel":  # with its threads across planes, it would crawl
+            assert set(re.findall(r"threadsPerWarp = \[\d+, (\d+)", kernel.asm["ttgir"])) == {"1"}
+    before = len(compiled)
+    resize("bicubic", (1, 16, 32, 33), 1.5, "bf16")
+    assert len(compiled) <= before + 1  # an even width has wider stores
+    resize("linear", (2, 8, 6), 2, "fp16", last=True)
+    resize("trilinear", (2, 8, 3, 6, 5), 4, "fp32", last=True)
+    with mock.patch.multiple(_tiling, _NARROW_ELEMENTS=1, _FP32_SIDE=1):
+        resize("nearest", (2, 8, 6, 5), 2, "bf16")
+
+
 def check_hopper_kernel(kernel):
     """Harmless-looking edits break either of these, and then cost a third of the time."""
     assert kernel.metadata.num_warps == 8 or kernel.metadata.shared < 113 * 1024  # two must fit
@@ -71,6 +96,7 @@ def main(target, *dtypes):
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[target]))
     _device.runs_triton = lambda device: True
     _device.is_rocm = lambda: target != "sm_90"
+    _device.runs_ptx = lambda device: target == "sm_90"
     _finite.mend = lambda *arguments: []  # no kernel runs, so an image holds whatever was there
     compiled, run = {}, JITFunction.run
 
@@ -105,6 +131,7 @@ def main(target, *dtypes):
     convolve("triton", "fp16", SHAPES[0], **LAYERS[1], half_sums=True)
     _device.rounds_fp32 = lambda device, op: op == "conv"  # as a GPU does by default
     convolve("triton", "fp32", SHAPES[0], **LAYERS[1])
+    check_resizes(compiled)
     if target == "sm_90":
         for outputs in (128, 192, 256, 384):
             convolve(

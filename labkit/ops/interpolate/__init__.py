@@ -1,0 +1,1 @@
+"""Resizing, and its exact transpose. Use it through `labkit.interpolate`."""
