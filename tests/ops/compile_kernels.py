@@ -80,6 +80,8 @@ def check_resizes(compiled):
     resize("bicubic", (1, 16, 32, 33), 1.5, "bf16")
     assert len(compiled) <= before + 1  # an even width has wider stores
     resize("linear", (2, 8, 6), 2, "fp16", last=True)
+    signal = list(compiled.values())[-1].asm  # 16 bytes a load
+    assert "ld.global.v4" in signal["ptx"] if "ptx" in signal else "amdgcn" in signal
     resize("trilinear", (2, 8, 3, 6, 5), 4, "fp32", last=True)
     with mock.patch.multiple(_tiling, _NARROW_ELEMENTS=1, _FP32_SIDE=1):
         resize("nearest", (2, 8, 6, 5), 2, "bf16")

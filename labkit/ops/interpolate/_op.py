@@ -13,7 +13,6 @@ from labkit.ops.interpolate import _plain, _tiling
 from labkit.ops.interpolate._axes import TAPS, Resize, dense
 
 _MOST_PLANS = 4096
-_ALIGNMENT_BYTES = 16  # what Triton specializes a pointer on
 
 
 def resize(
@@ -62,8 +61,7 @@ def _run(
     inputs, outputs = map(tuple, (sides, x.shape[2:]) if transposed else (x.shape[2:], sides))
     spec = Resize(inputs, outputs, tuple(scales) if scales else None, mode, align_corners, last)
     if x.dtype != torch.float64 and _device.runs_triton(x.device):
-        aligned = x.data_ptr() % _ALIGNMENT_BYTES == 0
-        return _launcher(spec, transposed, x.shape, x.stride(), x.dtype, x.device, aligned)(x)
+        return _launcher(spec, transposed, x.shape, x.stride(), x.dtype, x.device)(x)
     source_last = has_channels_last(x)
     result = _plain.transposed(x, spec, last=source_last) if transposed else _plain.forward(x, spec)
     strides = _result_strides(result.shape, source_last, transposed)
@@ -80,7 +78,6 @@ def _launcher(
     strides: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
-    aligned: bool,
 ) -> Callable[[Tensor], Tensor]:
     """It holds no memory on the device, so it is safe on any stream and in any graph."""
     from labkit.ops.interpolate._resize_triton import _resize_kernel
@@ -100,6 +97,8 @@ def _launcher(
     def launch(x: Tensor) -> Tensor:
         nonlocal compiled
         source = x if is_dense else dense(x, last=last)
+        if last and source.data_ptr() % _tiling.VECTOR_BYTES:
+            source = source.clone()
         result = x.new_empty_strided(result_shape, result_strides)
         with _device.current(device):
             if compiled is not None:  # Triton's own lookup takes longer than the launch

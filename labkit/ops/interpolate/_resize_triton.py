@@ -122,7 +122,7 @@ def _gather(
             value = tl.load(row + layer * strides[0] + slot * strides[2]).to(tl.float32)
             if AHEAD and slot == 0:
                 # `value` is never read. As an operand, it gives this the layout of the load.
-                later = (row + AHEAD * strides[1]).to(tl.int64)
+                later = (row + (layer * strides[0] + AHEAD * strides[1])).to(tl.int64)
                 tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [later, value], tl.int32, False, 1)
             line = _add(line, value, across, slot, TAPS)
         total = _add(total, line, through, layer, TAPS) if SLOTS_D else line
@@ -145,7 +145,8 @@ def _gather_long(
             inside = w < across[1][1]
             if DEEP:
                 inside &= d < through[1][1]
-            value = tl.load(row + d * strides[0] + w * strides[2], inside, 0.0).to(tl.float32)
+            value = tl.load(row + (layer * strides[0] + slot * strides[2]), inside, 0.0)
+            value = value.to(tl.float32)
             line += value * _entry(across[0], w, across[3], TAPS, True) if TAPS > 1 else value
         if DEEP and TAPS > 1:
             line *= _entry(through[0], d, through[3], TAPS, True)
@@ -168,7 +169,9 @@ def _axis(
     return (tl.cast(inputs, INDEX), tl.cast(outputs, INDEX)) + reals
 
 
-@triton.jit(do_not_specialize=range(2, 22))  # so that a new size compiles nothing
+# No number is specialized, so a new size compiles nothing. Nor is `source`: AMD's compiler rewrites
+# a pointer that it knows to be short, in a time exponential in the additions to it.
+@triton.jit(do_not_specialize=[0, *range(2, 22)])
 def _resize_kernel(
     source: tl.tensor, result: tl.tensor, groups: tl.tensor, parts: tl.tensor, rows: tl.tensor,
     strips_first: tl.tensor, in_d: tl.tensor, in_h: tl.tensor, in_w: tl.tensor, out_d: tl.tensor,
@@ -223,12 +226,16 @@ def _resize_kernel(
         source += through[0] * strides[0] + across[0] * w_step
     else:
         across, through = (w, span_w, slots_w, width), (d, span_d, slots_d, depth)
+        source += span_d[0] * strides[0] + span_w[0] * w_step
     columns = (strides, through, across)
 
     # Threads go along the dimension that Triton takes for the more contiguous, and its versions
     # break a tie differently. With no alignment claimed, this hint widens no access.
     if LAYOUT == "first":
         source = tl.max_contiguous(source, [2, 1])
+    else:  # the caller aligns it
+        ITEM: tl.constexpr = source.dtype.element_ty.primitive_bitwidth // 8
+        source = tl.multiple_of(source, [ITEM, min(16, PLANES * ITEM)])
     if LAYOUT != "last" and RUN == 1:
         result = tl.max_contiguous(result, [2, 1])
 

@@ -15,11 +15,13 @@ from labkit import _device
 from labkit.ops.interpolate._axes import Axis
 
 WARPS = 4
+VECTOR_BYTES = 16
 
 _THREADS = 32 * WARPS
 _MOST_SLOTS = 16  # each column keeps a weight for each in registers
-_HEAVY_SLOTS = 4
-_VECTOR_BYTES = 16
+_LIGHT_SLOTS, _DEEP_SLOTS = 4, 9
+_MOST_ROWS = 16
+_COUNTED_SIDE = 2**17  # counting its slots exactly takes milliseconds
 _FP32_SIDE = 2**24  # fp32 counts no further, so a longer side is placed in fp64
 _SHORT_SIDE = 2**21  # up to here, rounding moves a coordinate by less than one output
 _SEARCH_BITS, _LONG_SEARCH_BITS = 2, 4
@@ -63,25 +65,32 @@ def plan(
     width = axes[-1].inputs if transposed else axes[-1].outputs
     tile = _tile(layout, rank, taps, grows, slots_d * slots_w, count, width, dtype.itemsize)
 
+    programs = _PROGRAMS_PER_MULTIPROCESSOR * _device.multiprocessors(device)
+    if not unrolled and batch * channels * inputs < programs * tile.planes * tile.columns:
+        tile = _Tile(1, _THREADS, 1, 1)  # few long sums, so each gets a thread
     parts = count // tile.planes
     groups = batch if layout == "last" else parts
     if rank == 1:  # other signals stand in for rows
-        height = math.gcd(parts, tile.rows) if layout == "first" else batch
+        # A short signal must share its row with others, or it would leave threads idle.
+        stacked = math.gcd(parts, tile.rows)
+        stacked = parts if stacked < tile.rows and width >= tile.columns else stacked
+        height = stacked if layout == "first" else batch
         groups = groups if layout == "turn" else groups // height
         axes = (Axis(height, height, 1.0), *axes)
     axes = (Axis(1, 1, 1.0),) * (rank < 3) + axes
     depth, height, width = (axis.inputs if transposed else axis.outputs for axis in axes)
     tiles = -(-groups * depth * width * (parts if layout == "last" else 1) // tile.columns)
-    rows, programs = tile.rows, _PROGRAMS_PER_MULTIPROCESSOR * _device.multiprocessors(device)
+    rows = tile.rows
     while rows > 1 and tiles * -(-height // rows) < programs:
         rows //= 2
     rows = max(rows, -(-height // _GRID_HEIGHT))
     strips = -(-height // rows)
     # Programs that run together then write whole planes, and not a little of every one.
-    strips_first = layout == "first" and rank > 1 and tiles <= _GRID_HEIGHT
+    heavy = _is_heavy(rank, taps, slots_d * slots_w)
+    strips_first = layout == "first" and rank > 1 and not heavy and tiles <= _GRID_HEIGHT
     # Many narrow loads of few bytes leave too little in flight to cover the memory's latency.
-    starved = layout == "first" and rank == 2 and (taps == 4 or (transposed and not grows))
-    prefetches = starved and _device.runs_ptx(device)
+    starved = taps == 4 or (transposed and not grows and (rank == 2 or (rank == 3 and taps > 1)))
+    prefetches = starved and layout == "first" and _device.runs_ptx(device)
 
     # An axis of no length has every output at its start: any other input is past them all.
     inverses = [1 / axis.step if axis.step else 2.0 * axis.outputs + 64 for axis in axes]
@@ -104,23 +113,33 @@ def _tile(
     layout: str, rank: int, taps: int, grows: bool, slots: int, count: int, width: int, size: int
 ) -> _Tile:
     """`count` is of the planes to share out, and `size` is an element's, in bytes."""
-    heavy = slots > _HEAVY_SLOTS or taps == 4 or (taps == 2 and rank == 3)
+    heavy = _is_heavy(rank, taps, slots)
     # A strip begins by loading rows that the one above loads too, and by working out its weights.
     if rank == 1:
         rows = 4 if layout == "first" and size == 2 else 2
     elif taps == 1:
         rows = 4 if grows and size == 2 else 2
+    elif heavy:
+        rows = 4 if layout == "last" and slots > _DEEP_SLOTS else 16
     else:
-        rows = 16 if heavy else 8 if size == 2 else 4
+        rows = 8 if size == 2 else 4
     if layout == "turn":
         planes = math.gcd(count, 16 if grows else 32)
         return _Tile(planes, _THREADS * max(1, 4 // planes), 1, rows if grows else 1)
-    if layout == "last":
-        planes, run = math.gcd(count, _VECTOR_BYTES // size), 1
+    if layout == "last":  # every load of a row is in registers at once
+        planes, run = math.gcd(count, 4 if slots > _DEEP_SLOTS else VECTOR_BYTES // size), 1
     else:
-        planes, run = math.gcd(count, 2 if heavy else 4), math.gcd(width, 2 if grows else 1)
-    # With few planes to a column, a thread takes more columns, to keep as many loads in flight.
-    return _Tile(planes, _THREADS * max(run, (2 if heavy else 4) // planes), run, rows)
+        planes = math.gcd(count, 2 if heavy and (grows or size == 4) else 4)
+        run = math.gcd(width, 2 if grows else 1)
+    # With few planes to a column, a thread takes more columns, to keep as many loads in flight,
+    # and more rows, to use their weights as often.
+    columns = max(run, (2 if heavy else 4) // planes)
+    return _Tile(planes, _THREADS * columns, run, min(_MOST_ROWS, rows * max(1, columns // run)))
+
+
+def _is_heavy(rank: int, taps: int, slots: int) -> bool:
+    """Whether instructions and registers run out before the memory's bandwidth does."""
+    return slots > _LIGHT_SLOTS or taps == 4 or (taps == 2 and rank == 3)
 
 
 def _slots(axis: Axis, taps: int, transposed: bool) -> int:
@@ -129,9 +148,10 @@ def _slots(axis: Axis, taps: int, transposed: bool) -> int:
         return min(taps, axis.inputs)
     if not axis.step:
         return axis.outputs
-    if max(axis.inputs, axis.outputs) > _SHORT_SIDE:
-        slack = 1 if max(axis.inputs, axis.outputs) > _FP32_SIDE else 2**_LONG_SEARCH_BITS // 2
-        return min(axis.outputs, math.ceil(taps / axis.step) + slack)
+    side = max(axis.inputs, axis.outputs)
+    if side > _COUNTED_SIDE:  # a bound, by how far rounding can move both ends of a span
+        rounding = axis.outputs * 2 * float(np.finfo(float if side > _FP32_SIDE else "f").eps)
+        return min(axis.outputs, math.floor(taps / axis.step + rounding) + 1)
     most = 1
     for fused in (True, False):  # whichever way the device multiplies and adds
         bases = np.floor(axis.coordinates(np.float32, fused=fused)).astype(np.int64)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -135,6 +136,11 @@ def test_a_nan_spreads_no_further_than_in_pytorch(device, mode, size):
     assert ours.isnan().any() and not (ours.isnan() & ~theirs.isnan()).any()
 
 
+@layouts
+def test_an_odd_number_of_long_signals(device, last):
+    check(dense(torch.randn(3, 3, 400, device=device), last=last), size=530, mode="linear")
+
+
 def test_views_and_mixed_layouts(device):
     whole = torch.randn(2, 9, 6, 11, device=device)
     shifted = whole.flatten()[1:961].view(2, 6, 10, 8).movedim(-1, 1)
@@ -149,7 +155,9 @@ def test_views_and_mixed_layouts(device):
     assert all(relative_error(result, results[0]) < 1e-6 for result in results)
 
 
-@pytest.mark.parametrize("limit", ["_NARROW_ELEMENTS", "_SHORT_SIDE", "_FP32_SIDE", "_GRID_HEIGHT"])
+@pytest.mark.parametrize(
+    "limit", ["_NARROW_ELEMENTS", "_COUNTED_SIDE", "_SHORT_SIDE", "_FP32_SIDE", "_GRID_HEIGHT"]
+)
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
 def test_the_kernels_for_huge_tensors_on_small_ones(device, monkeypatch, limit):
     monkeypatch.setattr(_tiling, limit, 1)
@@ -158,14 +166,14 @@ def test_the_kernels_for_huge_tensors_on_small_ones(device, monkeypatch, limit):
     check(torch.randn(1, 2, 3, 4, 5, device=device), size=(5, 3, 9), mode="nearest")
 
 
-@settings(max_examples=200)
-@given(st.integers(1, 3000), st.integers(1, 3000), st.sampled_from([1, 2, 4]))
-def test_a_window_holds_every_output_of_an_input_and_hardly_more(inputs, outputs, taps):
-    slots = _tiling._slots(
-        Axis(inputs, outputs, inputs / outputs, 0.5, 0.5 * (taps > 1)), taps, True
-    )
-    assert outputs * min(taps, inputs) / inputs - taps <= slots or inputs < 2 * taps
-    assert slots <= taps * outputs / inputs + 2
+@settings(max_examples=40)
+@given(st.integers(2**17, 2**19), st.floats(0.3, 9), st.sampled_from([1, 2, 4]))
+def test_the_bound_for_a_long_side_holds_every_output_and_hardly_more(outputs, scale, taps):
+    inputs = int(outputs / scale)
+    axis = Axis(inputs, outputs, inputs / outputs, 0.5, 0.5 * (taps > 1))
+    with mock.patch.object(_tiling, "_COUNTED_SIDE", math.inf):
+        counted = _tiling._slots(axis, taps, True)
+    assert counted <= _tiling._slots(axis, taps, True) <= counted + 1
 
 
 @pytest.mark.gpu
