@@ -97,7 +97,9 @@ def interpolate(
         def call(x: Tensor, options: Case, ys: Any = None, grad: Any = None) -> Tensor:
             if ys is None:
                 return fn(x, **options)
-            return torch.autograd.grad(ys[name], x, grad, retain_graph=True)[0]
+            # Waking autograd's own thread would take longer than most of these kernels.
+            with torch.autograd.set_multithreading_enabled(False):
+                return torch.autograd.grad(ys[name], x, grad, retain_graph=True)[0]
 
         return call
 

@@ -27,7 +27,8 @@ _SHORT_SIDE = 2**21  # up to here, rounding moves a coordinate by less than one 
 _SEARCH_BITS, _LONG_SEARCH_BITS = 2, 4
 _NARROW_ELEMENTS = 2**31 - 2**20  # int32, less what the last tile may overhang
 _GRID_HEIGHT = 65535
-_PROGRAMS_PER_MULTIPROCESSOR = 3  # fewer leave it waiting on loads
+# For each multiprocessor. With fewer it idles, the sooner the more of its traffic is loads.
+_WRITING_PROGRAMS, _READING_PROGRAMS = 3, 8
 _PREFETCHED_ROWS = 2
 
 
@@ -65,7 +66,7 @@ def plan(
     width = axes[-1].inputs if transposed else axes[-1].outputs
     tile = _tile(layout, rank, taps, grows, slots_d * slots_w, count, width, dtype.itemsize)
 
-    programs = _PROGRAMS_PER_MULTIPROCESSOR * _device.multiprocessors(device)
+    programs = (_WRITING_PROGRAMS if grows else _READING_PROGRAMS) * _device.multiprocessors(device)
     if not unrolled and batch * channels * inputs < programs * tile.planes * tile.columns:
         tile = _Tile(1, _THREADS, 1, 1)  # few long sums, so each gets a thread
     parts = count // tile.planes
@@ -134,7 +135,9 @@ def _tile(
     # With few planes to a column, a thread takes more columns, to keep as many loads in flight,
     # and more rows, to use their weights as often.
     columns = max(run, (2 if heavy else 4) // planes)
-    return _Tile(planes, _THREADS * columns, run, min(_MOST_ROWS, rows * max(1, columns // run)))
+    if grows or rank == 1:
+        rows = min(_MOST_ROWS, rows * (columns // run))
+    return _Tile(planes, _THREADS * columns, run, rows)
 
 
 def _is_heavy(rank: int, taps: int, slots: int) -> bool:
