@@ -76,6 +76,38 @@ def _report(
     typer.echo(f"Wrote {output}")
 
 
+@_app.command("compare")
+def _compare(
+    file: Annotated[Path, typer.Argument(help="Timings as CSV, TSV or JSON, or a store.")],
+    baseline: Annotated[str, typer.Option(metavar="NAME", help="A column, or a variant's name.")],
+    candidate: Annotated[str, typer.Option(metavar="NAME", help="Likewise.")],
+    by: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PARAMETER", help="Split by this too. May be repeated."),
+    ] = None,
+    suite: Annotated[str | None, typer.Option(help="Of a store, only this suite.")] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="A long table's times.")
+    ] = None,
+    decimal: Annotated[str | None, typer.Option(metavar="MARK", help=". or ,")] = None,
+    elements: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Each case's size: a count or a shape.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .md or a .csv file to write.")
+    ] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print it as Markdown.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+) -> None:
+    """Judge a table of timings: a fair summary, and what to doubt in it."""
+    from labkit._terminal._compare import compare_file
+
+    compare_file(
+        file, baseline, candidate, suite=suite, by=by or [], output=output,
+        as_json=json, as_markdown=markdown, time=time, decimal=decimal, elements=elements,
+    )  # fmt: skip
+
+
 @_app.command("flame")
 def _flame(
     file: Annotated[Path, typer.Argument(help="A PyTorch or Chrome trace, or folded stacks.")],

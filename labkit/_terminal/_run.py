@@ -14,10 +14,10 @@ from rich.text import Text
 from labkit import _units
 from labkit._errors import InputError
 from labkit._terminal._console import new_table, open_console
-from labkit.bench._cases import Case, case_id, label
 from labkit.bench._run import Run, table
 from labkit.bench._suite import Suite
 from labkit.results import _rows, _words
+from labkit.results._cases import Case, case_id, label
 from labkit.results._rows import Row
 from labkit.results._store import Store
 from labkit.suites._find import find

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from labkit.bench._cases import Case
+from labkit.results._cases import Case
 
 
 class Arguments:

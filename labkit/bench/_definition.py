@@ -8,7 +8,7 @@ import torch
 
 from labkit import _device
 from labkit._errors import InputError, require_choice
-from labkit.bench._cases import Case, case_id, checked
+from labkit.results._cases import Case, case_id, checked
 from labkit.timing._timer import Settings
 
 Work = tuple[float, float, torch.dtype]  # FLOP, bytes that must move, and the dtype of the FLOP

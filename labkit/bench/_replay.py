@@ -18,8 +18,8 @@ from labkit.memory._play import ALL_CURES, BASELINE, POLICIES, PYTORCH, Played, 
 from labkit.memory._read import find_trace, read_trace
 from labkit.profiles._capture import profile
 from labkit.profiles._profile import Profile
-from labkit.results._compare import judge
 from labkit.results._rows import Row
+from labkit.results._verdict import judge
 from labkit.timing._timer import QUIET, in_turn
 
 _ROUNDS, _QUICK_ROUNDS = 18, 6  # whole turns of six policies; six rounds give a sign test

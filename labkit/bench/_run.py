@@ -7,14 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from labkit.bench._cases import Case, case_id
 from labkit.bench._code_hash import code_hash
 from labkit.bench._definition import Definition
 from labkit.bench._trial import profile_trial, run_trial
 from labkit.results import _environment, _rows
-from labkit.results._compare import with_speedups
+from labkit.results._cases import Case, case_id
 from labkit.results._rows import Row
 from labkit.results._store import Store
+from labkit.results._verdict import with_speedups
 
 
 class Run:

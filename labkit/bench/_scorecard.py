@@ -12,13 +12,13 @@ import pandas as pd
 
 from labkit import _units
 from labkit._errors import InputError, one_line, require_choice
-from labkit.bench._cases import Case, case_id, label, parse
 from labkit.bench._plan_file import Bound, Plan
 from labkit.bench._suite import Suite
 from labkit.results import _words
-from labkit.results._compare import judge
+from labkit.results._cases import Case, case_id, label, parse
 from labkit.results._rows import Row
 from labkit.results._store import StoreLike
+from labkit.results._verdict import judge
 from labkit.timing._statistics import interval
 
 _STATISTICS: dict[str, Callable[[list[float]], float]] = {

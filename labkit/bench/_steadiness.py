@@ -8,8 +8,8 @@ import pandas as pd
 from labkit import _device
 from labkit._errors import InputError
 from labkit.bench._arguments import Arguments
-from labkit.bench._cases import label
 from labkit.bench._definition import Definition
+from labkit.results._cases import label
 from labkit.timing._timer import exclusive, measure
 
 # For each rerun; do_bench takes 0.125 s. A CPU seldom converges, and would always use all of it.

@@ -12,11 +12,11 @@ from labkit import _device, _units
 from labkit._errors import is_out_of_memory, one_line
 from labkit.bench import _check, _peak
 from labkit.bench._arguments import Arguments
-from labkit.bench._cases import Case
 from labkit.bench._definition import Definition, NotApplicable
 from labkit.profiles._capture import profile
 from labkit.profiles._profile import Profile
 from labkit.results import _rows
+from labkit.results._cases import Case
 from labkit.results._rows import Row
 from labkit.timing import _roofline, _timer
 from labkit.timing._probe import Probe

@@ -1,118 +1,202 @@
-"""`labkit.compare`: each case's speed-up, its interval and a verdict."""
+"""`labkit.compare`: each case's verdict, a summary of all, and what to doubt in it."""
 
-import math
+import os
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import pandas as pd
 
-from labkit._errors import InputError
+from labkit import _text
+from labkit._errors import InputError, require_choice
+from labkit.results import _export, _foreign, _sheet
+from labkit.results._cases import label
+from labkit.results._doubts import doubts
+from labkit.results._elements import RANGES, size_of
 from labkit.results._rows import Row
-from labkit.timing._statistics import ratio_interval, round_medians
-
-# Where code and data happen to lie in memory moves a time by about this much, however many samples
-# are taken. A smaller difference is not the code's.
-_LEAST_CHANGE = 1.01
-_SAME_WITHIN = 1.02
-
-
-class _Judgement(NamedTuple):
-    speedup: float = math.nan
-    speedup_low: float = math.nan
-    speedup_high: float = math.nan
-    verdict: str = ""
+from labkit.results._store import Store, is_store
+from labkit.results._summary import Judged, Summary, summarize
+from labkit.results._verdict import Pair, judge_pair
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Comparison:
-    """`cases` has a row per case: both times, `speedup` with its interval, and `verdict`."""
+    """`cases` has a row per case: both times, `speedup` with its interval, and `verdict`.
+
+    The figures are over the cases that have a ratio. `warnings` say why not to trust them.
+    """
 
     baseline: str
     candidate: str
     cases: pd.DataFrame
+    geomean: float
+    geomean_low: float
+    geomean_high: float
+    median: float
+    total_ratio: float
+    worst: float
+    worst_case: str
+    regressions: int
+    warnings: list[str]
+    _judged: list[Judged]
+    _command: str  # that gives this comparison again
+
+    def by(self, parameter: str | None = None) -> pd.DataFrame:
+        """The same figures for each size range, or for each value of a case parameter."""
+        split = self._split(parameter)
+        index = pd.Index(list(split), name=parameter or "elements")
+        return pd.DataFrame(list(split.values()), index=index, columns=Summary._fields)
+
+    def to_markdown(self, *, by: str | Sequence[str] = ()) -> str:
+        """For a pull request: the summary, the warnings, the cases, and the command."""
+        by = [by] if isinstance(by, str) else list(by)
+        command = self._command + "".join(f" --by={shlex.quote(name)}" for name in by)
+        command = f"{command} --markdown" if self._command else ""
+        return _export.markdown(
+            self.baseline, self.candidate, self._lines(by), self.warnings, self._judged, command
+        )
+
+    def _lines(self, by: Sequence[str] = ()) -> list[tuple[str, Summary]]:
+        """The summary's table: all cases, each size range, and each value of these parameters."""
+        lines = [("all cases", summarize(self._judged))]
+        if any(case.range for case in self._judged):
+            lines += [(f"{name} elements", each) for name, each in self._split(None).items()]
+        for parameter in by:
+            lines += [(f"{parameter}: {key}", each) for key, each in self._split(parameter).items()]
+        return lines
+
+    def _parameters(self) -> list[str]:
+        return list(dict.fromkeys(key for case in self._judged for key in _settings(case)))
+
+    def _split(self, parameter: str | None) -> dict[str, Summary]:
+        groups: dict[str, list[Judged]] = defaultdict(list)
+        if parameter is None:
+            groups.update({name: [] for name in RANGES})
+            for case in self._judged:
+                groups[case.range or "unknown"].append(case)
+        else:
+            parameter = _choice("a parameter to split by", parameter, self._parameters())
+            for case in self._judged:
+                groups[str(_settings(case).get(parameter, "none"))].append(case)
+        return {key: summarize(cases) for key, cases in groups.items()}
 
     def __repr__(self) -> str:
-        return f"{self.candidate} against {self.baseline}\n{self.cases.to_string(index=False)}"
+        table = [["", *_export.HEADINGS], *([k, *_export.figures(s)] for k, s in self._lines())]
+        return "\n".join([
+            f"{self.candidate} against {self.baseline}",
+            pd.DataFrame(table).to_string(index=False, header=False),
+            *(f"warning: {warning}" for warning in self.warnings),
+            self.cases.to_string(index=False, max_rows=_export.MOST_CASES),
+        ])  # fmt: skip
+
+    def _repr_markdown_(self) -> str:
+        return self.to_markdown()
 
 
-def compare(table: pd.DataFrame, baseline: str, candidate: str) -> Comparison:
-    """Judge `candidate` against `baseline`, by the latest result of each on each case.
+def compare(
+    table: pd.DataFrame | _text.PathLike,
+    baseline: str,
+    candidate: str,
+    *,
+    time: str | None = None,
+    decimal: str | None = None,
+    elements: str | None = None,
+) -> Comparison:
+    """Judge `candidate` against `baseline`. Without samples there are no intervals.
 
-    `table` comes from `Suite.run` or `Store.results`, or has at least the columns `case`, `variant`
-    and `median_s`. Without samples there is no interval, and the verdict is "unclear".
+    `table` comes from `Suite.run` or `Store.results`, and then the latest result of each on each
+    case counts. Or it is a store, or anyone's timings, wide or long, as a DataFrame or a CSV, TSV
+    or JSON file. Where those are ambiguous, `time` names the column of times and `decimal` is "."
+    or ",". `elements` names the parameter that holds a case's size.
     """
-    if not isinstance(table, pd.DataFrame):
-        raise InputError(f"compare takes a DataFrame of results, not {type(table).__name__}")
-    if missing := [name for name in ("case", "variant", "median_s") if name not in table]:
-        raise InputError(f"the table has no column {missing[0]!r}")
+    options = {"time": time, "decimal": decimal, "elements": elements}
+    if decimal is not None:
+        require_choice("decimal", decimal, (".", ","))
+    if isinstance(table, str | os.PathLike) and is_store(_text.as_path(table)):
+        table = Store(table).results()
+    notes: list[str] = []
+    if isinstance(table, str | os.PathLike):
+        path = _text.as_path(table)
+        with _sheet.reading(path) as sheets:
+            pairs, notes = _foreign.pairs(sheets, baseline, candidate, time, decimal)
+        source = f"labkit compare {shlex.quote(str(path))}"
+    elif not isinstance(table, pd.DataFrame):
+        raise InputError(f"compare takes a DataFrame or a path, not {type(table).__name__}")
+    elif time is None and {"case", "variant", "median_s"} <= set(table):
+        pairs, source = _own_pairs(table, baseline, candidate), table.attrs.get("command", "")
+    else:
+        pairs, notes = _foreign.pairs([_sheet.of_frame(table)], baseline, candidate, time, decimal)
+        source = ""
+    flags = "".join(f" --{key}={shlex.quote(value)}" for key, value in options.items() if value)
+    return of_pairs(pairs, baseline, candidate, source and source + flags, elements, notes)
+
+
+def of_pairs(
+    pairs: Sequence[Pair],
+    baseline: str,
+    candidate: str,
+    source: str = "",
+    elements: str | None = None,
+    notes: Sequence[str] = (),
+) -> Comparison:
+    """`source` is the command that gives it again, less the two names."""
+    if elements is not None:
+        parameters = list(dict.fromkeys(key for pair in pairs for key in pair.params))
+        elements = _choice("elements", elements, parameters)
+    judged = []
+    for pair in pairs:
+        size = size_of(pair.params, elements)
+        row = judge_pair(pair, baseline, candidate) | {"elements": size.elements}
+        judged.append(Judged(pair, size, row))
+    figures = summarize(judged)._asdict()
+    del figures["cases"]
+    names = f"--baseline={shlex.quote(str(baseline))} --candidate={shlex.quote(str(candidate))}"
+    return Comparison(
+        baseline=baseline,
+        candidate=candidate,
+        cases=pd.DataFrame(case.row for case in judged),
+        **figures,
+        warnings=[*doubts(judged, baseline, candidate), *notes],
+        _judged=judged,
+        _command=source and f"{source} {names}",
+    )
+
+
+def _own_pairs(table: pd.DataFrame, baseline: str, candidate: str) -> list[Pair]:
     if not pd.api.types.is_numeric_dtype(table["median_s"]) and len(table):
         raise InputError("the column 'median_s' must hold numbers, in seconds")
     variants = list(table["variant"].unique())
     for name in (baseline, candidate):
         if name not in variants:
             raise InputError(f"the table has no variant {name!r}; it has {variants}")
-
     # Times from two devices or two suites never meet in one ratio.
     keys = [name for name in ("case", "suite", "device") if name in table]
+    # A table made by hand has its parameters as columns.
+    loose = [] if "params" in table else _foreign.parameters(list(table), ["variant", *keys])
     latest: dict[tuple[object, ...], dict[str, Row]] = {}
     for row in table.to_dict("records"):
         latest.setdefault(tuple(row[key] for key in keys), {})[row["variant"]] = row
-    cases = []
+    pairs = []
     for key, rows in latest.items():
-        old, new = rows.get(baseline, {}), rows.get(candidate, {})
-        reason = _why_unfit(baseline, old) or _why_unfit(candidate, new)
-        cases.append({
-            **dict(zip(keys, key, strict=True)),
-            "baseline_s": old.get("median_s", math.nan),
-            "candidate_s": new.get("median_s", math.nan),
-            **(_Judgement(verdict="unclear") if reason else judge(old, new))._asdict(),
-            "reason": reason,
-        })  # fmt: skip
-    return Comparison(baseline=baseline, candidate=candidate, cases=pd.DataFrame(cases))
+        row = next(iter(rows.values()))
+        params, name = row.get("params"), str(row["case"])
+        if isinstance(params, dict) and "measurement" in row:
+            name = label(params)
+        elif not isinstance(params, dict):
+            params = _foreign.settings_in(name) | {str(column): row[column] for column in loose}
+        sides = rows.get(baseline, {}), rows.get(candidate, {})
+        pairs.append(Pair(dict(zip(keys, key, strict=True)), name, params, *sides))
+    return pairs
 
 
-def with_speedups(table: pd.DataFrame) -> pd.DataFrame:
-    """Adds each row's judgement against the baseline that it alternated with."""
-    rows = table.to_dict("records")
-    baselines = {row["measurement"]: row for row in rows if row["variant"] == row["baseline"]}
-
-    def against_baseline(row: Row) -> _Judgement:
-        old = baselines.get(row["measurement"], {})
-        if _why_unfit("", old) or _why_unfit("", row):
-            return _Judgement()
-        return _Judgement(speedup=1.0) if row is old else judge(old, row)
-
-    judged = pd.DataFrame(
-        map(against_baseline, rows), columns=_Judgement._fields, index=table.index
-    )
-    at = table.columns.get_loc("median_s") + 1
-    return pd.concat([table.iloc[:, :at], judged, table.iloc[:, at:]], axis=1)
+def _settings(case: Judged) -> Row:
+    return {key: value for key, value in case.pair.keys.items() if key != "case"} | case.pair.params
 
 
-def _why_unfit(name: str, row: Row) -> str:
-    if not row:
-        return f"{name} was not measured"
-    if row.get("status", "ok") != "ok":
-        return f"{name} has the status {row['status']}"
-    return "" if 0 < row["median_s"] < math.inf else f"{name} has no positive time"
-
-
-def judge(old: Row, new: Row) -> _Judgement:
-    speedup = old["median_s"] / new["median_s"]
-    low = high = math.nan
-    if all(
-        isinstance(row.get(name), list) for row in (old, new) for name in ("samples_s", "rounds")
-    ):
-        above, below = (round_medians(row["samples_s"], row["rounds"]) for row in (old, new))
-        paired = "measurement" in old and old["measurement"] == new["measurement"]
-        if above and below:
-            low, high = ratio_interval(speedup, above, below, paired=paired)
-    return _Judgement(speedup, low, high, _verdict(low, high))
-
-
-def _verdict(low: float, high: float) -> str:
-    if low > _LEAST_CHANGE:
-        return "faster"
-    if high < 1 / _LEAST_CHANGE:
-        return "slower"
-    return "same" if low >= 1 / _SAME_WITHIN and high <= _SAME_WITHIN else "unclear"
+def _choice(what: str, name: str, choices: list[str]) -> str:
+    """In any letter case."""
+    if name not in choices:
+        name = next((each for each in choices if each.casefold() == str(name).casefold()), name)
+    require_choice(what, name, choices or ["the cases' parameters, and they have none"])
+    return name

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import shlex
 import sqlite3
 import uuid
 from collections.abc import Iterator, Sequence
@@ -17,10 +18,11 @@ from labkit._errors import InputError, one_line
 from labkit.profiles._profile import Profile
 from labkit.profiles._tree import Tree
 from labkit.results import _rows
-from labkit.results._compare import with_speedups
 from labkit.results._rows import Row
+from labkit.results._verdict import with_speedups
 
 _APPLICATION_ID = int.from_bytes(b"LABK")
+_SQLITE_MAGIC = b"SQLite format 3\0"
 _FORMAT = 1
 _BUSY_TIMEOUT_S = 60
 
@@ -85,13 +87,22 @@ class Store:
                 rows = [
                     _decode(row) for row in db.execute(f"{_SELECT} {where} ORDER BY seq", values)
                 ]
-        return with_speedups(_rows.frame(rows))
+        table = with_speedups(_rows.frame(rows))
+        table.attrs["command"] = self._command(suite)
+        return table
 
     def profiles(self, suite: str | None = None) -> pd.DataFrame:
         """A row for each stored `profile`, oldest first. `result` is the `id` of its result."""
         where, values = ("", ()) if suite is None else ("WHERE suite = ?", (suite,))
         rows = self._profiles(f"{where} ORDER BY profiles.seq", values)
         return pd.DataFrame(rows, columns=list(_PROFILE_COLUMNS))
+
+    def _command(self, suite: str | None) -> str:
+        """The start of the command that compares these results."""
+        path = self.path
+        path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        only = "" if suite is None else f" --suite={shlex.quote(suite)}"
+        return f"labkit compare {shlex.quote(str(path))}{only}"
 
     def _last_profiles(self, like: Row) -> list[Row]:
         """Of this variant, case and device: the newest, and the one before."""
@@ -181,6 +192,15 @@ StoreLike = Store | str | os.PathLike[str] | None
 
 def as_store(store: StoreLike) -> Store:
     return store if isinstance(store, Store) else Store(store)
+
+
+def is_store(path: Path) -> bool:
+    """Whether it is a file of SQLite's at all."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(_SQLITE_MAGIC)) == _SQLITE_MAGIC
+    return False
 
 
 def _insert(db: sqlite3.Connection, into: str, fields: Row) -> None:

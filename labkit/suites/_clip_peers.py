@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from labkit._errors import require_choice
-from labkit.bench._cases import Case
 from labkit.decode._models import CAUSAL_FAMILIES, load_vae, seeded_causal_vae
+from labkit.results._cases import Case
 from labkit.suites import _options
 from labkit.suites._peers import Checkpoint, Model, Peers, channels_last, lowered, weights_note
 

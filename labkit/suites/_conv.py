@@ -10,7 +10,6 @@ import torch
 
 from labkit import _device, _text
 from labkit._errors import InputError, switch
-from labkit.bench._cases import Case, case_id
 from labkit.bench._definition import NotApplicable, Work
 from labkit.bench._suite import Suite
 from labkit.decode import _work
@@ -23,6 +22,7 @@ from labkit.ops.conv._operands import Operands, Result
 from labkit.ops.conv._registry import SOLVERS
 from labkit.ops.conv._select import immediate
 from labkit.ops.conv._solver import Solver
+from labkit.results._cases import Case, case_id
 from labkit.suites import _miopen, _options
 from labkit.suites._conv_cases import canonical, case_of, problem_of
 

@@ -6,8 +6,8 @@ import torch
 
 from labkit import _device
 from labkit._errors import InputError, require_choice, switch
-from labkit.bench._cases import Case
 from labkit.ops.conv._problem import EPILOGUES, Pair, Problem
+from labkit.results._cases import Case
 from labkit.suites import _options
 
 _SIZES = ("width", "height", "inputs", "outputs")

@@ -10,14 +10,14 @@ import torch
 
 from labkit import _device
 from labkit._errors import InputError
-from labkit.bench._cases import Case, label
 from labkit.ops.conv import _find, _select
 from labkit.ops.conv._database import Database
 from labkit.ops.conv._operands import Operands
 from labkit.ops.conv._problem import Problem
 from labkit.results import _rows
-from labkit.results._compare import judge
+from labkit.results._cases import Case, label
 from labkit.results._rows import Row
+from labkit.results._verdict import judge
 from labkit.suites._conv_cases import problem_of
 from labkit.timing import _timer
 from labkit.timing._series import Series

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from labkit import _device
 from labkit._errors import switch
-from labkit.bench._cases import Case
 from labkit.bench._definition import Work
 from labkit.bench._suite import Suite
+from labkit.results._cases import Case
 from labkit.suites import _options, _peers
 from labkit.suites._peers import Peers
 

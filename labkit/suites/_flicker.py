@@ -8,9 +8,9 @@ from torch import Tensor
 
 from labkit import _device
 from labkit._errors import positive_whole
-from labkit.bench._cases import label
 from labkit.decode import _shapes
 from labkit.decode._decoder import Decoder
+from labkit.results._cases import label
 from labkit.suites import _clip_peers, _peers
 
 _SIZE = {"cpu": "48x32x49", "cuda": "416x240x49"}

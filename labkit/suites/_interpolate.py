@@ -13,11 +13,11 @@ from torch import Tensor
 
 from labkit import _device
 from labkit._errors import InputError, require_choice, switch
-from labkit.bench._cases import Case
 from labkit.bench._definition import Work
 from labkit.bench._suite import Suite
 from labkit.ops.interpolate import _functional
 from labkit.ops.interpolate._axes import RANKS, TAPS, dense
+from labkit.results._cases import Case
 from labkit.suites import _options
 
 Choices = str | float | Sequence[str | float] | None

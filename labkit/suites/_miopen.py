@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from labkit._errors import InputError
 from labkit._text import quoted
-from labkit.bench._cases import Case, case_id
+from labkit.results._cases import Case, case_id
 from labkit.suites import _conv_cases
 
 MAX_BYTES = 2**24

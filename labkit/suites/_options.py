@@ -8,9 +8,9 @@ import torch
 
 from labkit import _device, _shipped, _text, _units
 from labkit._errors import InputError, require_choice
-from labkit.bench._cases import Case, case_id, parse
 from labkit.bench._definition import Work
 from labkit.memory._read import read_trace
+from labkit.results._cases import Case, case_id, parse
 from labkit.timing._timer import Settings
 
 Shapes = str | Sequence[str | Sequence[int]]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from labkit.bench._cases import Case, case_id
+from labkit.results._cases import Case, case_id
 from labkit.results._rows import Row
 from labkit.results._store import Store
 

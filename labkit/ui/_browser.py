@@ -2,7 +2,7 @@
 
 import ipywidgets as widgets
 
-from labkit.bench._cases import label
+from labkit.results._cases import label
 from labkit.ui import _contest, _figures, _html, _table, _worker
 from labkit.ui._board import Board
 from labkit.ui._flames import flames

@@ -11,8 +11,8 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from labkit import _units
-from labkit.bench._cases import label
 from labkit.memory._play import ALL_CURES, BASELINE, POLICIES, PYTORCH
+from labkit.results._cases import label
 from labkit.ui._board import Board, Entry
 from labkit.ui._html import colour
 

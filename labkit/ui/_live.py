@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 import ipywidgets as widgets
 
 from labkit._errors import InputError, one_line
-from labkit.bench._cases import case_id, label, parse, shape_hint
 from labkit.bench._run import Run, table
 from labkit.bench._suite import Suite
+from labkit.results._cases import case_id, label, parse, shape_hint
 from labkit.suites._conv import ConvSuite
 from labkit.ui import _contest, _html, _worker
 from labkit.ui._board import Board, Entry

@@ -12,9 +12,9 @@ from PIL import Image
 from torch import Tensor
 
 from labkit import _units
-from labkit.bench._cases import label
 from labkit.decode._decoder import Decoder
 from labkit.results import _words
+from labkit.results._cases import label
 from labkit.results._rows import Row
 from labkit.suites import _peers
 from labkit.suites._photograph import Photograph, Quality

@@ -5,8 +5,8 @@ from html import escape
 import pandas as pd
 
 from labkit import _units
-from labkit.bench._cases import label
 from labkit.results import _words
+from labkit.results._cases import label
 from labkit.results._rows import Row
 from labkit.ui import _html
 

@@ -9,7 +9,7 @@ from IPython import get_ipython
 from IPython.display import HTML, display
 
 from labkit.bench import _steadiness
-from labkit.bench._cases import label
+from labkit.results._cases import label
 from labkit.timing._timer import QUIET
 from labkit.ui import _figures, _html, _table, _worker
 from labkit.ui._board import Board
