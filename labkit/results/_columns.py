@@ -193,10 +193,10 @@ def _what_there_is(
     if not missing:
         return f"the column {quoted(baseline)} holds no times"
     for seen in values.values():
-        if absent := [name for name in missing if _among(seen, name) is None]:
-            if len(absent) == 1 < len(missing):
-                others = _listed(value for value in seen if value not in headings)
-                return f"it has no variant {quoted(absent[0])}; it has {others}"
+        absent = [name for name in missing if _among(seen, name) is None]
+        if len(absent) == 1 < len(missing):
+            others = _listed(value for value in seen if value not in headings)
+            return f"it has no variant {quoted(absent[0])}; it has {others}"
     names = " or ".join(map(quoted, missing))
     return f"it has no column or variant {names}; its columns are {_listed(headings)}"
 

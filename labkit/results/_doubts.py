@@ -95,10 +95,10 @@ def _small_carry_it(cases: Sequence[Judged]) -> Iterator[str]:
 
 def _empty_ranges(cases: Sequence[Judged]) -> Iterator[str]:
     ends = [pick(cases, key=lambda case: case.size.elements) for pick in (min, max)]
-    for name in empty_ranges(cases):
+    if names := empty_ranges(cases):
         reach = [f"{case.size.elements:,.0f} ({_named([case])})" for case in ends]
         sizes = reach[0] if ends[0] is ends[1] else f"from {reach[0]} to {reach[1]}"
-        yield f"The size range {name} elements has no cases. The sizes measured are {sizes}."
+        yield f"No cases are in the size range {' or '.join(names)}. Their elements: {sizes}."
 
 
 def _dtypes(cases: Sequence[Judged]) -> Iterator[str]:
