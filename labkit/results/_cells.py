@@ -86,7 +86,10 @@ class Reader:
     def time(self, cell: Any) -> Time | None:
         """None for a cell that says there is no time, such as "OOM" or "n/a"."""
         if isinstance(cell, numbers.Real) and not isinstance(cell, bool):
-            return Time(float(cell) if cell < 1e300 and -cell < 1e300 else math.inf, None)
+            try:
+                return Time(float(cell), None)
+            except OverflowError:
+                return Time(math.inf, None)
         match = _match(cell)
         if match and is_time(cell):
             return Time(self._number(match[1]), UNITS_S.get(match[2] or match[3]))

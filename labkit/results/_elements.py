@@ -35,8 +35,8 @@ def size_of(params: Case, column: str | None = None) -> Size:
     """Of the case's largest tensor. `column` names a count or a shape, and overrides any guess."""
     if column is not None:
         value = params.get(column)
-        elements = _whole(value) or math.prod(map(float, _shape(value) or [math.nan]))
-        return Size(float(elements), column, (column,), counted=True)
+        sides = [float(side) for side in _shape(value)] or [_whole(value) or math.nan]
+        return Size(float(math.prod(sides)), column, (column,), counted=True)
     names = {re.sub(r"[^a-z0-9]", "", key.lower()): key for key in params}
     whole = {name: count for name, key in names.items() if (count := _whole(params[key]))}
 

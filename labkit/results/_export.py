@@ -36,6 +36,8 @@ def footnote(cases: Sequence[Judged], worst_case: str) -> str:
     ]
     if any(math.isnan(case.row["speedup_low"]) for case in with_ratio(cases)):
         parts.append("Without samples there is no interval, and a regression may be noise.")
+    if not all(case.pair.old.get("has_unit", True) for case in cases):
+        parts.append("The times name no unit.")
     return " ".join(filter(None, parts))
 
 

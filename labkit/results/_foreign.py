@@ -18,7 +18,7 @@ from labkit.results._cases import Case
 from labkit.results._cells import UNITS_S, Reader, folded, is_time, unit_in, words
 from labkit.results._columns import Layout
 from labkit.results._rows import Row
-from labkit.results._sheet import Line, Sheet
+from labkit.results._sheet import Line, Sheet, check_size
 from labkit.results._verdict import Pair
 
 _LEAST_SAMPLES = 3  # fewer are more likely a line pasted twice
@@ -120,6 +120,7 @@ def _located(sheets: Iterable[Sheet], baseline: str, candidate: str) -> tuple[Sh
 def _data_lines(layout: Layout, times: tuple[int, int]) -> tuple[list[Line], list[str]]:
     """Each as wide as the header. Comments, repeated headers and totals are no cases."""
     width, lines, totals = len(layout.header), [], []
+    check_size(len(layout.lines), width, len(layout.lines) * width)  # short lines are filled up
     top = [folded(text) for text in layout.header]
     for line in layout.lines:
         cells = (line.cells + [""] * width)[:width]

@@ -89,11 +89,11 @@ def _bounded(lines: Iterable[Line]) -> list[Line]:
     for line in lines:
         kept.append(line)
         cells += len(line.cells)
-        _check_size(len(kept) - 1, len(line.cells), cells)
+        check_size(len(kept) - 1, len(line.cells), cells)
     return kept
 
 
-def _check_size(rows: int, columns: int, cells: int) -> None:
+def check_size(rows: int, columns: int, cells: int) -> None:
     if rows > _MAX_ROWS or columns > _MAX_COLUMNS or cells > _MAX_CELLS:
         limits = f"{_MAX_ROWS:,} rows, {_MAX_COLUMNS:,} columns or {_MAX_CELLS:,} cells"
         raise InputError(f"it is larger than the limit of {limits}")
@@ -105,7 +105,7 @@ def _of_json(text: str) -> Sheet:
         while match := re.compile(r"\S").search(text, at):  # several values are JSON Lines
             value, at = decoder.raw_decode(text, match.start())
             values.append(value)
-            _check_size(len(values), 0, 0)
+            check_size(len(values), 0, 0)
         return _of_rows(_json_rows(values[0] if len(values) == 1 else values))
     except json.JSONDecodeError as error:
         raise InputError(f"it is not valid JSON: {error}") from None
@@ -128,7 +128,7 @@ def _json_rows(value: Any, wrappers: int = 0) -> list[list[Any]]:
     if isinstance(value, list) and all_are(dict, value):
         records = [_flat(record) for record in value]
         header = list(dict.fromkeys(key for record in records for key in record))
-        _check_size(len(records), len(header), len(records) * len(header))
+        check_size(len(records), len(header), len(records) * len(header))
         return [header, *([record.get(key) for key in header] for record in records)]
     if isinstance(value, dict):
         if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
@@ -139,10 +139,12 @@ def _json_rows(value: Any, wrappers: int = 0) -> list[list[Any]]:
         if len(tables) > 1:  # a list of records for each variant
             return _json_rows([{"variant": k, **row} for k in tables for row in value[k]])
         if all_are(list, value.values()):
+            height = max(map(len, value.values()))
+            check_size(height, len(value), height * len(value))
             return [list(value), *map(list, itertools.zip_longest(*value.values()))]
         if all_are(dict, value.values()):
             inner = list(dict.fromkeys(key for item in value.values() for key in item))
-            _check_size(max(len(value), len(inner)), 0, len(value) * len(inner))
+            check_size(max(len(value), len(inner)), 0, len(value) * len(inner))
             return [["", *inner], *([key, *map(item.get, inner)] for key, item in value.items())]
         if value and not wrappers:
             return _json_rows([value])
@@ -172,7 +174,7 @@ def _of_rows(rows: list[list[Any]]) -> Sheet:
             return f"{value.value} ns"
         return "" if pd.api.types.is_scalar(value) and pd.isna(value) else value
 
-    lines = [Line(f"row {number}", list(map(cell, row))) for number, row in enumerate(rows)]
+    lines = _bounded(Line(f"row {at}", list(map(cell, row))) for at, row in enumerate(rows))
     return Sheet([line for line in lines if any(not _is_empty(each) for each in line.cells)], "")
 
 
