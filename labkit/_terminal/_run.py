@@ -13,11 +13,13 @@ from rich.text import Text
 
 from labkit import _units
 from labkit._errors import InputError
+from labkit._terminal._compare import print_summary
 from labkit._terminal._console import new_table, open_console
 from labkit.bench._run import Run, table
 from labkit.bench._suite import Suite
 from labkit.results import _rows, _words
 from labkit.results._cases import Case, case_id, label
+from labkit.results._compare import compare
 from labkit.results._rows import Row
 from labkit.results._store import Store
 from labkit.suites._find import find
@@ -43,12 +45,17 @@ def run_suite(
             for failure in run.profile(case_rows):
                 print(failure)
         print(f"Recorded in {store.path}")
-    rows = suite._extended(table(itertools.chain(*measured))).to_dict("records")
+    results = suite._extended(table(itertools.chain(*measured)))
+    rows = results.to_dict("records")
     if as_json:
         summaries = [{key: row[key] for key in row if key not in _rows.SAMPLES} for row in rows]
         print(json.dumps(_rows.without_nan(summaries), indent=1))
     else:
         print_rows([row for row in rows if row["status"] != "skipped"])
+        others = [name for name in suite.variants if name != suite.baseline and len(cases) > 1]
+        for comparison in (compare(results, suite.baseline, name) for name in others):
+            if comparison.worst_case:
+                print_summary(comparison, [])
 
 
 def _select(suite: Suite, ids: list[str]) -> list[Case]:
@@ -71,7 +78,7 @@ def print_rows(rows: list[Row]) -> None:
         colour = _COLOURS.get(row["verdict"], "") if row["status"] == "ok" else "red"
         grid.add_row(
             label(row["params"]) if row["variant"] == rows[0]["variant"] else "",
-            row["variant"],
+            row["variant"] + " (PyTorch's own)" * (row.get("delegated") is True),
             _units.seconds(row["median_s"]),
             _words.spread(row),
             Text("baseline" if row["speedup"] == 1 and not row["verdict"] else verdict, colour),

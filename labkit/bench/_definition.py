@@ -1,7 +1,7 @@
 """What a suite is made of, checked when it is written rather than when it runs."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -16,6 +16,15 @@ Work = tuple[float, float, torch.dtype]  # FLOP, bytes that must move, and the d
 
 class NotApplicable(Exception):
     """A variant is not meant for this case. Its row is skipped, not failed."""
+
+
+class Origin(NamedTuple):
+    """The call to a function of `labkit.suites` that made a suite, and what it had then."""
+
+    function: str
+    options: dict[str, object]
+    cases: list[Case]
+    variants: dict[str, Callable[..., Any]]
 
 
 class Definition:
@@ -70,6 +79,7 @@ class Definition:
         self._settings = Settings(filler, cache, max_time_s)
         self._like = self.cases[0]  # what a typed shape leaves unsaid
         self._inexact: frozenset[str] = frozenset()  # variants that are timed whatever their error
+        self._origin: Origin | None = None
         # For a scorecard's targets. Each takes the techniques as keywords.
         self._figures: dict[str, Callable[..., float]] = {}
 

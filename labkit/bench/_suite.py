@@ -4,8 +4,10 @@ import warnings
 
 import pandas as pd
 
+from labkit.bench import _reproduce
 from labkit.bench._definition import Definition
 from labkit.bench._run import Run, table
+from labkit.results._rows import with_command
 from labkit.results._store import StoreLike, as_store
 
 
@@ -26,13 +28,15 @@ class Suite(Definition):
 
         With `profile`, each variant is then profiled, and `Store.profiles` has the profiles.
         """
-        run = Run(self, as_store(store))
+        store = as_store(store)
+        run = Run(self, store)
         measured = [run.measure(case) for case in self.cases]
         # After all the timing: a profiler may leave hooks in the GPU's driver.
         for rows in measured if profile else []:
             for failure in run.profile(rows):
                 warnings.warn(failure, stacklevel=2)
-        return self._extended(table([row for rows in measured for row in rows]))
+        results = self._extended(table([row for rows in measured for row in rows]))
+        return with_command(results, _reproduce.command(self, self.cases, store))
 
     def __repr__(self) -> str:
         return f"<Suite {self.name!r}: {len(self.cases)} cases × {list(self.variants)}>"

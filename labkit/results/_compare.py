@@ -14,7 +14,7 @@ from labkit.results import _export, _foreign, _sheet
 from labkit.results._cases import label
 from labkit.results._doubts import doubts
 from labkit.results._elements import RANGES, size_of
-from labkit.results._rows import Row
+from labkit.results._rows import Row, command_of
 from labkit.results._store import Store, is_store
 from labkit.results._summary import Judged, Summary, summarize
 from labkit.results._verdict import Pair, judge_pair
@@ -124,7 +124,7 @@ def compare(
     elif not isinstance(table, pd.DataFrame):
         raise InputError(f"compare takes a DataFrame or a path, not {type(table).__name__}")
     elif time is None and {"case", "variant", "median_s"} <= set(table):
-        pairs, source = _own_pairs(table, baseline, candidate), table.attrs.get("command", "")
+        pairs, source = _own_pairs(table, baseline, candidate), command_of(table)
     else:
         pairs, notes = _foreign.pairs([_sheet.of_frame(table)], baseline, candidate, time, decimal)
         source = ""

@@ -30,6 +30,11 @@ def doubts(cases: Sequence[Judged], baseline: str, candidate: str) -> list[str]:
     if timed := with_ratio(cases):
         for check in (_outliers, _small_carry_it, _empty_ranges, _dtypes):
             found += check(timed)
+    if handed := [case for case in cases if case.pair.new.get("delegated") is True]:
+        found.append(
+            f"In {len(handed)} of {len(cases)} cases {candidate} calls {baseline}'s own code. They "
+            f"count as measured: {_with_speedups(handed)}."
+        )
     sides = {baseline: "old", candidate: "new"}
     return [*found, *_devices(cases, sides), *_clocks(timed, sides), *_below_floor(timed, sides)]
 

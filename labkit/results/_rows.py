@@ -72,6 +72,17 @@ def frame(rows: Iterable[Row]) -> pd.DataFrame:
     return pd.DataFrame(list(rows), columns=list(_COLUMNS))
 
 
+def with_command(table: pd.DataFrame, command: str) -> pd.DataFrame:
+    table.attrs["labkit"] = {"command": command, "rows": len(table)}
+    return table
+
+
+def command_of(table: pd.DataFrame) -> str:
+    """Empty for a selection of the rows, which inherits a command that would not give it."""
+    source = table.attrs.get("labkit", {})
+    return source["command"] if source.get("rows") == len(table) else ""
+
+
 def without_nan(value: Any) -> Any:
     """`value` as JSON can hold it: what is not finite becomes None."""
     if isinstance(value, dict):

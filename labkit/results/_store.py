@@ -87,9 +87,7 @@ class Store:
                 rows = [
                     _decode(row) for row in db.execute(f"{_SELECT} {where} ORDER BY seq", values)
                 ]
-        table = with_speedups(_rows.frame(rows))
-        table.attrs["command"] = self._command(suite)
-        return table
+        return _rows.with_command(with_speedups(_rows.frame(rows)), self._command(suite))
 
     def profiles(self, suite: str | None = None) -> pd.DataFrame:
         """A row for each stored `profile`, oldest first. `result` is the `id` of its result."""

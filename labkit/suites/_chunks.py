@@ -8,6 +8,7 @@ from torch import Tensor
 
 from labkit import _device, _units
 from labkit._errors import InputError, positive_whole, switch
+from labkit.bench._reproduce import reproducible
 from labkit.bench._suite import Suite
 from labkit.suites import _clip_peers, _options, _peers
 
@@ -18,6 +19,7 @@ _BUDGETS = {"cpu": (), "cuda": ("2GiB", "1GiB")}
 _TIME_S = {"cpu": 2.0, "cuda": 4.0}
 
 
+@reproducible
 def chunks(
     *,
     sizes: _options.Shapes | None = None,

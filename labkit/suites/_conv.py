@@ -11,6 +11,7 @@ import torch
 from labkit import _device, _text
 from labkit._errors import InputError, switch
 from labkit.bench._definition import NotApplicable, Work
+from labkit.bench._reproduce import reproducible
 from labkit.bench._suite import Suite
 from labkit.decode import _work
 from labkit.decode._lower import lower
@@ -34,6 +35,7 @@ _NOTE = "Random data, checked against float64. Weights are packed beforehand."
 _SLOW = ' This CPU emulates half precision, very slowly: try dtype="fp32" and batch=1.'
 
 
+@reproducible
 def conv(
     *,
     commands: _text.PathLike | Sequence[str] | None = None,

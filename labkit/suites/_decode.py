@@ -11,6 +11,7 @@ from torch import Tensor
 from labkit import _device
 from labkit._errors import switch
 from labkit.bench._definition import Work
+from labkit.bench._reproduce import reproducible
 from labkit.bench._suite import Suite
 from labkit.results._cases import Case
 from labkit.suites import _options, _peers
@@ -21,6 +22,7 @@ _QUICK_SIZES = {"cpu": "32x32 48x32", "cuda": "256x256"}
 _NO_COMPILE = " torch.compile is left out; compile=True adds it."
 
 
+@reproducible
 def decode(
     *,
     sizes: _options.Shapes | None = None,

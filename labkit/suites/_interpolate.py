@@ -14,6 +14,7 @@ from torch import Tensor
 from labkit import _device
 from labkit._errors import InputError, require_choice, switch
 from labkit.bench._definition import Work
+from labkit.bench._reproduce import reproducible
 from labkit.bench._suite import Suite
 from labkit.ops.interpolate import _functional
 from labkit.ops.interpolate._axes import RANKS, TAPS, dense
@@ -47,6 +48,7 @@ class _Interpolate(Suite):
         return table.assign(delegated=[plain and each for each in forward])
 
 
+@reproducible
 def interpolate(
     *,
     modes: Choices = None,

@@ -7,6 +7,7 @@ from torch import Tensor
 from labkit import _device
 from labkit._errors import switch
 from labkit.bench._definition import Work
+from labkit.bench._reproduce import reproducible
 from labkit.bench._suite import Suite
 from labkit.suites import _options
 
@@ -19,6 +20,7 @@ _SHAPES = {
 _TOLERANCES = {"fp32": 1e-4, "fp16": 2e-3, "bf16": 1e-2}
 
 
+@reproducible
 def matmul(
     *,
     shapes: _options.Shapes | None = None,

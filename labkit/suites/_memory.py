@@ -6,6 +6,7 @@ from torch import Tensor
 
 from labkit import _device
 from labkit._errors import switch
+from labkit.bench._reproduce import reproducible
 from labkit.bench._suite import Suite
 from labkit.memory._play import POLICIES, Player
 from labkit.memory._read import read_trace
@@ -18,6 +19,7 @@ _NOTE = (
 )
 
 
+@reproducible
 def memory(
     *,
     traces: _options.Traces | None = None,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from labkit import _device
 from labkit._errors import InputError, switch
+from labkit.bench._reproduce import reproducible
 from labkit.bench._suite import Suite
 from labkit.decode import _tune
 from labkit.decode._decoder import Decoder
@@ -24,6 +25,7 @@ _WORKLOAD_SIDES = {"cpu": (32, 48, 64), "cuda": (512, 768, 1024)}
 _WORKLOAD_CALLS = 20
 
 
+@reproducible
 def techniques(
     *,
     sizes: _options.Shapes | None = None,

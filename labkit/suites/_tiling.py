@@ -9,6 +9,7 @@ from torch import Tensor
 from labkit import _device, _units
 from labkit._errors import switch
 from labkit.bench._definition import NotApplicable
+from labkit.bench._reproduce import reproducible
 from labkit.bench._suite import Suite
 from labkit.decode import _shapes
 from labkit.decode._decoder import Decoder
@@ -28,6 +29,7 @@ _MOST_REFERENCE_PIXELS = 2048**2
 _LEAST_PIXEL_BYTES = 64
 
 
+@reproducible
 def tiling(
     *,
     sizes: _options.Shapes | None = None,

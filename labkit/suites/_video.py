@@ -3,6 +3,7 @@
 from labkit import _device
 from labkit._errors import switch
 from labkit.bench._definition import Work
+from labkit.bench._reproduce import reproducible
 from labkit.bench._suite import Suite
 from labkit.suites import _clip_peers, _decode, _options, _peers
 
@@ -14,6 +15,7 @@ _QUICK_SIZES = {"cpu": "32x32x5", "cuda": "256x256x9"}
 _TIME_S = {"cpu": 4.0, "cuda": 10.0}  # a clip takes seconds, and an interval needs several rounds
 
 
+@reproducible
 def video(
     *,
     sizes: _options.Shapes | None = None,

@@ -1,13 +1,17 @@
 """What a Lab shows: for each case, its latest result and the one before."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import pandas as pd
 
-from labkit.results._cases import Case, case_id
+from labkit.results._cases import Case, case_id, label
+from labkit.results._compare import Comparison, of_pairs
 from labkit.results._rows import Row
 from labkit.results._store import Store
+from labkit.results._verdict import Pair
+
+_MOST_ROWS = 60  # that are shown at once
 
 
 @dataclass
@@ -30,13 +34,24 @@ class Board:
     # A contest among many variants is shown as a matrix, whose rows have a workspace and a winner.
     contest: bool = False
     skipped: list[str] = field(default_factory=list)  # command lines that gave no case
+    # Gives the command that measures these cases again.
+    command: Callable[[list[Case]], str] = lambda cases: ""
+    watchers: list[Callable[[], None]] = field(default_factory=list)  # redraw when results are in
+    _comparisons: dict[str, Comparison] | None = None
+
+    @property
+    def is_long(self) -> bool:
+        """A contest's rows are low, and its point is to see them together."""
+        return len(self.entries) > _MOST_ROWS and not self.contest
 
     def add_cases(self, cases: Iterable[Case]) -> None:
+        self._comparisons = None
         for case in cases:
             self.entries.setdefault(case_id(case), Entry(case))
 
     def add_results(self, table: pd.DataFrame) -> None:
         """Oldest first. Results for other cases are passed over."""
+        self._comparisons = None
         for row in table[table["case"].isin(self.entries)].to_dict("records"):
             entry = self.entries[row["case"]]
             if any(other["measurement"] != row["measurement"] for other in entry.latest.values()):
@@ -48,3 +63,19 @@ class Board:
     def timed(self, entry: Entry) -> list[Row]:
         rows = (entry.latest.get(variant) for variant in self.variants)
         return [row for row in rows if row and row["n"]]
+
+    def comparisons(self) -> dict[str, Comparison]:
+        """Against the baseline, for each other variant that has a ratio in some case."""
+        if self._comparisons is None:
+            command = self.command([entry.case for entry in self.entries.values()])
+            others = [name for name in self.variants if name != self.baseline]
+            every = [of_pairs(self._pairs(name), self.baseline, name, command) for name in others]
+            self._comparisons = {each.candidate: each for each in every if each.worst_case}
+        return self._comparisons
+
+    def _pairs(self, candidate: str) -> list[Pair]:
+        sides = self.baseline, candidate
+        return [
+            Pair({"case": key}, label(e.case), e.case, *(e.latest.get(name, {}) for name in sides))
+            for key, e in self.entries.items()
+        ]

@@ -1,11 +1,15 @@
 """The table as a widget: selecting a row shows its samples and its profiles."""
 
+from collections.abc import Callable
+
 import ipywidgets as widgets
 
-from labkit.results._cases import label
+from labkit.results._cases import Case, label
 from labkit.ui import _contest, _figures, _html, _table, _worker
 from labkit.ui._board import Board
 from labkit.ui._flames import flames
+from labkit.ui._pager import Pager
+from labkit.ui._panel import Panel
 
 
 class Browser:
@@ -18,6 +22,8 @@ class Browser:
         self._rows: dict[str, tuple[widgets.HBox, widgets.HTML]] = {}
         self._selected: str | None = None
         self._about = widgets.HTML()
+        self._panel = Panel(board, self._measurer())
+        self._pager = Pager(board, self._draw_page)
         self._table = widgets.VBox()
         self._skipped = widgets.HTML(_contest.skipped(board))
         self._details = widgets.HTML()
@@ -25,39 +31,60 @@ class Browser:
         self._flames = widgets.HTML()
         head = widgets.HTML(_html.style() + _table.head(board, actions=len(self._ACTIONS)))
         below = [self._skipped, self._details, self._plot, self._flames]
-        parts = [self._about, *self._controls(), head, self._table, *below]
+        above = [self._about, self._panel.widget, *self._controls(), self._pager.widget]
+        parts = [*above, head, self._table, *below]
         self.widget = widgets.VBox(parts, layout={"max_width": "1100px"}).add_class("lk")
         self.refresh()
 
     def refresh(self) -> None:
-        for key in self._board.entries:
-            self._draw_row(key)
+        self._draw_page()
+        self._summarize()
         if measured := [key for key, entry in self._board.entries.items() if entry.latest]:
             self._select(measured[0])
 
     def _controls(self) -> list[widgets.Widget]:
         return []
 
+    def _measurer(self) -> Callable[[list[Case]], None] | None:
+        return None
+
     def _actions(self, key: str) -> list[widgets.Widget]:
         return []
 
+    def _summarize(self) -> None:
+        self._panel.refresh()
+        for watcher in self._board.watchers:
+            watcher()
+
+    def _draw_page(self) -> None:
+        keys = self._pager.shown()
+        for key in keys:
+            if key not in self._rows:
+                self._rows[key] = self._new_row(key)
+            self._draw_row(key)
+        self._table.children = tuple(self._rows[key][0] for key in keys)
+
+    def _new_row(self, key: str) -> tuple[widgets.HBox, widgets.HTML]:
+        text = label(self._board.entries[key].case)
+        name = widgets.Button(description=text, tooltip="Plot its samples")
+        name.on_click(lambda _: _worker.submit(lambda: self._select(key)))
+        cells = widgets.HTML().add_class("lk-grow")
+        row = widgets.HBox([name.add_class("lk-case"), cells, *self._actions(key)])
+        if key == self._selected:
+            row.add_class("lk-selected")
+        return row.add_class("lk-row"), cells
+
     def _draw_row(self, key: str) -> None:
-        entry = self._board.entries[key]
-        if key not in self._rows:
-            name = widgets.Button(description=label(entry.case), tooltip="Plot its samples")
-            name.on_click(lambda _: _worker.submit(lambda: self._select(key)))
-            cells = widgets.HTML().add_class("lk-grow")
-            row = widgets.HBox([name.add_class("lk-case"), cells, *self._actions(key)])
-            self._rows[key] = row.add_class("lk-row"), cells
-            self._table.children += (row,)
-        self._rows[key][1].value = _table.cells(self._board, entry)
+        if key in self._rows:
+            self._rows[key][1].value = _table.cells(self._board, self._board.entries[key])
         self._about.value = _table.about(self._board)
 
     def _select(self, key: str) -> None:
-        if self._selected is not None:
+        if self._selected in self._rows:
             self._rows[self._selected][0].remove_class("lk-selected")
         self._selected = key
-        self._rows[key][0].add_class("lk-selected")
+        if key in self._rows:
+            self._rows[key][0].add_class("lk-selected")
         entry = self._board.entries[key]
         self._details.value = _table.details(self._board, entry)
         self._flames.value = flames(self._board, entry)

@@ -13,6 +13,8 @@ from plotly.subplots import make_subplots
 from labkit import _units
 from labkit.memory._play import ALL_CURES, BASELINE, POLICIES, PYTORCH
 from labkit.results._cases import label
+from labkit.results._compare import Comparison
+from labkit.results._summary import Judged, with_ratio
 from labkit.ui._board import Board, Entry
 from labkit.ui._html import colour
 
@@ -133,6 +135,33 @@ def time_against_memory(board: Board, entry: Entry) -> go.Figure:
     figure.update_yaxes(title_text="time", ticksuffix=f" {unit}", rangemode="tozero")
     title = {"text": _escape(label(entry.case)), "x": 0, "xref": "paper", "font_size": 13}
     return _styled(figure, height=320, title=title, showlegend=True)
+
+
+def speedup_against_size(comparison: Comparison) -> go.Figure:
+    """A colour for each value of the first parameter that is no size."""
+    groups: dict[str, list[Judged]] = {}
+    for case in with_ratio(comparison._judged):
+        kinds = (value for key, value in case.pair.params.items() if key not in case.size.sides)
+        groups.setdefault(str(next(kinds, "")), []).append(case)
+    figure = go.Figure()
+    for index, (name, cases) in enumerate(groups.items()):
+        figure.add_scatter(
+            x=[case.size.elements for case in cases],
+            y=[case.speedup for case in cases],
+            text=[_escape(case.pair.name) for case in cases],
+            name=_escape(name),
+            mode="markers",
+            marker={"color": colour(index + 1), "size": 6, "opacity": 0.55},
+            hovertemplate="%{y:.3g}× · %{text}<extra></extra>",
+        )
+    line = {"color": _TEXT, "width": 1, "dash": "dot"}
+    level = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1, "line": line}
+    figure.update_xaxes(title_text="elements in the largest tensor", type="log")
+    figure.update_yaxes(title_text=_escape(f"speed-up over {comparison.baseline}"), type="log")
+    figure.update_yaxes(ticksuffix="×", minorloglabels="complete", dtick="D2")
+    figure.update_yaxes(autorangeoptions={"include": [0.8, 2]})
+    legend = {"orientation": "h", "y": 1.1}
+    return _styled(figure, height=400, shapes=[level], legend=legend, showlegend=len(groups) > 1)
 
 
 def frame_errors(title: str, errors: dict[str, list[float]], borders: list[int]) -> go.Figure:

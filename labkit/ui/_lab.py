@@ -6,7 +6,7 @@ from IPython.display import HTML, display
 
 from labkit import _device, _text
 from labkit._errors import InputError, switch
-from labkit.bench import _steadiness
+from labkit.bench import _reproduce, _steadiness
 from labkit.bench._code_hash import code_hash
 from labkit.bench._replay import Replay
 from labkit.bench._suite import Suite
@@ -19,9 +19,10 @@ from labkit.timing._timer import QUIET
 from labkit.ui import _figures, _pictures, _query, _recorded, _replay, _scorecard, _show, _worker
 from labkit.ui._board import Board
 from labkit.ui._live import Live
+from labkit.ui._overviews import Overviews
 
 
-class Lab:
+class Lab(Overviews):
     """A table of a suite's results, with a button to rerun each case.
 
     It opens on the latest results that `store` holds for this device. Where nobody can click, as
@@ -41,6 +42,7 @@ class Lab:
             raise InputError(f"Lab takes a labkit.Suite, not {type(suite).__name__}")
         self._suite, self._headless, store = suite, _show.is_headless(headless), as_store(store)
         self._board = Board(store, list(suite.variants), suite.baseline, suite._note)
+        self._board.command = lambda cases: _reproduce.command(suite, cases, store)
         self._board.add_cases(suite.cases)
         if isinstance(suite, ConvSuite):
             self._board.contest, self._board.skipped = True, suite._skipped
@@ -173,6 +175,9 @@ class Lab:
         with QUIET:
             table = _conv_query.study(suite.cases, suite._device, suite._settings.max_time_s)
             display(HTML(_query.table(table, _device.name(suite._device))))
+
+    def _is_live(self) -> bool:
+        return not self._headless
 
     def _ipython_display_(self) -> None:
         with QUIET:

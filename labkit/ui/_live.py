@@ -10,7 +10,7 @@ import ipywidgets as widgets
 from labkit._errors import InputError, one_line
 from labkit.bench._run import Run, table
 from labkit.bench._suite import Suite
-from labkit.results._cases import case_id, label, parse, shape_hint
+from labkit.results._cases import Case, case_id, label, parse, shape_hint
 from labkit.suites._conv import ConvSuite
 from labkit.ui import _contest, _html, _worker
 from labkit.ui._board import Board, Entry
@@ -36,7 +36,8 @@ class Live(Browser):
         super().__init__(board)
 
     def _controls(self) -> list[widgets.Widget]:
-        run_all = _button("Run all", lambda: self._enqueue(self._board.entries), "primary")
+        run_all = _button("Run all", lambda: self._enqueue(self._pager.matching()), "primary")
+        run_all.tooltip = "Every case, or those that the filter keeps"
         self._stop_button = widgets.Button(
             description="Stop", disabled=True, layout={"width": "84px"}
         )
@@ -63,9 +64,12 @@ class Live(Browser):
         cases, self._board.skipped = self._suite._pasted(content, name)
         self._skipped.value = _contest.skipped(self._board)
         self._board.add_cases(cases)
-        for case in cases:
-            self._draw_row(case_id(case))
+        self._draw_page()
+        self._summarize()
         return len(cases)
+
+    def _measurer(self) -> Callable[[list[Case]], None]:
+        return self._add_and_measure
 
     def _actions(self, key: str) -> list[widgets.Widget]:
         buttons = [
@@ -85,14 +89,19 @@ class Live(Browser):
             self._field_problem.value = _html.problem(one_line(error))
             return
         self._field.value = self._field_problem.value = ""
-        self._board.add_cases([case])
-        self._draw_row(case_id(case))
-        self._enqueue([case_id(case)])
+        self._add_and_measure([case])
+
+    def _add_and_measure(self, cases: list[Case]) -> None:
+        self._board.add_cases(cases)
+        self._draw_page()
+        if self._board.is_long:
+            self._pager.reveal(case_id(cases[0]))
+        self._enqueue(map(case_id, cases))
 
     def _enqueue(self, keys: Iterable[str], action: str = _RERUN) -> None:
         idle = not self._waiting
         self._waiting.extend([(key, action) for key in keys if (key, action) not in self._waiting])
-        if idle:
+        if idle and self._waiting:
             self._run, self._done = None, 0
             self._stop.clear()
             _worker.submit(self._measure_next)
@@ -110,6 +119,7 @@ class Live(Browser):
         except _Stopped:
             self._waiting.clear()
             self._draw_row(key)  # it may have been measured for a profile
+            self._summarize()
             self._show_progress(f"Stopped after {self._done} of {total}", total)
             return
         except BaseException as error:  # such as a full disk, or a variant that calls exit()
@@ -120,6 +130,7 @@ class Live(Browser):
             _worker.submit(self._measure_next)
         self._draw_row(key)
         if not self._waiting:
+            self._summarize()  # only now, since it reads every case
             self._select(key)
             self._show_progress(f"Finished {self._done} of {total}", total)
         elif self._selected == key:

@@ -7,17 +7,19 @@ from typing import Any
 import pandas as pd
 from IPython.display import HTML, display
 
-from labkit import _shipped
+from labkit import _shipped, suites
 from labkit._errors import InputError
+from labkit.bench import _reproduce
 from labkit.bench._replay import Outcome
 from labkit.results._store import Store
 from labkit.timing._timer import QUIET
 from labkit.ui import _replay, _scorecard, _show
 from labkit.ui._board import Board
 from labkit.ui._browser import Browser
+from labkit.ui._overviews import Overviews
 
 
-class Recorded:
+class Recorded(Overviews):
     """A suite's run."""
 
     def __init__(self, name: str) -> None:
@@ -28,6 +30,8 @@ class Recorded:
         self._name, last = name, results.iloc[-1]
         variants = list(results["variant"].unique())
         self._board = Board(store, variants, last["baseline"], last["note"], True)
+        if name in suites.__all__:
+            self._board.command = lambda _: _reproduce.of_shipped(name)
         self._board.add_cases(results["params"])
         self._board.add_results(results)
 

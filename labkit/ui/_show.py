@@ -35,13 +35,14 @@ def static(board: Board) -> None:
     if board.contest:  # its many shapes would bury what follows
         details = "".join(_table.details(board, entry) for entry in board.entries.values())
         display(HTML(_html.folded("Each shape in full", details)))
+    crowded = board.contest or board.is_long
     opened = True  # only the first, so that the page stays short
     for entry in board.entries.values():
-        if not board.contest and (figure := _figures.samples(board, entry)) is not None:
+        if not crowded and (figure := _figures.samples(board, entry)) is not None:
             display(HTML(_table.details(board, entry)))
             display(_figures.bundle(figure), raw=True)
         if graph := flames(board, entry):
-            title = "Flame graphs" + f" of {label(entry.case)}" * board.contest
+            title = "Flame graphs" + f" of {label(entry.case)}" * crowded
             display({"text/html": _html.folded(title, graph, opened=opened)}, raw=True)
             opened = False
 

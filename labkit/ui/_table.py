@@ -8,9 +8,20 @@ from labkit import _units
 from labkit.results import _words
 from labkit.results._cases import label, shape_hint
 from labkit.results._rows import Row
-from labkit.ui import _contest
+from labkit.ui import _contest, _summary
 from labkit.ui._board import Board, Entry
-from labkit.ui._html import colour, dot, grid, problem, recorded_badge, soft, style, tag, warnings
+from labkit.ui._html import (
+    colour,
+    dot,
+    folded,
+    grid,
+    problem,
+    recorded_badge,
+    soft,
+    style,
+    tag,
+    warnings,
+)
 
 _MOST_COLUMNS = 4  # with more variants, a case takes several lines, and each cell is named
 
@@ -53,15 +64,16 @@ def cells(board: Board, entry: Entry) -> str:
 
 
 def table(board: Board) -> str:
-    """The whole table, with no buttons."""
+    """The summary and the whole table, with no buttons."""
+    top = f'{style()}<div class="lk">{about(board)}{_summary.static(board)}'
+    if board.is_long:
+        return f"{top}{folded(f'All {len(board.entries):,} cases', _compact(board))}</div>"
     rows = "".join(
         f'<div class="lk-row"><div class="lk-case">{escape(label(entry.case))}</div>'
         f'<div class="lk-grow">{cells(board, entry)}</div></div>'
         for entry in board.entries.values()
     )
-    return (
-        f'{style()}<div class="lk">{about(board)}{head(board)}{rows}{_contest.skipped(board)}</div>'
-    )
+    return f"{top}{head(board)}{rows}{_contest.skipped(board)}</div>"
 
 
 def details(board: Board, entry: Entry) -> str:
@@ -117,21 +129,41 @@ def _is_wrapped(board: Board) -> bool:
     return len(board.variants) > _MOST_COLUMNS and not board.contest
 
 
+def _compact(board: Board) -> str:
+    def cell(row: Row | None) -> str:
+        if row is None or row["status"] == "skipped":
+            return _units.MISSING
+        time = _units.seconds(row["median_s"])
+        return f"{time} {_sign(row)}{_badge(row)}{problem(row['reason'])}"
+
+    rows = (
+        [escape(label(entry.case)), *(cell(entry.latest.get(name)) for name in board.variants)]
+        for entry in board.entries.values()
+    )
+    return grid(["case", *board.variants], rows)
+
+
+def _badge(row: Row) -> str:
+    if row["status"] != "ok":
+        return tag(_words.STATUS.get(row["status"], "failed"), "bad")
+    verdict = row["verdict"]
+    mark = tag("PyTorch's own", "same") * (row.get("delegated") is True)
+    return mark + (verdict and tag(f"{_units.times(row['speedup'])} {verdict}", verdict))
+
+
+def _sign(row: Row) -> str:
+    hint = escape(" ".join(row["warnings"]))
+    return f'<span class="lk-warning" title="{hint}">⚠</span>' if hint else ""
+
+
 def _cell(row: Row | None, earlier: Row | None, slowest_s: float, bar_colour: str) -> str:
     if row is None:
         return soft("not measured")
     if row["status"] == "skipped":
         return soft("skipped")
-    if row["status"] == "ok":
-        verdict = row["verdict"]
-        badge = verdict and tag(f"{_units.times(row['speedup'])} {verdict}", verdict)
-    else:
-        badge = tag(_words.STATUS.get(row["status"], "failed"), "bad")
     if not row["n"]:
-        return badge + problem(row["reason"]) + _earlier(row, earlier)
+        return _badge(row) + problem(row["reason"]) + _earlier(row, earlier)
 
-    hint = escape(" ".join(row["warnings"]))
-    sign = f'<span class="lk-warning" title="{hint}">⚠</span>' if hint else ""
     facts = [
         f"error {_units.error(row['error'])}",
         _units.size(row["peak_bytes"]),
@@ -143,7 +175,7 @@ def _cell(row: Row | None, earlier: Row | None, slowest_s: float, bar_colour: st
     share = row["median_s"] / slowest_s if slowest_s else 0
     return (
         f'<div class="lk-top"><span class="lk-time">{_units.seconds(row["median_s"])}</span>'
-        f"{soft(_words.spread(row))}{sign}{badge}</div>"
+        f"{soft(_words.spread(row))}{_sign(row)}{_badge(row)}</div>"
         f'<div class="lk-bar" style="width:{share:.1%};background:{bar_colour}"></div>'
         f"<div>{soft(' · '.join(facts))}</div>{problem(row['reason'])}{_earlier(row, earlier)}"
     )
