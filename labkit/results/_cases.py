@@ -48,7 +48,8 @@ def label(case: Case) -> str:
 
 
 def shape_hint(case: Case) -> str:
-    return "×".join(_size_keys(case))
+    keys = _size_keys(case)
+    return "×".join(keys if len(keys) > 1 else _shape_keys(case)[:1] or keys)
 
 
 def parse(text: str, like: Case) -> Case:
@@ -59,11 +60,13 @@ def parse(text: str, like: Case) -> Case:
     sizes = [size for size in _BETWEEN_SIZES.split(_SETTING.sub(" ", text)) if size]
     keys = _size_keys(like)
     whole = all(size.isdecimal() and int(size) > 0 for size in sizes)
+    if whole and len(sizes) > 1 >= len(keys) and (shapes := _shape_keys(like)):
+        return checked({**like, shapes[0]: "x".join(sizes), **settings})
     if not whole or (len(sizes) != len(keys) if sizes else not settings):
         example = "x".join(str(like[key]) for key in keys)
-        shape = (
-            f"{shape_hint(like)} in positive whole numbers, such as {example}, or " if keys else ""
-        )
+        hint = shape_hint(like)
+        example = like[hint] if hint in _shape_keys(like) else example
+        shape = f"{hint} in positive whole numbers, such as {example}, or " if hint else ""
         raise InputError(f"cannot read {text.strip()!r}: give {shape}name=value")
     return checked({**like, **dict(zip(keys, map(int, sizes), strict=False)), **settings})
 
@@ -76,6 +79,10 @@ def _size_keys(case: Case) -> list[str]:
         elif keys:
             break
     return keys
+
+
+def _shape_keys(case: Case) -> list[str]:
+    return [key for key, value in case.items() if re.fullmatch(r"\d+(x\d+)+", str(value))]
 
 
 def _token(value: object) -> str:

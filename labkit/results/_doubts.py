@@ -12,7 +12,7 @@ from labkit.results._rows import Row
 from labkit.results._summary import Judged, geomean, summarize, with_ratio
 from labkit.results._verdict import LEAST_CHANGE
 
-_MOST_NAMED, _LONGEST_NAME = 4, 120
+_MOST_NAMED, _LONGEST_NAME, _LONGEST_LIST = 4, 120, 220
 _MOST_OUTLIERS = 3
 # An outlier stands this many robust deviations from the median and this far from the next case,
 # and matters if it moves the headline by this much.
@@ -101,9 +101,9 @@ def _small_carry_it(cases: Sequence[Judged]) -> Iterator[str]:
 def _empty_ranges(cases: Sequence[Judged]) -> Iterator[str]:
     ends = [pick(cases, key=lambda case: case.size.elements) for pick in (min, max)]
     if names := empty_ranges(cases):
-        reach = [f"{case.size.elements:,.0f} ({_named([case])})" for case in ends]
+        reach = [f"{case.size.elements:,.0f} elements ({_named([case])})" for case in ends]
         sizes = reach[0] if ends[0] is ends[1] else f"from {reach[0]} to {reach[1]}"
-        yield f"No cases are in the size range {' or '.join(names)}. Their elements: {sizes}."
+        yield f"No cases are in the size range {' or '.join(names)}. Those measured have {sizes}."
 
 
 def _dtypes(cases: Sequence[Judged]) -> Iterator[str]:
@@ -205,4 +205,5 @@ def _named(
     cases: Sequence[Judged], more: Callable[[Judged], str] = lambda _: "", most: int = _MOST_NAMED
 ) -> str:
     names = list(dict.fromkeys(shortened(c.pair.name, _LONGEST_NAME) + more(c) for c in cases))
+    most = min(most, 2) if sum(map(len, names[:most])) > _LONGEST_LIST else most
     return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if names[most:] else "")

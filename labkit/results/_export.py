@@ -32,7 +32,7 @@ def footnote(cases: Sequence[Judged], worst_case: str) -> str:
     sources = list(dict.fromkeys(case.size.source for case in cases if case.size.source))
     parts = [
         worst_case and f"The worst case is {worst_case}.",
-        f"Elements are counted as {max(sources, key=len)}." if sources else "Sizes are unknown.",
+        f"Size comes from: {max(sources, key=len)}." if sources else "Sizes are unknown.",
     ]
     if any(math.isnan(case.row["speedup_low"]) for case in with_ratio(cases)):
         parts.append("Without samples there is no interval, and a regression may be noise.")

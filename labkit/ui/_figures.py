@@ -14,7 +14,8 @@ from labkit import _units
 from labkit.memory._play import ALL_CURES, BASELINE, POLICIES, PYTORCH
 from labkit.results._cases import label
 from labkit.results._compare import Comparison
-from labkit.results._summary import Judged, with_ratio
+from labkit.results._elements import RANGES
+from labkit.results._summary import Judged, geomean, with_ratio
 from labkit.ui._board import Board, Entry
 from labkit.ui._html import colour
 
@@ -28,6 +29,7 @@ _LEAST_CLOCK_SPAN = 0.02  # so that a steady clock looks steady, not like magnif
 _MOST_POINTS = 1600  # in a line: more than a screen has pixels for
 _LOG_AXIS_RATIO = 5  # past this, a few outliers would flatten all other samples into a line
 _LEAST_ERROR = 1e-7  # fp32's rounding; a logarithm has no zero
+_SIZE_AXIS_ENDS = 1e4, 1e7  # so that a size range with no cases shows as a gap
 
 _escape = functools.partial(html.escape, quote=False)
 
@@ -153,13 +155,30 @@ def speedup_against_size(comparison: Comparison) -> go.Figure:
             mode="markers",
             marker={"color": colour(index + 1), "size": 6, "opacity": 0.55},
             hovertemplate="%{y:.3g}× · %{text}<extra></extra>",
+            legendgroup=str(index),
+        )
+        ranges = [found for size in RANGES if (found := [c for c in cases if c.range == size])]
+        figure.add_scatter(
+            x=[geomean(found, "elements") for found in ranges],
+            y=[geomean(found) for found in ranges],
+            mode="lines",
+            line={"color": colour(index + 1), "width": 2},
+            hovertemplate="%{y:.3g}×<extra></extra>",
+            legendgroup=str(index),
+            showlegend=False,
         )
     line = {"color": _TEXT, "width": 1, "dash": "dot"}
     level = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1, "line": line}
-    figure.update_xaxes(title_text="elements in the largest tensor", type="log")
+    title = "elements in the largest tensor (lines join each size range's geometric mean)"
+    figure.update_xaxes(title_text=title, type="log", dtick=1)
     figure.update_yaxes(title_text=_escape(f"speed-up over {comparison.baseline}"), type="log")
     figure.update_yaxes(ticksuffix="×", minorloglabels="complete", dtick="D2")
-    figure.update_yaxes(autorangeoptions={"include": [0.8, 2]})
+    for update, column, ends in [
+        (figure.update_xaxes, "elements", _SIZE_AXIS_ENDS),
+        (figure.update_yaxes, "speedup", (1,)),
+    ]:
+        values = np.log10([*ends, *comparison.cases[column].dropna()])
+        update(range=[values.min() - 0.15, values.max() + 0.15])
     legend = {"orientation": "h", "y": 1.1}
     return _styled(figure, height=400, shapes=[level], legend=legend, showlegend=len(groups) > 1)
 

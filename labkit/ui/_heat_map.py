@@ -89,7 +89,7 @@ def _cell(cases: Sequence[Judged]) -> str:
         ratio = geomean(timed)
         hue, full = (_GAIN, _FULL_GAIN) if ratio >= 1 else (_LOSS, _FULL_LOSS)
         shade = f"rgb({hue} / {_MOST_OPACITY * min(1, abs(math.log(ratio, full))):.0%})"
-        text = f"{ratio:.{0 if ratio >= 9.95 else 1 if ratio >= 0.995 else 2}f}".removeprefix("0")
+        text = f"{ratio:.{0 if ratio >= 9.95 else 1 if ratio >= 0.995 else 2}f}"
     text += "†" * any(map(_is_delegated, cases)) + "✕" * failed
     return f'<td title="{escape(hint)}" style="background:{shade}">{text}</td>'
 

@@ -13,6 +13,12 @@ from labkit.ui import _figures, _heat_map, _html
 from labkit.ui._board import Board
 
 
+def _against_size(comparison: Comparison) -> dict[str, Any]:
+    if not any(case.range for case in comparison._judged):
+        return {"text/html": _html.soft("No parameter of these cases tells their size.")}
+    return _figures.bundle(_figures.speedup_against_size(comparison))
+
+
 class Overviews:
     """`candidate` is the variant to hold against the baseline: by default, the last."""
 
@@ -24,7 +30,7 @@ class Overviews:
 
     def speedup_against_size(self, candidate: str | None = None) -> None:
         """Plot each case's speed-up against its number of elements."""
-        self._follow(candidate, lambda each: _figures.bundle(_figures.speedup_against_size(each)))
+        self._follow(candidate, _against_size)
 
     def _is_live(self) -> bool:
         return False

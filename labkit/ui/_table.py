@@ -134,7 +134,7 @@ def _compact(board: Board) -> str:
         if row is None or row["status"] == "skipped":
             return _units.MISSING
         time = _units.seconds(row["median_s"])
-        return f"{time} {_sign(row)}{_badge(row)}{problem(row['reason'])}"
+        return f"{time} {_sign(row)}{_badge(row)}{_delegated(row)}" + problem(row["reason"])
 
     rows = (
         [escape(label(entry.case)), *(cell(entry.latest.get(name)) for name in board.variants)]
@@ -147,8 +147,11 @@ def _badge(row: Row) -> str:
     if row["status"] != "ok":
         return tag(_words.STATUS.get(row["status"], "failed"), "bad")
     verdict = row["verdict"]
-    mark = tag("PyTorch's own", "same") * (row.get("delegated") is True)
-    return mark + (verdict and tag(f"{_units.times(row['speedup'])} {verdict}", verdict))
+    return verdict and tag(f"{_units.times(row['speedup'])} {verdict}", verdict)
+
+
+def _delegated(row: Row) -> str:
+    return " " + tag("PyTorch's own", "same") if row.get("delegated") is True else ""
 
 
 def _sign(row: Row) -> str:
@@ -177,7 +180,8 @@ def _cell(row: Row | None, earlier: Row | None, slowest_s: float, bar_colour: st
         f'<div class="lk-top"><span class="lk-time">{_units.seconds(row["median_s"])}</span>'
         f"{soft(_words.spread(row))}{_sign(row)}{_badge(row)}</div>"
         f'<div class="lk-bar" style="width:{share:.1%};background:{bar_colour}"></div>'
-        f"<div>{soft(' · '.join(facts))}</div>{problem(row['reason'])}{_earlier(row, earlier)}"
+        f"<div>{soft(' · '.join(facts))}{_delegated(row)}</div>"
+        f"{problem(row['reason'])}{_earlier(row, earlier)}"
     )
 
 
