@@ -123,6 +123,8 @@ def compare(
         source = f"labkit compare {shlex.quote(str(path))}"
     elif not isinstance(table, pd.DataFrame):
         raise InputError(f"compare takes a DataFrame or a path, not {type(table).__name__}")
+    elif set(table) == {"case", "variant"}:
+        raise InputError("the table has no column 'median_s' or other column of times")
     elif time is None and {"case", "variant", "median_s"} <= set(table):
         pairs, source = _own_pairs(table, baseline, candidate), command_of(table)
     else:

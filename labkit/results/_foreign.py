@@ -24,6 +24,7 @@ from labkit.results._verdict import Pair
 _LEAST_SAMPLES = 3  # fewer are more likely a line pasted twice
 _SANE_S = 1e-30, 1e30  # so that no ratio or sum overflows
 _SETTING = re.compile(r'\b([A-Za-z_]\w{0,40})=("[^"]{0,200}"|\[[^\]]{0,200}\]|[^\s,;/\]]+)')
+_NUMERIC = re.compile(r"[(\[]*-?\.?\d")
 _TOTALS = re.compile(
     r"(grand |sub|overall )?(totals?|sum|mean|average|avg|median|overall|summe|gesamt|mittelwert"
     r"|(geo|geometric |arithmetic )[ -]?mean)( speed-?up)?:?"
@@ -315,7 +316,7 @@ def _name(header: list[str], line: Line, columns: list[int]) -> str:
     values = [(header[at], _value(line.cells[at])) for at in columns if line.cells[at] != ""]
     return " · ".join(
         f"{key}={value}"
-        if key and not str(value)[0].isalpha() and key.lower() != "case"
+        if key and _NUMERIC.match(str(value)) and key.lower() != "case"
         else str(value)
         for key, value in values
     )

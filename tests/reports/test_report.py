@@ -65,6 +65,19 @@ def test_the_conv_report_of_a_file_of_commands(tmp_path, page):
     assert not page.blocked
 
 
+def test_the_interpolate_report_draws_offline(tmp_path, page):
+    from playwright.sync_api import expect
+
+    parameters = {"quick": "true", "modes": "bicubic"}
+    assert report("interpolate", parameters, tmp_path / "page.html") is None
+    page.goto((tmp_path / "page.html").as_uri())
+    expect(page.locator(".lk-heat td")).to_have_count(2 + 1080)
+    expect(page.locator(".js-plotly-plot").last.locator(".scatterlayer .point")).to_have_count(1080)
+    expect(page.locator(".lk-summary tr", has_text="over 5M").last).to_contain_text("360")
+    expect(page.locator(".lk-markdown").last).to_contain_text("labkit run interpolate")
+    assert set(labkit.Store().results("interpolate")["status"]) == {"ok"} and not page.blocked
+
+
 def test_the_memory_report_draws_offline(tmp_path, page):
     from playwright.sync_api import expect
 

@@ -199,3 +199,53 @@ def test_a_recorded_run_is_labelled_and_cannot_be_rerun(tmp_path, monkeypatch):
     assert buttons == ["n=8", "n=16"] and "Recorded 20" in text(browser)
     with pytest.raises(ValueError, match="no run of 'other' comes with labkit"):
         labkit.Lab.recorded("other")
+
+
+def test_the_summary_splits_exports_and_fills_an_empty_size_range():
+    cases = [{"n": 8}, {"n": 200_000}]
+    live = opened(small_suite({"old": abs, "<i>new": abs}, cases))
+    assert "geometric mean" not in text(live)
+    click(live, "Run all")
+    finish(live)
+    assert "size range over 5M" in text(live) and "<i>" not in text(live)
+    click(live, "Add 1 case: over 5M")
+    finish(live)
+    assert labkit.Store().results()["params"].iloc[-1] == {"n": 10_000_000}
+    assert "size range" not in text(live) and not live._panel._fill.children
+    live._panel._by.value, live._panel._export.value = "n", True
+    finish(live)
+    assert "| n: 200000 | 1 |" in text(live) and "--by=n --markdown" in text(live)
+
+
+def test_a_long_table_has_pages_and_run_all_heeds_its_filter():
+    live = opened(small_suite({"old": abs, "new": abs}, [{"n": n} for n in range(1, 101)]))
+    click(live, "Next")
+    finish(live)
+    assert len(live._table.children) == 8 and "9–16 of 100" in text(live)
+    for typed in ("nothing", "N=7"):
+        live._pager._filter.value = typed
+        click(live, "Run all")
+        finish(live)
+    assert set(labkit.Store().results()["case"]) == {"n=7"}
+    assert "Left out 99 of 100 cases" in text(live)
+    live._field.value = "500"
+    finish(live)
+    assert "97–101 of 101" in text(live)
+
+
+def test_a_heat_map_follows_the_measurements(monkeypatch):
+    shown = []
+    monkeypatch.setattr("labkit.ui._overviews.display", shown.append)
+    cases = [{"op": op, "n": 8} for op in ("<b>", "fails")]
+    variants = {"old": lambda op: 1, "new": lambda op: {"<b>": 1}[op]}
+    suite = labkit.Suite("s", cases, lambda op, n: op, variants, device="cpu", max_time_s=0.01)
+    lab = labkit.Lab(suite, headless=False)
+    lab.heat_map()
+    assert "No case has a speed-up" in shown[0].outputs[0]["data"]["text/html"]
+    live = Live(lab._board, suite)
+    click(live, "Run all")
+    finish(live)
+    page = shown[0].outputs[0]["data"]["text/html"]
+    assert page.count("<td") == 2 and "✕</td>" in page and "<b>" not in page
+    with pytest.raises(ValueError, match="candidate"):
+        lab.speedup_against_size("old")
