@@ -74,6 +74,18 @@ def locate(sheet: Sheet, baseline: str, candidate: str) -> Layout:
     raise Unnamed(_what_there_is(lines, values, baseline, candidate))
 
 
+def with_units(layout: Layout) -> Layout:
+    """A row of units beneath the header belongs to it."""
+    cells = [folded(cell).strip("()[]") for cell in layout.lines[0].cells]
+    if any(map(is_time, cells)) or not any(cell in UNITS_S for cell in cells):
+        return layout
+    header = [
+        f"{text} ({unit})" if unit in UNITS_S and not unit_in(text) else text
+        for text, unit in zip(layout.header, cells + [""] * len(layout.header), strict=False)
+    ]
+    return layout._replace(header=header, lines=layout.lines[1:])
+
+
 def find(header: Sequence[str], name: str) -> int | None:
     """The column that `name` means, as "before" means "Before (µs)"."""
 

@@ -111,7 +111,7 @@ def _located(sheets: Iterable[Sheet], baseline: str, candidate: str) -> tuple[Sh
     failure = None
     for sheet in sheets:
         try:
-            return sheet, _columns.locate(sheet, baseline, candidate)
+            return sheet, _columns.with_units(_columns.locate(sheet, baseline, candidate))
         except _columns.Unnamed as error:
             failure = failure or error
     assert failure is not None
@@ -119,7 +119,7 @@ def _located(sheets: Iterable[Sheet], baseline: str, candidate: str) -> tuple[Sh
 
 
 def _data_lines(layout: Layout, times: tuple[int, int]) -> tuple[list[Line], list[str]]:
-    """Each as wide as the header. Comments, repeated headers and totals are no cases."""
+    """Each as wide as the header. Comments, rules, repeated headers and totals are no cases."""
     width, lines, totals = len(layout.header), [], []
     check_size(len(layout.lines), width, len(layout.lines) * width)  # short lines are filled up
     top = [folded(text) for text in layout.header]
@@ -128,6 +128,8 @@ def _data_lines(layout: Layout, times: tuple[int, int]) -> tuple[list[Line], lis
         texts = [folded(c) for at, c in enumerate(cells) if c != "" and at not in times]
         timed = any(is_time(cells[at]) for at in times)
         if cells[times[0]] != "" and folded(cells[times[0]]) == top[times[0]]:
+            continue
+        if not "".join(map(str, line.cells)).strip("-–—="):
             continue
         if not timed and (len(line.cells) == 1 or (texts and texts[0].startswith("#"))):
             continue

@@ -14,6 +14,8 @@ SAME = {
     "tabs": "op\tBEFORE (µs)\tAfter [us]\r\nadd\t1250.5\t500\r\n\r\nmul\t12\t24.25\r\n",
     "german": "\ufeffZeiten, Mai;;\n;;\nOp;Before (µs);After (µs)\nadd;1.250,5;500\nmul;12;24,25\n",
     "units in cells": 'op,before,after\nadd,"1,2505 ms",500us\nmul,12000 ns,"24,25 µs"\n',
+    "units row": "op,before,after\n,[ms],(µs)\nadd,1.2505,500\nmul,.012,24.25\n",
+    "dashes": "op,before_us,after_us\n,-,-\nadd,1250.5,500\nmul,12,24.25\n",
     "thousands": 'op,before_us,after_us\nadd,"1,250.5",500\nmul,12,24.25\nTotal,1262.5,524.25\n',
     "markdown": "|op|before us|after us|\n|-|-:|-:|\n|add|1250.5|500|\n|mul|12|24.25|\n",
     "long": "Variant,op,Time (ms)\nBefore,add,1.2505\nAFTER,add,.5\n"
@@ -78,7 +80,7 @@ def test_what_cannot_be_read_says_why(read, text, words):
 def test_options_settle_what_is_ambiguous(read):
     text = "op;before;after\na;1,250;500\n"
     assert [read(text, decimal=mark).geomean for mark in ".,"] == pytest.approx([2.5, 0.0025])
-    assert read("op,v,cpu_ms,gpu_ms\na,before,1,6\na,after,1,2\n", time="gpu_ms").geomean == 3
+    assert read("op,v,cpu_ms,gpu_ms\na,before,1,6\na,after,1,2\n", time="gpu_ms").worst == 3
 
 
 def test_failures_stay_in_the_table(read):
