@@ -33,7 +33,7 @@ import nodes
 import torch
 
 import labkit
-from labkit._terminal._run import print_rows
+from labkit._terminal._rows import print_rows
 from labkit.hosts.comfyui._models import runner_of
 from labkit.hosts.comfyui._nodes import NODE_CLASS_MAPPINGS
 from labkit.suites._peers import tolerance

@@ -1,5 +1,6 @@
 """A Jupyter performance lab for PyTorch, and a fast VAE decode."""
 
+import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
@@ -55,6 +56,16 @@ def __getattr__(name: str) -> object:
     if name in _HOMES:
         return getattr(_import_module(f"labkit.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'labkit' has no attribute {name!r}")
+
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext labkit` calls this, to add `%%labkit`."""
+    _import_module("labkit.ui._magic").register(shell)
+
+
+# In IPython, `import labkit` is enough. The magic is still loaded only when it is first used.
+if _shell := getattr(_sys.modules.get("IPython"), "get_ipython", lambda: None)():
+    _shell.magics_manager.register_lazy("labkit", "labkit")
 
 
 def __dir__() -> list[str]:

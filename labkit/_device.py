@@ -52,6 +52,15 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def fault(device: torch.device) -> str:
+    """Why the device no longer works in this process, as after a kernel's illegal access."""
+    try:
+        synchronize(device)
+    except RuntimeError as error:
+        return str(error).strip().partition("\n")[0]
+    return ""
+
+
 def has_native_allocator(device: torch.device) -> bool:
     """PyTorch's own GPU allocator, and not cudaMallocAsync."""
     return device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"

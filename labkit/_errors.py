@@ -10,6 +10,10 @@ class InputError(ValueError):
     """Something that the user gave is wrong. The command line prints it and exits 2."""
 
 
+class Failure(Exception):
+    """A command did its job, and what it found is bad. The command line prints it and exits 1."""
+
+
 def one_line(error: BaseException) -> str:
     """An exception as a short line, fit for a table cell or a terminal."""
     text = " ".join(str(error).split())

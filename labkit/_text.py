@@ -72,15 +72,20 @@ def quoted(value: object) -> str:
 
 
 def write(path: Path, pieces: Iterable[str]) -> None:
+    with replacing(path) as partial, open(partial, "w", encoding="utf-8", errors="replace") as file:
+        file.writelines(pieces)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
     """Whole or not at all, so that a full disk does not cost the file that was there."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "w", encoding="utf-8", errors="replace") as file:
-            file.writelines(pieces)
+        yield partial
         partial.replace(path)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

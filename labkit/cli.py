@@ -6,7 +6,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from labkit._errors import InputError, one_line
+from labkit._errors import Failure, InputError, one_line
+from labkit._terminal import _history_commands, _schedule_commands
 
 __all__: list[str] = []
 
@@ -15,6 +16,8 @@ _app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+_app.add_typer(_history_commands.app, name="history")
+_app.add_typer(_schedule_commands.app, name="schedule")
 
 
 @_app.command("lab", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -46,17 +49,44 @@ def _run(
     store: Annotated[Path | None, typer.Option(help="The SQLite file to record in.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Store profiles too.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False,
+    isolate: Annotated[
+        bool, typer.Option("--isolate", help="A variant that crashes or hangs costs only its row.")
+    ] = False,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="When isolated, what counts as a hang.")
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(
+            metavar="BASELINE", help="A pin, a run's id or a store. A regression exits 1."
+        ),
+    ] = None,
+    threshold: Annotated[
+        float | None, typer.Option(metavar="PERCENT", help="The least regression. By default 5.")
+    ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Spread the cases over a Ray cluster, or `local`."),
+    ] = None,
+    resume: Annotated[
+        bool | None, typer.Option(help="Finish this run if it was interrupted. On with --ray.")
+    ] = None,
 ) -> None:
     """Measure a suite and record it."""
-    from labkit._terminal._run import run_suite
+    from labkit._terminal._run import Options, run_suite
 
-    run_suite(suite, case or [], store, quick=quick, profile=profile, as_json=json)
+    options = Options(
+        ids=case or [], store=store, quick=quick, profile=profile, as_json=json, isolate=isolate,
+        timeout_s=timeout, against=against, threshold_percent=threshold, ray=ray, resume=resume,
+    )  # fmt: skip
+    if count := run_suite(suite, options):
+        raise Failure(f"{count} result{'s' * (count > 1)} regressed against {against}")
 
 
 @_app.command("report")
 def _report(
     notebook: Annotated[
-        str, typer.Argument(help="A shipped notebook's name, such as decode, or a path.")
+        str, typer.Argument(help="A shipped notebook's name, an .ipynb, or a suite's .py file.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")],
     parameter: Annotated[
@@ -67,12 +97,11 @@ def _report(
     """Run a notebook headless, and write one page that works offline."""
     from labkit.reports._report import report
 
-    parameters = {
-        name: value for name, _, value in (pair.partition("=") for pair in parameter or [])
-    }
+    pairs = (pair.partition("=") for pair in parameter or [])
+    parameters = {name: value for name, _, value in pairs}
     failure = report(notebook, parameters, output)
     if failure is not None:
-        _fail(f"a cell failed: {failure} (see {output})", 1)
+        raise Failure(f"a cell failed: {failure} (see {output})")
     typer.echo(f"Wrote {output}")
 
 
@@ -181,6 +210,8 @@ def _main() -> NoReturn:
         sys.exit(_app(arguments, prog_name="labkit", standalone_mode=False))
     except InputError as error:
         _fail(one_line(error), 2)
+    except Failure as failure:
+        _fail(str(failure), 1)
     except ModuleNotFoundError as error:
         _fail(f"this command needs {error.name}, which is not installed", 2)
     except Exception as error:

@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import sys
 from pathlib import Path
 
 import interpreter
@@ -8,7 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from labkit import _device
+from labkit import _device, cli
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -42,6 +43,7 @@ def pytest_sessionfinish():
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("LABKIT_STORE", str(tmp_path / "default.sqlite"))
     monkeypatch.setenv("LABKIT_SOLVERS", str(tmp_path / "solvers.sqlite"))
+    monkeypatch.setenv("LABKIT_LOCKS", str(tmp_path))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # so that fp32 means fp32
     torch.manual_seed(0)
 
@@ -71,6 +73,21 @@ def quick_compile(monkeypatch):
     """Without a GPU, torch.compile only traces: its C++ would take a minute to build."""
     if not HAS_GPU:
         monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capfd):
+    """Runs `labkit` in this process and in tmp_path. Gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def call(line, *more):
+        monkeypatch.setattr(sys, "argv", ["labkit", *line.split(), *map(str, more)])
+        with pytest.raises(SystemExit) as stopped:
+            cli._main()
+        return stopped.value.code or 0, *capfd.readouterr()
+
+    return call
 
 
 @pytest.fixture

@@ -7,8 +7,11 @@ import subprocess
 import sys
 import time
 import urllib.request
+import uuid
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -20,7 +23,10 @@ from labkit.ops.conv._database import Database
 from labkit.ops.conv._problem import Problem
 from labkit.ops.conv._registry import SOLVERS
 from labkit.ops.conv._select import immediate
+from labkit.results import _rows
+from labkit.results._cases import case_id
 
+AWKWARD = "=cmd|'/c calc'!A1 \"q\" <img src=x onerror=alert(1)> 100% $(touch pwned) \\ '); --"
 ROOT = Path(__file__).resolve().parents[1]
 LABKIT = [sys.executable, "-m", "labkit"]
 # For a single op, which rounds once or twice.
@@ -106,6 +112,39 @@ def small_suite(variants=None, cases=({"n": 8}, {"n": 16}), **options):
     options = {"device": "cpu", "filler": "none", "max_time_s": 0.01, **options}
     inputs = options.pop("inputs", lambda n: torch.randn(n))
     return labkit.Suite(options.pop("name", "small"), cases, inputs, variants, **options)
+
+
+def result(time_s, day=0, *, case=None, environment=None, **fields):
+    """A row as a run would record it, on that day of 2026. All of one day are one run."""
+    case = case or {"n": 1}
+    samples_s = [time_s * factor for factor in (0.999, 1, 1.001) * 3]
+    device = fields.get("device", "A")
+    described = {"device": device, "device_type": "cuda", "driver": "1", "commit": None}
+    return (
+        _rows.blank()
+        | {"id": uuid.uuid4().hex, "run": f"{day:08}{'0' * 24}-{device}", "suite": "s"}
+        | {"measurement": f"{day} {device} {case}", "case": case_id(case), "params": case}
+        | {"measured_at": (datetime(2026, 1, 1, tzinfo=UTC) + timedelta(day)).isoformat()}
+        | {"variant": "v", "baseline": "v", "status": "ok", "metric": "device", "note": ""}
+        | {"median_s": time_s, "n": 9, "samples_s": samples_s, "rounds": list(range(9))}
+        | {"device": device, "environment": described | {"versions": {}} | (environment or {})}
+        | fields
+    )
+
+
+def wait_until(is_so, timeout_s=120):
+    deadline_s = time.monotonic() + timeout_s
+    while not (answer := is_so()):
+        assert time.monotonic() < deadline_s, "it did not happen"
+        time.sleep(0.05)
+    return answer
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def run(*arguments, command=LABKIT, **options):

@@ -5,7 +5,6 @@ import pytest
 from helpers import run
 
 import labkit
-from labkit import cli
 
 SUITE = """
 import os, torch, labkit
@@ -35,22 +34,13 @@ for suite in labkit.suites.__all__:
 
 
 @pytest.fixture
-def main(tmp_path, monkeypatch, capfd):
-    """Runs the command in this process, beside mine.py. Gives its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def main(tmp_path, command):
+    """`command`, beside mine.py."""
     (tmp_path / "mine.py").write_text(SUITE)
     (tmp_path / "broken.py").write_text("\n1 / 0")
     (tmp_path / "empty.py").touch()
     (tmp_path / "t.folded").write_text("main;[b]\x1b[2J 3\nmain 1\n")
-
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["labkit", *line.split()])
-        with pytest.raises(SystemExit) as stopped:
-            cli._main()
-        return stopped.value.code or 0, *capfd.readouterr()
-
-    return call
+    return command
 
 
 def test_json_is_all_that_standard_output_holds(main):
@@ -106,6 +96,26 @@ def test_the_table(main):
         ("run matmul --quick --case n=5", "no case 'n=5'; it has dtype="),
         ("run matmul --store mine.py", "not a database"),
         ("run matmul --fast", "--fast"),
+        ("run matmul --timeout 5", "needs isolation"),
+        ("run matmul --isolate --timeout 0", "positive number"),
+        ("run matmul --threshold 5", "needs --against"),
+        ("run matmul --against main", "no pin, run or store"),
+        ("run mine.py --ray local --profile", "leave out --ray"),
+        ("run absent.py --ray local", "no file absent.py"),
+        ("history --store absent.db", "no store absent.db"),
+        ("history --suite absent", "no suite 'absent'"),
+        ("history --case n=1", "no case 'n=1'"),
+        ("history --against torch", "time, commit"),
+        ("history -o h.csv", "an .html file"),
+        ("history --json runs", "after the command"),
+        ("history pin", "no run to pin"),
+        ("history merge absent.db", "no file absent.db"),
+        ("history merge mine.py", "not a database"),
+        ("history import mine.py", "not valid JSON"),
+        ("history export a.xlsx", ".csv or a .parquet"),
+        ("history export a.csv", "no results"),
+        ("schedule", "command"),
+        ("schedule run mine.py", "not valid TOML"),
         ("run", "argument"),
         ("walk", "walk"),
         ("report nothing -o r.html", "no notebook 'nothing'"),

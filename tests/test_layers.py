@@ -9,7 +9,17 @@ from helpers import ROOT
 import labkit
 
 LAYERS = [
-    {"_errors", "_units", "_shipped", "_device", "_text", "_offline", "_sqlite"},
+    {
+        "_errors",
+        "_units",
+        "_shipped",
+        "_device",
+        "_text",
+        "_offline",
+        "_sqlite",
+        "_process",
+        "_toml",
+    },
     {"timing", "profiles", "memory"},
     {"results", "ops"},
     {"bench", "decode"},

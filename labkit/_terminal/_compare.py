@@ -8,7 +8,8 @@ from labkit._errors import InputError
 from labkit._terminal._console import new_table, open_console, printable
 from labkit.results import _export, _rows
 from labkit.results._compare import Comparison, compare
-from labkit.results._store import Store, is_store
+from labkit.results._file import is_store
+from labkit.results._store import Store
 
 
 def compare_file(
@@ -38,9 +39,8 @@ def compare_file(
     lines = result._lines(by)  # a wrong --by is refused before anything is written
     if output is not None:
         as_csv = output.suffix.lower() == ".csv"
-        _text.write(
-            output, [_export.as_csv(result._judged) if as_csv else result.to_markdown(by=by)]
-        )
+        rows = [case.row for case in result._judged]
+        _text.write(output, [_export.as_csv(rows) if as_csv else result.to_markdown(by=by)])
     if as_json:
         splits = {"elements": None} | {name: name for name in by}
         facts = {

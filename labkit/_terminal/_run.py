@@ -1,102 +1,141 @@
 """`labkit run`: progress on standard error, and then the rows as a table or as JSON."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import json
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from rich.text import Text
+import pandas as pd
 
-from labkit import _units
 from labkit._errors import InputError
+from labkit._terminal._against import Against
 from labkit._terminal._compare import print_summary
-from labkit._terminal._console import new_table, open_console
+from labkit._terminal._console import printable
+from labkit._terminal._rows import print_rows
+from labkit.bench import _cluster
+from labkit.bench._fleet import Fleet
 from labkit.bench._run import Run, table
-from labkit.bench._suite import Suite
-from labkit.results import _rows, _words
-from labkit.results._cases import Case, case_id, label
+from labkit.bench._sweep import Here, Outline, Sweep, Workers
+from labkit.results import _rows, _runs
+from labkit.results._cases import Case, case_id
 from labkit.results._compare import compare
 from labkit.results._rows import Row
 from labkit.results._store import Store
-from labkit.suites._find import find
-
-_COLOURS = {"faster": "green", "slower": "red"}
+from labkit.suites import _find
 
 
-def run_suite(
-    name: str, ids: list[str], path: Path | None, *, quick: bool, profile: bool, as_json: bool
-) -> None:
-    store, measured = Store(path), []
-    with _stdout_to_stderr():
-        suite = find(name, quick=quick)
-        cases = _select(suite, ids)
-        run = Run(suite, store)
-        gc.freeze()  # or the collections around each case would walk every library imported
-        for number, case in enumerate(cases, 1):
+@dataclass(kw_only=True)
+class Options:
+    ids: list[str]
+    store: Path | None
+    quick: bool
+    profile: bool
+    as_json: bool
+    isolate: bool
+    timeout_s: float | None
+    against: str | None
+    threshold_percent: float | None
+    ray: str | None
+    resume: bool | None
+
+
+def run_suite(name: str, options: Options) -> int:
+    """Gives the number of regressions."""
+    if options.profile and options.ray is not None:
+        raise InputError("--profile works on one machine only: leave out --ray")
+    if options.threshold_percent is not None and options.against is None:
+        raise InputError("--threshold needs --against")
+    store, against = Store(options.store), None
+    with _stdout_to_stderr(), contextlib.ExitStack() as stack:
+        if options.ray is None:
+            suite = _find.find(
+                name, quick=options.quick, isolate=options.isolate, timeout_s=options.timeout_s
+            )
+            run = stack.enter_context(Run(suite, store))
+            workers: Workers = Here(run, lambda case: announce(case_id(case), sweep.finished + 1))
+            gc.freeze()  # or the collections around each case would walk every library imported
+        else:
+            store._append([])  # fail now, not after the cluster has started
+            workers = stack.enter_context(_fleet(name, options.ray, options))
+        cases = _select(workers.outline, options.ids)
+        if options.against is not None:
+            against = Against(store, options.against, options.threshold_percent, workers, cases)
+
+        def announce(text: str, number: int) -> None:
             # A line for each case, and no animation: that would run while the case is timed.
-            print(f"[{number}/{len(cases)}] {case_id(case)}", flush=True)
-            measured.append(run.measure(case))
-        for case_rows in measured if profile else []:
-            print(f"Profiling {case_rows[0]['case']}", flush=True)
-            for failure in run.profile(case_rows):
-                print(failure)
-        print(f"Recorded in {store.path}")
-    results = suite._extended(table(itertools.chain(*measured)))
-    rows = results.to_dict("records")
-    if as_json:
+            _say(f"[{number}/{len(cases)}] {text}" if number <= len(cases) else f"Again: {text}")
+
+        resume = options.ray is not None if options.resume is None else options.resume
+        sweep = Sweep(store, workers, cases, resume=resume)
+        if sweep.finished:
+            _say(f"Resuming, with {sweep.finished} of {len(cases)} cases already recorded.")
+        for rows in sweep.measure():
+            if options.ray is not None:
+                where = f"{rows[0]['device']} ({rows[0]['environment']['worker']})"
+                announce(f"{rows[0]['case']} on {where}", sweep.finished)
+        if against is not None:
+            against.confirm(sweep)
+        for rows in sweep.measured if options.profile else []:
+            _say(f"Profiling {rows[0]['case']}")
+            for failure in run.profile(rows):
+                _say(failure)
+        _say(f"Recorded in {store.path} as run {sweep.id[: _runs.SHOWN_CHARS]}")
+        by_device: dict[str, list[Row]] = {}
+        for row in itertools.chain(*sweep.measured):
+            by_device.setdefault(row["device"], []).append(row)
+        tables = [workers.extended(table(rows)) for rows in by_device.values()]
+
+    if options.as_json:
+        rows = [row for each in tables for row in each.to_dict("records")]
         summaries = [{key: row[key] for key in row if key not in _rows.SAMPLES} for row in rows]
+        if against is not None:
+            summaries = [summary | against.fields(summary) for summary in summaries]
         print(json.dumps(_rows.without_nan(summaries), indent=1))
     else:
-        print_rows([row for row in rows if row["status"] != "skipped"])
-        others = [name for name in suite.variants if name != suite.baseline and len(cases) > 1]
-        for comparison in (compare(results, suite.baseline, name) for name in others):
-            if comparison.worst_case:
-                print_summary(comparison, [])
+        for results in tables:
+            _print_device(results, workers.outline)
+        if against is not None:
+            against.print()
+    return 0 if against is None else against.regressions()
 
 
-def _select(suite: Suite, ids: list[str]) -> list[Case]:
-    known = {case_id(case): case for case in suite.cases}
+@contextlib.contextmanager
+def _fleet(name: str, address: str, options: Options) -> Iterator[Fleet]:
+    folder = None
+    if _find.is_file(name):
+        path, here = Path(name).resolve(), Path.cwd().resolve()
+        folder = here if path.is_relative_to(here) else path.parent
+        name = str(path if address == _cluster.LOCAL else path.relative_to(folder))
+    isolation = {"isolate": options.isolate, "timeout_s": options.timeout_s}
+    recipe = functools.partial(_find.find, name, quick=options.quick, **isolation)  # type: ignore[arg-type]
+    with _cluster.connected(address, folder) as ray:
+        yield Fleet(ray, recipe, _say)
+
+
+def _print_device(results: pd.DataFrame, outline: Outline) -> None:
+    print_rows([row for row in results.to_dict("records") if row["status"] != "skipped"])
+    others = [name for name in outline.code_hashes if name != outline.baseline]
+    for name in others if results["case"].nunique() > 1 else []:
+        if (comparison := compare(results, outline.baseline, name)).worst_case:
+            print_summary(comparison, [])
+
+
+def _select(outline: Outline, ids: list[str]) -> list[Case]:
+    known = {case_id(case): case for case in outline.cases}
     for wanted in ids:
         if wanted not in known:
-            raise InputError(f"{suite.name} has no case {wanted!r}; it has {'  '.join(known)}")
+            raise InputError(f"{outline.name} has no case {wanted!r}; it has {'  '.join(known)}")
     return [known[wanted] for wanted in dict.fromkeys(ids or known)]
 
 
-def print_rows(rows: list[Row]) -> None:
-    figures = ("time", "95%", "speed-up", "error", "memory", "roofline", "first call", "regime")
-    contest = "winner" in rows[0]
-    more = ("workspace", "") if contest else ()
-    console, grid = open_console(), new_table(("case", "variant"), (*figures, *more))
-    for row in rows:
-        verdict = (
-            _words.STATUS.get(row["status"]) or f"{_units.times(row['speedup'])} {row['verdict']}"
-        )
-        colour = _COLOURS.get(row["verdict"], "") if row["status"] == "ok" else "red"
-        grid.add_row(
-            label(row["params"]) if row["variant"] == rows[0]["variant"] else "",
-            row["variant"] + " (PyTorch's own)" * (row.get("delegated") is True),
-            _units.seconds(row["median_s"]),
-            _words.spread(row),
-            Text("baseline" if row["speedup"] == 1 and not row["verdict"] else verdict, colour),
-            _units.error(row["error"]),
-            _units.size(row["peak_bytes"]),
-            _words.roofline(row),
-            _units.seconds(row["first_call_s"]),
-            row["regime"],
-            *((_units.size(row["workspace_bytes"]), "winner" * row["winner"]) if contest else ()),
-        )
-    caches = {f"{row['cache']} cache" for row in rows if row["n"]}
-    console.print(" · ".join([_words.conditions(rows[0]), *caches]), style="bold", soft_wrap=True)
-    if rows[0]["note"]:
-        console.print(rows[0]["note"], soft_wrap=True)
-    console.print(grid)
-    for name, case_rows in itertools.groupby(rows, lambda row: label(row["params"])):
-        for remark in _words.remarks(list(case_rows)):
-            console.print(f"{name}, {remark}", style="yellow", soft_wrap=True)
+def _say(text: str) -> None:
+    print(printable(text), flush=True)
 
 
 @contextlib.contextmanager

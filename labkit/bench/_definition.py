@@ -1,17 +1,25 @@
 """What a suite is made of, checked when it is written rather than when it runs."""
 
+import itertools
+import math
+import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 
-from labkit import _device
-from labkit._errors import InputError, require_choice
+from labkit import _device, _text
+from labkit._errors import InputError, require_choice, switch
+from labkit.bench._case_file import read_cases
+from labkit.bench._sources import Sources, callers_namespace
 from labkit.results._cases import Case, case_id, checked
 from labkit.timing._timer import Settings
 
 Work = tuple[float, float, torch.dtype]  # FLOP, bytes that must move, and the dtype of the FLOP
+_TIMEOUT_S = 600.0  # a first call may compile and tune for minutes
+_serials = itertools.count()
 
 
 class NotApplicable(Exception):
@@ -31,7 +39,7 @@ class Definition:
     def __init__(
         self,
         name: str,
-        cases: Iterable[Mapping[str, Any]],
+        cases: Iterable[Mapping[str, Any]] | _text.PathLike,
         inputs: Callable[..., Any],
         variants: Mapping[str, Callable[..., Any]],
         baseline: str | None = None,
@@ -45,6 +53,8 @@ class Definition:
         filler: str = Settings.filler,
         cache: str = Settings.cache,
         max_time_s: float = Settings.max_time_s,
+        isolate: bool = False,
+        timeout_s: float | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise InputError(f"a suite's name is a string that is not empty, not {name!r}")
@@ -64,6 +74,10 @@ class Definition:
             raise InputError(f"tolerance is a number from 0 up or a function, not {tolerance!r}")
         require_choice("metric", metric, ("device", "wall"))
 
+        home = callers_namespace()
+        if isinstance(cases, str | os.PathLike):
+            cases = read_cases(_case_file(cases, (home or {}).get("__file__")), inputs)
+
         self.name = name
         self.cases = _checked_cases(cases)
         self.inputs = inputs
@@ -82,10 +96,36 @@ class Definition:
         self._origin: Origin | None = None
         # For a scorecard's targets. Each takes the techniques as keywords.
         self._figures: dict[str, Callable[..., float]] = {}
+        self._isolate, self._timeout_s = False, _TIMEOUT_S
+        self._set_isolation(switch("isolate", isolate), timeout_s)
+        self._recipe: Callable[[], Definition] | None = None  # builds it again in another process
+        self._sources = Sources(self._functions(), home)
+        self._serial = next(_serials)
+
+    def _set_isolation(self, isolate: bool, timeout_s: object) -> None:
+        self._isolate |= isolate
+        if timeout_s is None:
+            return
+        if not isinstance(timeout_s, int | float) or not 0 < timeout_s < math.inf:
+            raise InputError(f"a timeout is a positive number of seconds, not {timeout_s!r}")
+        if not self._isolate:
+            raise InputError("a timeout needs isolation: only another process can be stopped")
+        self._timeout_s = timeout_s
+
+    def _functions(self) -> list[object]:
+        others = self.inputs, self._reference, self._tolerance, self._work
+        return [*self.variants.values(), *filter(callable, others)]
 
     def _extended(self, table: pd.DataFrame) -> pd.DataFrame:
         """Results, with any columns that follow from them in this suite. They are not stored."""
         return table
+
+
+def _case_file(name: _text.PathLike, suite_file: str | None) -> Path:
+    """In the working directory, or else beside the suite's own file."""
+    path = _text.as_path(name)
+    beside = Path(suite_file or "").parent / path
+    return beside if not os.path.exists(path) and os.path.exists(beside) else path
 
 
 def _is_tolerance(value: object) -> bool:
@@ -94,7 +134,9 @@ def _is_tolerance(value: object) -> bool:
 
 def _checked_cases(cases: object) -> list[Case]:
     if isinstance(cases, Mapping | str) or not isinstance(cases, Iterable):
-        raise InputError(f"cases must be a list of dicts, not {type(cases).__name__}")
+        raise InputError(
+            f"cases must be a list of dicts or the path of a CSV, not {type(cases).__name__}"
+        )
     by_id: dict[str, Case] = {}
     for case in map(checked, cases):
         if by_id.setdefault(case_id(case), case) is not case:

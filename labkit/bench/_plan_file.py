@@ -4,16 +4,15 @@ import graphlib
 import math
 import operator
 import re
-import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from labkit import _text
+from labkit import _text, _toml
 from labkit._errors import InputError
+from labkit._toml import Table
 
 STATISTICS = ("mean", "median", "max", "std")
 
-_MAX_BYTES = 2**16
 _MAX_LINES = 64  # each is a variant to time
 _NUMBER = r"(\d{1,18}(?:\.\d{1,18})?(?:e-?\d{1,2})?)\s*(%?)"
 _COMPARISONS = {
@@ -61,68 +60,16 @@ class Plan(NamedTuple):
 
 
 def read_plan(path: Path) -> Plan:
-    with _text.reading(path, _MAX_BYTES) as text:
-        try:
-            return _plan(path, _Table(tomllib.loads(text.stream.read()), "the plan"))
-        except tomllib.TOMLDecodeError as error:
-            raise InputError(f"it is not valid TOML: {error}") from None
-        except RecursionError:
-            raise InputError("it is nested too deeply") from None
+    with _toml.reading(path, "the plan") as top:
+        return _plan(path, top)
 
 
-class _Table:
-    """Hands out its values by type, and then knows which nobody asked for."""
-
-    def __init__(self, values: object, where: str) -> None:
-        if not isinstance(values, dict):
-            raise InputError(f"{where} must be a table, not {_text.quoted(values)}")
-        self.rest, self.where = dict(values), where
-        self._asked: list[str] = []
-
-    def take(self, key: str, kind: Any, what: str, default: Any = None) -> Any:
-        self._asked.append(key)
-        value = self.rest.pop(key, default)
-        if value is not None and (not isinstance(value, kind) or isinstance(value, bool)):
-            raise InputError(f"{key} in {self.where} must be {what}, not {_text.quoted(value)}")
-        return value
-
-    def text(self, key: str, default: str | None = None) -> Any:
-        value = self.take(key, str | int, "text", default)
-        return None if value is None else str(value).replace("\xa0", " ").strip()
-
-    def names(self, key: str) -> tuple[str, ...]:
-        names = self.take(key, list, 'a list such as ["a", "b"]', [])
-        if not all(isinstance(name, str) for name in names):
-            raise InputError(f"{key} in {self.where} must hold names in quotes")
-        return tuple(dict.fromkeys(name.strip() for name in names))
-
-    def share(self, key: str) -> float | None:
-        value = self.take(key, str | int | float, 'a share such as "25%"')
-        if value is None:
-            return None
-        match = re.fullmatch(_NUMBER, str(value).strip())
-        share = _number(match) if match else math.nan
-        if not 0 <= share < 1:
-            raise InputError(
-                f'{key} in {self.where} must be a share under 100%, such as "25%" or 0.25, '
-                f"not {_text.quoted(value)}"
-            )
-        return share
-
-    def close(self) -> None:
-        if self.rest:
-            key = _text.quoted(next(iter(self.rest)))
-            raise InputError(
-                f"{self.where} has no setting {key}; it takes {', '.join(self._asked)}"
-            )
-
-
-def _plan(path: Path, top: _Table) -> Plan:
+def _plan(path: Path, top: Table) -> Plan:
     title = top.text("title", path.stem)
     names = [top.text(key) for key in ("suite", "baseline", "beside", "candidate")]
     described = top.take("techniques", dict, "a table", {})
     listed = top.take("phase", list, "a list of [[phase]] tables", [])
-    overall = _Table(top.take("overall", dict, "a table", {}), "[overall]")
+    overall = Table(top.take("overall", dict, "a table", {}), "[overall]")
     top.close()
     if len(described) + len(listed) > _MAX_LINES:
         raise InputError(f"it has more than {_MAX_LINES} phases and techniques")
@@ -135,7 +82,7 @@ def _plan(path: Path, top: _Table) -> Plan:
     after = overall.text("after", measured[-1])
     if after not in measured:
         raise InputError(f"after in [overall] must be one of {', '.join(measured)}, not {after!r}")
-    shares = {name: overall.share(name) for name in STATISTICS}
+    shares = {name: _share(overall, name) for name in STATISTICS}
     lower_by = {name: share for name, share in shares.items() if share is not None}
     bounds = {name: _bound(name, value) for name, value in overall.rest.items()}
     techniques = _techniques(described, phases)
@@ -146,12 +93,12 @@ def _plan(path: Path, top: _Table) -> Plan:
 
 
 def _phase(values: object, number: int) -> Phase:
-    table = _Table(values, f"phase {number}")
+    table = Table(values, f"phase {number}")
     phase = Phase(
         table.text("name", f"Phase {number}"),
         table.names("techniques"),
         table.text("variant"),
-        table.share("time_saved"),
+        _share(table, "time_saved"),
         table.text("skip", ""),
         table.text("case", ""),
     )
@@ -165,7 +112,7 @@ def _techniques(described: dict[str, Any], phases: tuple[Phase, ...]) -> dict[st
     used = [name for phase in phases if not phase.skip for name in phase.techniques]
     techniques = {}
     for name in dict.fromkeys([*described, *used]):
-        table = _Table(described.get(name, {}), f"the technique {_text.quoted(name)}")
+        table = Table(described.get(name, {}), f"the technique {_text.quoted(name)}")
         needs = frozenset(table.names("needs"))
         techniques[name] = Technique(table.text("about", ""), needs, table.text("variant"))
         table.close()
@@ -183,6 +130,20 @@ def _techniques(described: dict[str, Any], phases: tuple[Phase, ...]) -> dict[st
         needs = needs.union(*(techniques[other].needs for other in needs))
         techniques[name] = techniques[name]._replace(needs=needs)
     return techniques
+
+
+def _share(table: Table, key: str) -> float | None:
+    value = table.take(key, str | int | float, 'a share such as "25%"')
+    if value is None:
+        return None
+    match = re.fullmatch(_NUMBER, str(value).strip())
+    share = _number(match) if match else math.nan
+    if not 0 <= share < 1:
+        raise InputError(
+            f'{key} in {table.where} must be a share under 100%, such as "25%" or 0.25, '
+            f"not {_text.quoted(value)}"
+        )
+    return share
 
 
 def _bound(name: str, value: object) -> Bound:

@@ -3,13 +3,15 @@
 import functools
 import uuid
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 
 from labkit.bench._code_hash import code_hash
 from labkit.bench._definition import Definition
+from labkit.bench._isolated import Isolated
 from labkit.bench._trial import profile_trial, run_trial
+from labkit.profiles._profile import Profile
 from labkit.results import _environment, _rows
 from labkit.results._cases import Case, case_id
 from labkit.results._rows import Row
@@ -17,23 +19,38 @@ from labkit.results._store import Store
 from labkit.results._verdict import with_speedups
 
 
-class Run:
-    def __init__(self, suite: Definition, store: Store) -> None:
-        store._append([])  # fail now if it cannot be written, not after the first case
-        self._suite, self._store = suite, store
-        self._id = uuid.uuid4().hex
+class Station:
+    """One device, as one process sees it. It makes rows, and records nothing."""
+
+    def __init__(self, suite: Definition) -> None:
+        self.suite = suite
+        self._isolated = Isolated(suite) if suite._isolate else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._isolated is not None:
+            self._isolated.close()
 
     @functools.cached_property
-    def _environment(self) -> dict[str, Any]:
+    def environment(self) -> dict[str, Any]:
         """First asked for after a case, which has imported all that the suite uses."""
-        return _environment.describe(self._suite._device)
+        return _environment.describe(self.suite._device)
 
-    def measure(self, case: Case, between: Callable[[], None] = lambda: None) -> list[Row]:
+    def rows(self, case: Case, run: str, between: Callable[[], None] = lambda: None) -> list[Row]:
         """`between` is called often, and may raise a BaseException to drop the case."""
-        suite = self._suite
-        outcomes = run_trial(suite, case, between)
+        if self._isolated is not None:
+            return self.rows_of(self._isolated.run_trial(case, between), case, run)
+        return self.rows_of(run_trial(self.suite, case, lambda _: between()), case, run)
+
+    def rows_of(self, outcomes: dict[str, Row], case: Case, run: str) -> list[Row]:
+        suite = self.suite
         shared = {
-            "run": self._id,
+            "run": run,
             "measurement": uuid.uuid4().hex,
             "measured_at": _rows.now(),
             "suite": suite.name,
@@ -42,15 +59,32 @@ class Run:
             "baseline": suite.baseline,
             "metric": suite._metric if suite._device.type == "cuda" else "wall",
             "note": suite._note,
-            "device": self._environment["device"],
-            "environment": self._environment,
+            "device": self.environment["device"],
+            "environment": self.environment,
         }
-        rows = [
-            {**outcomes[name], **shared}
-            | {"id": uuid.uuid4().hex, "variant": name, "code_hash": code_hash(fn)}
+        return [
+            {**_rows.blank(), **outcomes[name], **shared, "id": uuid.uuid4().hex, "variant": name}
+            | {"code_hash": outcomes[name].get("code_hash") or code_hash(fn)}
             for name, fn in suite.variants.items()
         ]
-        self._store._append(rows)
+
+    def profiles(
+        self, case: Case, names: list[str], between: Callable[[], None]
+    ) -> dict[str, Profile | str]:
+        if self._isolated is not None:
+            return self._isolated.profile_trial(case, names, between)
+        return profile_trial(self.suite, case, names, lambda _: between())
+
+
+class Run(Station):
+    def __init__(self, suite: Definition, store: Store) -> None:
+        super().__init__(suite)
+        store._append([])  # fail now if it cannot be written, not after the first case
+        self._store, self._id = store, uuid.uuid4().hex
+
+    def measure(self, case: Case, between: Callable[[], None] = lambda: None) -> list[Row]:
+        rows = self.rows(case, self._id, between)
+        self._store._record(rows)
         return rows
 
     def profile(self, rows: Iterable[Row], between: Callable[[], None] = lambda: None) -> list[str]:
@@ -58,16 +92,16 @@ class Run:
 
         Gives the reason for each that failed.
         """
-        suite, failures = self._suite, []
+        failures = []
         timed = {row["variant"]: row for row in rows if row["n"]}
         if not timed:
             return []
         case = next(iter(timed.values()))["params"]
-        for name, outcome in profile_trial(suite, case, list(timed), between).items():
+        for name, outcome in self.profiles(case, list(timed), between).items():
             if isinstance(outcome, str):
                 failures.append(f"Could not profile {name}: {outcome}")
             else:
-                self._store._append_profile(timed[name]["id"], outcome, self._environment)
+                self._store._append_profile(timed[name]["id"], outcome, self.environment)
         return failures
 
 

@@ -70,6 +70,7 @@ class Scorecard:
         """A row for each line and each target. `attrs` say what it ran on."""
         suite, results = copy.copy(self._suite), []
         suite.name, suite.baseline = f"{suite.name} scorecard", self._lines[0].variant
+        suite._recipe = None  # its file would not give these variants
         for own in ("", *self._own_cases):
             lines = [line for line in self._lines if line.case == own or line.section == "baseline"]
             used = {each.variant for line in lines for each in (line, line.against or line)}

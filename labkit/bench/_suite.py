@@ -14,13 +14,17 @@ from labkit.results._store import StoreLike, as_store
 class Suite(Definition):
     """Cases × variants.
 
-    `inputs(**case)` builds the arguments of every variant: a tuple, a dict of keywords, or a single
-    value. Speed-ups are against `baseline`, by default the first variant.
+    `cases` are dicts, or the path of a CSV with a column for each parameter. `inputs(**case)`
+    builds the arguments of every variant: a tuple, a dict of keywords, or a single value.
+    Speed-ups are against `baseline`, by default the first variant.
 
     Outputs are checked against `reference(*arguments)`, by default the baseline, within
     `tolerance`: a relative error, or a function of the case that gives one. `work(**case)` gives
     the FLOP, the bytes moved and the dtype, for the roofline. `metric` is "device" or "wall".
     `note` is shown with the results. The other options are those of `measure`.
+
+    With `isolate`, the variants run in another process. One that crashes, breaks the GPU's context
+    or takes over `timeout_s` for a step then costs only its row.
     """
 
     def run(self, *, store: StoreLike = None, profile: bool = False) -> pd.DataFrame:
@@ -29,12 +33,12 @@ class Suite(Definition):
         With `profile`, each variant is then profiled, and `Store.profiles` has the profiles.
         """
         store = as_store(store)
-        run = Run(self, store)
-        measured = [run.measure(case) for case in self.cases]
-        # After all the timing: a profiler may leave hooks in the GPU's driver.
-        for rows in measured if profile else []:
-            for failure in run.profile(rows):
-                warnings.warn(failure, stacklevel=2)
+        with Run(self, store) as run:
+            measured = [run.measure(case) for case in self.cases]
+            # After all the timing: a profiler may leave hooks in the GPU's driver.
+            for rows in measured if profile else []:
+                for failure in run.profile(rows):
+                    warnings.warn(failure, stacklevel=2)
         results = self._extended(table([row for rows in measured for row in rows]))
         return with_command(results, _reproduce.command(self, self.cases, store))
 

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from labkit import _device, _units
 from labkit._errors import is_out_of_memory, one_line
 from labkit.bench import _check, _peak
 from labkit.bench._arguments import Arguments
+from labkit.bench._code_hash import code_hash
 from labkit.bench._definition import Definition, NotApplicable
 from labkit.profiles._capture import profile
 from labkit.profiles._profile import Profile
@@ -22,14 +23,33 @@ from labkit.timing import _roofline, _timer
 from labkit.timing._probe import Probe
 from labkit.timing._series import Series
 
+# Whose code is about to run: a variant's, by its name, or one of these.
+Step = str | int
+OWN, INPUTS, REFERENCE = range(3)
 
-def run_trial(suite: Definition, case: Case, between: Callable[[], None]) -> dict[str, Row]:
-    """Each variant's outcome. A failure is an outcome too."""
-    outcomes = {name: _rows.blank() for name in suite.variants}
+
+def run_trial(
+    suite: Definition,
+    case: Case,
+    begin: Callable[[Step], None],
+    lost: Mapping[Step, str] | None = None,
+) -> dict[str, Row]:
+    """Each variant's outcome. A failure is an outcome too.
+
+    `begin` is called before each step. Those in `lost` are known to fail, and are not tried.
+    """
+    lost = lost or {}
+    outcomes = {
+        name: _rows.blank()
+        | {"code_hash": code_hash(fn)}
+        | ({"status": "error", "reason": lost[name]} if name in lost else {})
+        for name, fn in suite.variants.items()
+    }
     try:
         with _timer.exclusive(suite._device) as probe:
             _release_memory(suite._device)
-            _Trial(suite, case, probe, outcomes).run(between)
+            begin(INPUTS)
+            _Trial(suite, case, probe, outcomes).run(begin, lost)
     except Exception as error:
         for outcome in outcomes.values():
             if not outcome["status"]:
@@ -40,14 +60,14 @@ def run_trial(suite: Definition, case: Case, between: Callable[[], None]) -> dic
 
 
 def profile_trial(
-    suite: Definition, case: Case, names: list[str], between: Callable[[], None]
+    suite: Definition, case: Case, names: list[str], begin: Callable[[Step], None]
 ) -> dict[str, Profile | str]:
     """Each variant's profile, or why it has none."""
     outcomes: dict[str, Profile | str] = {}
     arguments = None
     with _timer.exclusive(suite._device):
         for name in names:
-            between()
+            begin(name)
             try:
                 arguments = arguments or Arguments(suite.inputs, case, suite._device)
                 arguments.restore()
@@ -68,29 +88,36 @@ class _Trial:
         self._expected: _check.Leaves | None = None
         self._no_reference = f"the baseline {suite.baseline!r} failed"
 
-    def run(self, between: Callable[[], None]) -> None:
+    def run(self, begin: Callable[[Step], None], lost: Mapping[Step, str]) -> None:
         suite = self._suite
+        begin(OWN)
         filler = _timer.resolve_filler(self._probe, suite._settings)
         floor_s = math.nan
         if suite._work is not None:
             work = suite._work(**self._case)
             floor_s = _roofline.floor_s(*work, device=suite._device, cache=suite._settings.cache)
-        if suite._reference is not None:
+        if REFERENCE in lost:
+            self._no_reference = f"the reference failed: {lost[REFERENCE]}"
+        elif suite._reference is not None:
+            begin(REFERENCE)
             self._run_reference(suite._reference)
 
         names: dict[Series, str] = {}
         for name in sorted(suite.variants, key=lambda name: name != suite.baseline):
-            between()
+            if name in lost:
+                continue
+            begin(name)
             with self._failing(name):
                 if series := self._prepare(name, filler):
                     names[series] = name
             self._arguments.restore()
 
+        begin(OWN)
         timings = _timer.alternate(
             list(names),
             self._probe,
             suite._settings,
-            between=between,
+            between=lambda series: begin(names[series]),
             on_error=lambda series, error: self._outcomes[names[series]].update(failure(error)),
         )
         for series, timing in timings.items():

@@ -110,6 +110,9 @@ class Tree:
         outermost[order[1:]] = starts[order[1:]] >= reached[:-1]
         return frames, outermost
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tree.from_json, (self.to_json(),)
+
     def to_json(self) -> dict[str, Any]:
         """As stores hold it, so this may only ever gain keys."""
         nodes = range(len(self.names))

@@ -1,1 +1,1 @@
-"""Notebooks as offline pages. Use it through `labkit report`."""
+"""Notebooks as offline pages. Use it through `labkit report` and `labkit schedule`."""

@@ -6,10 +6,9 @@ from typing import Any
 
 import plotly.io
 import plotly.offline
-from nbconvert import HTMLExporter
 
 from labkit._offline import document
-from labkit.ui._figures import CONFIG, MIME_TYPE
+from labkit.ui._plot import CONFIG, MIME_TYPE
 
 # The browser enforces it, so it holds for whatever a user's notebook puts on the page.
 _POLICY = (
@@ -21,6 +20,8 @@ _WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 
 def page(notebook: Any, title: str, failure: str | None) -> str:
     """Changes `notebook`."""
+    from nbconvert import HTMLExporter  # slow to import, and other pages do without it
+
     # papermill's own notices point at inputs, which the page leaves out.
     notebook.cells = [
         cell
@@ -33,7 +34,7 @@ def page(notebook: Any, title: str, failure: str | None) -> str:
             data = output.get("data", {})
             data.pop(_WIDGET_TYPE, None)  # it would need a kernel, and scripts from the network
             if MIME_TYPE in data:
-                output["data"], has_figures = {"text/html": _figure(data[MIME_TYPE])}, True
+                output["data"], has_figures = {"text/html": figure_html(data[MIME_TYPE])}, True
     exporter = HTMLExporter(
         template_name="basic",
         exclude_input=True,
@@ -41,15 +42,17 @@ def page(notebook: Any, title: str, failure: str | None) -> str:
         exclude_anchor_links=True,
     )
     body = exporter.from_notebook_node(notebook)[0]
+    notice = f'<p class="failure">A cell failed: {escape(failure)}</p>' if failure else ""
+    return whole_page(title, notice + body, has_figures=has_figures)
+
+
+def whole_page(title: str, body: str, *, has_figures: bool) -> str:
     style = (resources.files("labkit.reports") / "page.css").read_text("utf-8")
     script = f"<script>{plotly.offline.get_plotlyjs()}</script>" if has_figures else ""
-    notice = f'<p class="failure">A cell failed: {escape(failure)}</p>' if failure else ""
-    return document(
-        title, _POLICY, f"<style>{style}</style>{script}", f"<main>{notice}{body}</main>"
-    )
+    return document(title, _POLICY, f"<style>{style}</style>{script}", f"<main>{body}</main>")
 
 
-def _figure(figure: dict[str, Any]) -> str:
+def figure_html(figure: dict[str, Any]) -> str:
     return plotly.io.to_html(
         figure,
         config=CONFIG,

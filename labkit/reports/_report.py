@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,31 +23,68 @@ _MAX_NOTEBOOK_BYTES = 2**28
 _MAX_SOCKET_FOLDER_BYTES = 80  # a socket's whole path has about 100
 _LAST_WORDS_BYTES = 300
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+_OF_A_SUITE = (
+    "quick = False\nstore = None",
+    "import labkit\nlab = labkit.Lab({!r}, store=store, quick=quick)\nlab",
+    "lab.history()",
+)
 
 
 def report(name: str, parameters: dict[str, str], output: Path) -> str | None:
     """Returns why a cell failed, if one did. The page is written then too, and shows where."""
+    return execute(name, {key: _typed(value) for key, value in parameters.items()}, output)
+
+
+def check(name: str, parameters: Collection[str]) -> None:
+    """That the notebook can be read, and takes these."""
     path = _find(name)
-    notebook = _read(path)
-    _check_output(output)
+    notebook = _prepared(path)
+    if not parameters:
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        nbformat.write(notebook, source := Path(scratch, "in.ipynb"))
+        declared = papermill.inspect_notebook(str(source))
+    if unknown := [name for name in parameters if name not in declared]:
+        takes = ", ".join(declared) or "none (no cell is tagged 'parameters')"
+        raise InputError(f"{path.name} has no parameter {unknown[0]!r}; it takes {takes}")
+
+
+def _prepared(path: Path) -> Any:
+    notebook = _of_a_suite(path) if path.suffix.lower() == ".py" else _read(path)
     kernel = notebook.metadata.get("kernelspec", {}).get("name")
     if kernel not in KernelSpecManager().find_kernel_specs():  # saved on another machine
         kernel = NATIVE_KERNEL_NAME
     notebook.metadata["kernelspec"] = {"name": kernel, "display_name": kernel, "language": "python"}
     logging.getLogger("papermill").setLevel(logging.ERROR)
+    return notebook
 
-    failure = None
+
+def _of_a_suite(path: Path) -> Any:
+    cells = [nbformat.v4.new_code_cell(source.format(str(path))) for source in _OF_A_SUITE]
+    cells[0].metadata["tags"] = ["parameters"]
+    name = "".join(char if char.isalnum() else f"&#{ord(char)};" for char in path.stem)
+    cells.insert(0, nbformat.v4.new_markdown_cell(f"# {name}"))
+    cells.insert(-1, nbformat.v4.new_markdown_cell("## History"))
+    return nbformat.v4.new_notebook(cells=cells)
+
+
+def execute(
+    name: str, parameters: dict[str, Any], output: Path, kept: Path | None = None
+) -> str | None:
+    """As `report`. The executed notebook is saved as `kept`, cell by cell."""
+    check(name, parameters)
+    _check_output(output)
+    notebook, failure = _prepared(path := _find(name)), None
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
-        source, executed = Path(scratch, "in.ipynb"), Path(scratch, "out.ipynb")
+        source, executed = Path(scratch, "in.ipynb"), kept or Path(scratch, "out.ipynb")
         nbformat.write(notebook, source)
-        if parameters:
-            _check_parameters(parameters, papermill.inspect_notebook(str(source)), path)
         try:
             papermill.execute_notebook(
-                str(source),
-                str(executed),
-                {key: _typed(value) for key, value in parameters.items()},
-                request_save_on_cell_execute=False,
+                _unformatted(source),
+                _unformatted(executed),
+                parameters,
+                request_save_on_cell_execute=kept is not None,
+                autosave_cell_every=0,  # saving would disturb a cell that measures
                 progress_bar=os.isatty(2),
                 config=_kernel_config(scratch),
                 kernel_manager_class=_logging_to(log),
@@ -58,6 +96,11 @@ def report(name: str, parameters: dict[str, str], output: Path) -> str | None:
         finished = nbformat.read(executed, as_version=4) if executed.exists() else notebook
     _text.write(output, [page(finished, path.stem, failure)])
     return failure
+
+
+def _unformatted(path: Path) -> str:
+    """papermill fills parameters into a path's braces."""
+    return str(path).replace("{", "{{").replace("}", "}}")
 
 
 def _kernel_config(scratch: str) -> Config:
@@ -117,12 +160,6 @@ def _check_output(output: Path) -> None:
         tempfile.TemporaryFile(dir=output.parent).close()
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror}") from error
-
-
-def _check_parameters(given: dict[str, str], declared: dict[str, Any], path: Path) -> None:
-    if unknown := [name for name in given if name not in declared]:
-        takes = ", ".join(declared) or "none (no cell is tagged 'parameters')"
-        raise InputError(f"{path.name} has no parameter {unknown[0]!r}; it takes {takes}")
 
 
 def _typed(text: str) -> object:

@@ -4,7 +4,7 @@ import os
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -14,9 +14,10 @@ from labkit.results import _export, _foreign, _sheet
 from labkit.results._cases import label
 from labkit.results._doubts import doubts
 from labkit.results._elements import RANGES, size_of
+from labkit.results._file import is_store
 from labkit.results._rows import Row, command_of
-from labkit.results._store import Store, is_store
-from labkit.results._summary import Judged, Summary, summarize
+from labkit.results._store import Store
+from labkit.results._summary import Judged, Summary, by_device, summarize
 from labkit.results._verdict import Pair, judge_pair
 
 
@@ -60,6 +61,12 @@ class Comparison:
     def _lines(self, by: Sequence[str] = ()) -> list[tuple[str, Summary]]:
         """The summary's table: all cases, each size range, and each value of these parameters."""
         lines = [("all cases", summarize(self._judged))]
+        if len(devices := by_device(self._judged)) > 1:
+            by = [name for name in by if name.casefold() != "device"]
+            for device, cases in devices.items():
+                (_, whole), *rest = replace(self, _judged=cases)._lines(by)
+                lines += [(device, whole), *((f"{device}, {name}", each) for name, each in rest)]
+            return lines
         if any(case.range for case in self._judged):
             lines += [(f"{name} elements", each) for name, each in self._split(None).items()]
         for parameter in by:

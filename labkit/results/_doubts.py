@@ -9,7 +9,7 @@ from labkit import _units
 from labkit._errors import shortened
 from labkit.results._elements import RANGES
 from labkit.results._rows import Row
-from labkit.results._summary import Judged, geomean, summarize, with_ratio
+from labkit.results._summary import Judged, by_device, geomean, summarize, with_ratio
 from labkit.results._verdict import LEAST_CHANGE
 
 _MOST_NAMED, _LONGEST_NAME, _LONGEST_LIST = 4, 120, 220
@@ -27,9 +27,10 @@ _FASTEST_BYTES_PER_S = 20e12  # above any GPU's L2 cache
 
 def doubts(cases: Sequence[Judged], baseline: str, candidate: str) -> list[str]:
     found = list(_left_out(cases))
-    if timed := with_ratio(cases):
+    timed, devices = with_ratio(cases), by_device(cases)
+    for device, group in devices.items():
         for check in (_outliers, _small_carry_it, _empty_ranges, _dtypes):
-            found += check(timed)
+            found += [f"{device}: " * (len(devices) > 1) + text for text in check(group)]
     if handed := [case for case in cases if case.pair.new.get("delegated") is True]:
         found.append(
             f"In {len(handed)} of {len(cases)} cases {candidate} calls {baseline}'s own code. They "
@@ -137,13 +138,12 @@ def _devices(cases: Sequence[Judged], sides: dict[str, str]) -> Iterator[str]:
 
     for text, group in list(_grouped(cases, apart).items())[:_MOST_NAMED]:
         yield f"The two sides ran on different devices, {text}: {_named(group)}."
-    mixed = _grouped(with_ratio(cases), lambda case: str(case.pair.old.get("device") or ""))
-    if len(mixed) > 1:
+    if len(mixed := by_device(cases)) > 1:
         gains = [
             f"{_units.times(geomean(group))} on {device} ({_named(group, most=1)})"
             for device, group in list(mixed.items())[:_MOST_NAMED]
         ]
-        yield f"The headline mixes different devices: {'; '.join(gains)}."
+        yield f"Cases ran on different devices, which are not averaged: {'; '.join(gains)}."
 
 
 def _clocks(cases: Sequence[Judged], sides: dict[str, str]) -> Iterator[str]:

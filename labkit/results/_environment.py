@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from labkit import _device
+from labkit.results._rows import SCHEDULED
 from labkit.timing._card import open_card
 
 _PACKAGES = ("labkit", "torch", "triton", "numpy", "diffusers")  # those that the run imported
@@ -23,7 +24,7 @@ def describe(device: torch.device) -> dict[str, Any]:
         "rocm": gpu and torch.version.hip,
         "cudnn": gpu and torch.backends.cudnn.version(),
     }
-    changes = _git("status", "--porcelain", "--untracked-files=no")
+    scheduled = os.environ.get(SCHEDULED)
     return {
         "device": _device.name(device),
         "device_type": device.type,
@@ -31,6 +32,14 @@ def describe(device: torch.device) -> dict[str, Any]:
         "system": platform.platform(),
         "threads": torch.get_num_threads(),
         "versions": {name: str(version) for name, version in versions.items() if version},
+        **commit(),
+        **({"scheduled": scheduled} if scheduled else {}),
+    }
+
+
+def commit() -> dict[str, Any]:
+    changes = _git("status", "--porcelain", "--untracked-files=no")
+    return {
         "commit": _git("rev-parse", "HEAD"),
         "dirty": None if changes is None else bool(changes),
     }

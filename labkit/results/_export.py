@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from labkit import _units
+from labkit.results._rows import Row
 from labkit.results._summary import Judged, Summary, with_ratio
 
 HEADINGS = ("cases", "geometric mean", "95%", "median", "total time", "worst", "regressions")
@@ -93,15 +94,15 @@ def markdown(
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def as_csv(cases: Sequence[Judged]) -> str:
+def as_csv(rows: Sequence[Row]) -> str:
     def cell(value: object) -> object:
         if isinstance(value, float):
             return value if math.isfinite(value) else ""
-        return _no_formula(str(value))
+        return value if type(value) is int else _no_formula(str(value))
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([cases[0].row, *(map(cell, case.row.values()) for case in cases)])
+    writer.writerows([rows[0], *(map(cell, row.values()) for row in rows)])
     return text.getvalue()
 
 

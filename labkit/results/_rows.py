@@ -23,6 +23,8 @@ COUNTS = ("n", "calls_per_sample")
 NESTED = ("params", "warnings")
 SAMPLES = ("samples_s", "wall_samples_s", "clocks", "flags", "rounds")
 FROM_RUN = ("device", "note", "environment")
+# Under a schedule this variable names the report, and so does its runs' environment.
+SCHEDULED = "LABKIT_SCHEDULED"
 
 _FIRST = ("case", "variant", "status", "median_s")
 _COLUMNS = tuple(dict.fromkeys(_FIRST + NUMBERS + COUNTS + TEXT + NESTED + FROM_RUN + SAMPLES))

@@ -47,6 +47,14 @@ def with_ratio(cases: Sequence[Judged]) -> list[Judged]:
     return [case for case in cases if not case.row["reason"]]
 
 
+def by_device(cases: Sequence[Judged]) -> dict[str, list[Judged]]:
+    """Of those that have a ratio."""
+    groups: dict[str, list[Judged]] = {}
+    for case in with_ratio(cases):
+        groups.setdefault(str(case.pair.old.get("device") or ""), []).append(case)
+    return groups
+
+
 def geomean(cases: Sequence[Judged], column: str = "speedup") -> float:
     return math.exp(statistics.fmean(math.log(case.row[column]) for case in cases))
 
@@ -55,9 +63,16 @@ def summarize(cases: Sequence[Judged]) -> Summary:
     if not (cases := with_ratio(cases)):
         return Summary()
     worst = min(cases, key=lambda case: case.speedup)
-    totals = [math.fsum(case.row[side] for case in cases) for side in ("baseline_s", "candidate_s")]
-    return Summary(
+    counted = Summary(
         cases=len(cases),
+        worst=worst.speedup,
+        worst_case=worst.pair.name,
+        regressions=sum(case.regressed for case in cases),
+    )
+    if len(by_device(cases)) > 1:  # a mean over unlike devices would describe none of them
+        return counted
+    totals = [math.fsum(case.row[side] for case in cases) for side in ("baseline_s", "candidate_s")]
+    return counted._replace(
         geomean=geomean(cases),
         # Cases share a machine and a moment, so their errors are not trusted to cancel. One case
         # without an interval leaves the whole without one.
@@ -65,7 +80,4 @@ def summarize(cases: Sequence[Judged]) -> Summary:
         geomean_high=geomean(cases, "speedup_high"),
         median=statistics.median(case.speedup for case in cases),
         total_ratio=totals[0] / totals[1],
-        worst=worst.speedup,
-        worst_case=worst.pair.name,
-        regressions=sum(case.regressed for case in cases),
     )

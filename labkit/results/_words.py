@@ -1,11 +1,15 @@
 """Rows in words, the same in a terminal as in a notebook."""
 
+import numpy as np
+
 from labkit import _units
 from labkit.results._rows import Row
 
 STATUS = {"wrong": "wrong", "error": "failed", "oom": "out of memory", "unchecked": "unchecked"}
 POOL_FIGURES = ("peak reserved", "efficiency", "fragmentation", "hit rate", "heaps")
+NO_CAUSE = "nothing that is recorded"
 _MOST_NAMED = 4
+_LEAST_PLOTTED_SPAN = 0.15  # so that a steady time looks steady, not like magnified noise
 
 
 def spread(row: Row) -> str:
@@ -69,3 +73,25 @@ def pool_figures(row: Row) -> list[str]:
     ]
     heaps = str(row["heaps_created"]) if _units.known(row["heaps_created"]) else _units.MISSING
     return [_units.size(row["peak_reserved_bytes"]), *shares, heaps]
+
+
+def moment(time: str) -> str:
+    return time[:16].replace("T", " ")
+
+
+def levels(step: Row) -> str:
+    return f"{_units.seconds(step['before_s'])} → {_units.seconds(step['after_s'])}"
+
+
+def counted(noun: str, count: int, most: int, which: str) -> str:
+    """Such as "No steps", "1 step" or "The newest 20 of 300 steps"."""
+    text = f"{count:,} {noun}{'s' * (count != 1)}" if count else f"No {noun}s"
+    return f"The {which} {most} of {text}" if count > most else text
+
+
+def heights(times_s: np.ndarray) -> np.ndarray:
+    """From 0 to 1, for a plot without an axis."""
+    if not len(logs := np.log(times_s)):
+        return logs
+    span = max(np.ptp(logs), _LEAST_PLOTTED_SPAN)
+    return (0.5 + (logs - (logs.min() + logs.max()) / 2) / span).clip(0, 1)

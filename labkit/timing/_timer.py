@@ -90,12 +90,13 @@ def alternate(
     probe: Probe,
     settings: Settings,
     *,
-    between: Callable[[], None] = lambda: None,
+    between: Callable[[Series], None] = lambda series: None,
     on_error: Callable[[Series, Exception], None] | None = None,
 ) -> dict[Series, Timing]:
     """Sample warmed series in turn, so that drift falls on all alike.
 
-    `between` may raise to stop. With `on_error`, a series that raises is reported and left out.
+    `between` is told whose turn it is, and may raise to stop. With `on_error`, a series that
+    raises is reported and left out.
     """
     steady = settle(probe, resolve_filler(probe, settings))
     warnings = [] if steady else ["The clock did not settle before sampling began."]
@@ -105,7 +106,7 @@ def alternate(
     start_s, rounds = probe.now_s(), 0
     while active and not _done(active, rounds, probe.now_s() - start_s, settings):
         for series in in_turn(active, rounds):
-            between()
+            between(series)
             try:
                 series.take_round(rounds)
             except Exception as error:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
+from labkit.bench._code_hash import code_hash
+from labkit.bench._definition import Definition
 from labkit.results._cases import Case, case_id, label
 from labkit.results._compare import Comparison, of_pairs
 from labkit.results._rows import Row
@@ -43,6 +45,16 @@ class Board:
     def is_long(self) -> bool:
         """A contest's rows are low, and its point is to see them together."""
         return len(self.entries) > _MOST_ROWS and not self.contest
+
+    def follow(self, suite: Definition) -> None:
+        """Take a suite's variants and cases, and mark the results of other code."""
+        self.variants, self.baseline, self.note = list(suite.variants), suite.baseline, suite._note
+        self.add_cases(suite.cases)
+        hashes = {name: code_hash(fn) for name, fn in suite.variants.items()}
+        for entry in self.entries.values():
+            rows = entry.latest.items()
+            if any(row["code_hash"] != hashes.get(name, row["code_hash"]) for name, row in rows):
+                entry.problem = "The code has changed since this was measured."
 
     def add_cases(self, cases: Iterable[Case]) -> None:
         self._comparisons = None

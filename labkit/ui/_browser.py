@@ -5,7 +5,7 @@ from collections.abc import Callable
 import ipywidgets as widgets
 
 from labkit.results._cases import Case, label
-from labkit.ui import _contest, _figures, _html, _table, _worker
+from labkit.ui import _contest, _figures, _html, _plot, _table, _worker
 from labkit.ui._board import Board
 from labkit.ui._flames import flames
 from labkit.ui._pager import Pager
@@ -29,10 +29,10 @@ class Browser:
         self._details = widgets.HTML()
         self._plot = widgets.Output()
         self._flames = widgets.HTML()
-        head = widgets.HTML(_html.style() + _table.head(board, actions=len(self._ACTIONS)))
+        self._head = widgets.HTML()
         below = [self._skipped, self._details, self._plot, self._flames]
         above = [self._about, self._panel.widget, *self._controls(), self._pager.widget]
-        parts = [*above, head, self._table, *below]
+        parts = [*above, self._head, self._table, *below]
         self.widget = widgets.VBox(parts, layout={"max_width": "1100px"}).add_class("lk")
         self.refresh()
 
@@ -57,6 +57,7 @@ class Browser:
             watcher()
 
     def _draw_page(self) -> None:
+        self._head.value = _html.style() + _table.head(self._board, actions=len(self._ACTIONS))
         keys = self._pager.shown()
         for key in keys:
             if key not in self._rows:
@@ -89,8 +90,4 @@ class Browser:
         self._details.value = _table.details(self._board, entry)
         self._flames.value = flames(self._board, entry)
         figure = _figures.samples(self._board, entry)
-        # Assigned whole: capturing with `with output:` does not work from a thread.
-        self._plot.outputs = tuple(
-            {"output_type": "display_data", "data": _figures.bundle(shown), "metadata": {}}
-            for shown in ([] if figure is None else [figure])
-        )
+        self._plot.outputs = () if figure is None else (_plot.output(_plot.bundle(figure)),)

@@ -1,8 +1,5 @@
-"""Plotly figures. Plotly reads tags in its labels, so names are escaped here too."""
+"""The figures of a Lab and its studies."""
 
-import functools
-import html
-import json
 from typing import Any
 
 import numpy as np
@@ -18,25 +15,14 @@ from labkit.results._elements import RANGES
 from labkit.results._summary import Judged, geomean, with_ratio
 from labkit.ui._board import Board, Entry
 from labkit.ui._html import colour
-
-MIME_TYPE = "application/vnd.plotly.v1+json"
-# Without the first, every chart has a button that uploads it to plotly's cloud.
-CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
+from labkit.ui._plot import GRID, TEXT, escaped, styled
 
 _FLAGGED = "#e8590c"
-_TEXT, _GRID = "#7a8394", "rgba(128,128,128,0.18)"  # legible on light and on dark
 _LEAST_CLOCK_SPAN = 0.02  # so that a steady clock looks steady, not like magnified noise
 _MOST_POINTS = 1600  # in a line: more than a screen has pixels for
 _LOG_AXIS_RATIO = 5  # past this, a few outliers would flatten all other samples into a line
 _LEAST_ERROR = 1e-7  # fp32's rounding; a logarithm has no zero
 _SIZE_AXIS_ENDS = 1e4, 1e7  # so that a size range with no cases shows as a gap
-
-_escape = functools.partial(html.escape, quote=False)
-
-
-def bundle(figure: go.Figure) -> dict[str, Any]:
-    """The figure as a notebook output. Unlike a FigureWidget, this survives reloading the page."""
-    return {MIME_TYPE: {**json.loads(figure.to_json()), "config": CONFIG}}
 
 
 def samples(board: Board, entry: Entry) -> go.Figure | None:
@@ -51,7 +37,7 @@ def samples(board: Board, entry: Entry) -> go.Figure | None:
         row_heights=[0.68, 0.32],
         vertical_spacing=0.06,
         horizontal_spacing=min(0.075, 0.5 / len(rows)),
-        column_titles=[_escape(row["variant"]) for row in rows],
+        column_titles=[escaped(row["variant"]) for row in rows],
     )
     clocks = [clock for row in rows for clock in row["clocks"] if _units.known(clock)]
     for column, row in enumerate(rows, 1):
@@ -61,7 +47,7 @@ def samples(board: Board, entry: Entry) -> go.Figure | None:
         times = go.Scatter(
             x=order,
             y=[time_s * per_second for time_s in row["samples_s"]],
-            text=[_escape(f"flagged: {flag}") if flag else "" for flag in row["flags"]],
+            text=[escaped(f"flagged: {flag}") if flag else "" for flag in row["flags"]],
             mode="markers",
             marker={
                 "size": 7 if row["n"] < 40 else 4,
@@ -75,7 +61,7 @@ def samples(board: Board, entry: Entry) -> go.Figure | None:
             y=row["clocks"],
             mode="lines",
             line={"color": shade, "width": 1.5},
-            hovertemplate=f"%{{y:.4g}} {_escape(row['clock_unit'])}<extra></extra>",
+            hovertemplate=f"%{{y:.4g}} {escaped(row['clock_unit'])}<extra></extra>",
         )
         figure.add_traces([times, clock], rows=[1, 2], cols=[column, column])
         wide = row["min_s"] > 0 and row["max_s"] > _LOG_AXIS_RATIO * row["min_s"]
@@ -86,13 +72,13 @@ def samples(board: Board, entry: Entry) -> go.Figure | None:
     if clocks:
         margin = _LEAST_CLOCK_SPAN * max(clocks)
         figure.update_yaxes(range=[min(clocks) - margin, max(clocks) + margin], nticks=4, row=2)
-    figure.update_yaxes(title_text=f"{_escape(rows[0]['metric'])} time", row=1, col=1)
-    figure.update_yaxes(title_text=f"clock, {_escape(rows[0]['clock_unit'])}", row=2, col=1)
+    figure.update_yaxes(title_text=f"{escaped(rows[0]['metric'])} time", row=1, col=1)
+    figure.update_yaxes(title_text=f"clock, {escaped(rows[0]['clock_unit'])}", row=2, col=1)
     figure.update_xaxes(
         title_text="sample (× marks a disturbed one)", row=2, col=(len(rows) + 1) // 2
     )
     figure.update_annotations(font_size=12)
-    return _styled(figure, height=330, showlegend=False)
+    return styled(figure, height=330, showlegend=False)
 
 
 def steadiness(table: pd.DataFrame) -> go.Figure:
@@ -103,16 +89,16 @@ def steadiness(table: pd.DataFrame) -> go.Figure:
     for index, (method, reruns) in enumerate(table.groupby("method", sort=False)):
         shade = colour({0: 1, 1: 0}.get(index, index))  # the first method is not a baseline
         figure.add_scatter(
-            x=[_escape(case) for case in reruns["case"]],
+            x=[escaped(case) for case in reruns["case"]],
             y=list(reruns["offset"]),
-            name=_escape(method),
+            name=escaped(method),
             offsetgroup=str(index),
             mode="markers",
             marker={"color": shade, "size": 7, "opacity": 0.7},
         )
     figure.update_yaxes(title_text="rerun against the median", tickformat="+.1~%")
     legend = {"orientation": "h", "y": 1.12}
-    return _styled(figure, height=320, scattermode="group", scattergap=0.45, legend=legend)
+    return styled(figure, height=320, scattermode="group", scattergap=0.45, legend=legend)
 
 
 def time_against_memory(board: Board, entry: Entry) -> go.Figure:
@@ -125,7 +111,7 @@ def time_against_memory(board: Board, entry: Entry) -> go.Figure:
         figure.add_scatter(
             x=[row["peak_bytes"] / 2**20],
             y=[time],
-            name=_escape(f"{row['variant']} (error {_units.error(row['error'])})"),
+            name=escaped(f"{row['variant']} (error {_units.error(row['error'])})"),
             mode="markers",
             marker={"color": shade, "size": 11},
             error_y={"array": [above], "arrayminus": [below], "color": shade, "width": 0},
@@ -135,8 +121,8 @@ def time_against_memory(board: Board, entry: Entry) -> go.Figure:
     labels = [_units.size(tick * 2**20) for tick in ticks]
     figure.update_xaxes(title_text="peak memory", type="log", tickvals=ticks, ticktext=labels)
     figure.update_yaxes(title_text="time", ticksuffix=f" {unit}", rangemode="tozero")
-    title = {"text": _escape(label(entry.case)), "x": 0, "xref": "paper", "font_size": 13}
-    return _styled(figure, height=320, title=title, showlegend=True)
+    title = {"text": escaped(label(entry.case)), "x": 0, "xref": "paper", "font_size": 13}
+    return styled(figure, height=320, title=title, showlegend=True)
 
 
 def speedup_against_size(comparison: Comparison) -> go.Figure:
@@ -150,8 +136,8 @@ def speedup_against_size(comparison: Comparison) -> go.Figure:
         figure.add_scatter(
             x=[case.size.elements for case in cases],
             y=[case.speedup for case in cases],
-            text=[_escape(case.pair.name) for case in cases],
-            name=_escape(name),
+            text=[escaped(case.pair.name) for case in cases],
+            name=escaped(name),
             mode="markers",
             marker={"color": colour(index + 1), "size": 6, "opacity": 0.55},
             hovertemplate="%{y:.3g}× · %{text}<extra></extra>",
@@ -167,11 +153,11 @@ def speedup_against_size(comparison: Comparison) -> go.Figure:
             legendgroup=str(index),
             showlegend=False,
         )
-    line = {"color": _TEXT, "width": 1, "dash": "dot"}
+    line = {"color": TEXT, "width": 1, "dash": "dot"}
     level = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1, "line": line}
     title = "elements in the largest tensor (lines join each size range's geometric mean)"
     figure.update_xaxes(title_text=title, type="log", dtick=1)
-    figure.update_yaxes(title_text=_escape(f"speed-up over {comparison.baseline}"), type="log")
+    figure.update_yaxes(title_text=escaped(f"speed-up over {comparison.baseline}"), type="log")
     figure.update_yaxes(ticksuffix="×", minorloglabels="complete", dtick="D2")
     for update, column, ends in [
         (figure.update_xaxes, "elements", _SIZE_AXIS_ENDS),
@@ -180,7 +166,7 @@ def speedup_against_size(comparison: Comparison) -> go.Figure:
         values = np.log10([*ends, *comparison.cases[column].dropna()])
         update(range=[values.min() - 0.15, values.max() + 0.15])
     legend = {"orientation": "h", "y": 1.1}
-    return _styled(figure, height=400, shapes=[level], legend=legend, showlegend=len(groups) > 1)
+    return styled(figure, height=400, shapes=[level], legend=legend, showlegend=len(groups) > 1)
 
 
 def frame_errors(title: str, errors: dict[str, list[float]], borders: list[int]) -> go.Figure:
@@ -189,21 +175,21 @@ def frame_errors(title: str, errors: dict[str, list[float]], borders: list[int])
     for index, (name, by_frame) in enumerate(errors.items()):
         figure.add_scatter(
             y=[max(error, _LEAST_ERROR) for error in by_frame],
-            name=_escape(name),
+            name=escaped(name),
             mode="lines+markers",
             line={"color": colour(index), "width": 1.5},
             marker={"size": 4},
             customdata=by_frame,
             hovertemplate="%{customdata:.2g}",
         )
-    line = {"color": _TEXT, "width": 1, "dash": "dot"}
+    line = {"color": TEXT, "width": 1, "dash": "dot"}
     upright = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": line, "opacity": 0.5}
     shapes = [{**upright, "x0": border - 0.5, "x1": border - 0.5} for border in borders]
     figure.update_xaxes(title_text="frame (dotted lines part the chunks; zero is drawn at 10⁻⁷)")
     figure.update_yaxes(title_text="error against diffusers in fp32", type="log", dtick=1)
     figure.update_yaxes(exponentformat="power")
-    heading = {"text": _escape(title), "x": 0, "xref": "paper", "font_size": 13}
-    return _styled(figure, height=340, title=heading, shapes=shapes, hovermode="x unified")
+    heading = {"text": escaped(title), "x": 0, "xref": "paper", "font_size": 13}
+    return styled(figure, height=340, title=heading, shapes=shapes, hovermode="x unified")
 
 
 def reserved(timelines: dict[str, list[tuple[int, float]]]) -> go.Figure:
@@ -219,7 +205,7 @@ def reserved(timelines: dict[str, list[tuple[int, float]]]) -> go.Figure:
         figure.data[-1].update(mode="lines", line_shape="hv", **style)
 
     live = np.array(next(iter(timelines.values())))[:, 0]
-    add("live", live, fill="tozeroy", fillcolor=_GRID, line_width=0)
+    add("live", live, fill="tozeroy", fillcolor=GRID, line_width=0)
     for index, policy in enumerate(POLICIES):
         if policy in timelines and _units.known(timelines[policy][0][1]):
             # Each cure alone is a click away. Drawn at once, they would hide each other.
@@ -228,20 +214,4 @@ def reserved(timelines: dict[str, list[tuple[int, float]]]) -> go.Figure:
             add(policy, np.array(timelines[policy])[:, 1], line=line, visible=visible)
     figure.update_xaxes(title_text="allocations and frees, in order")
     figure.update_yaxes(title_text="live, and reserved", ticksuffix=" MiB", rangemode="tozero")
-    return _styled(
-        figure, height=280, hovermode="x unified", legend={"orientation": "h", "y": 1.15}
-    )
-
-
-def _styled(figure: go.Figure, **layout: Any) -> go.Figure:
-    axis = {"gridcolor": _GRID, "zeroline": False, "automargin": True, "title_font_size": 11}
-    figure.update_xaxes(**axis, showgrid=False, showline=True, linecolor=_GRID)
-    figure.update_yaxes(**axis, title_standoff=8)
-    return figure.update_layout(
-        template="none",
-        font={"family": "system-ui, sans-serif", "size": 11, "color": _TEXT},
-        paper_bgcolor="rgba(0,0,0,0)",
-        plot_bgcolor="rgba(0,0,0,0)",
-        margin={"l": 60, "r": 12, "t": 34, "b": 40},
-        **layout,
-    )
+    return styled(figure, height=280, hovermode="x unified", legend={"orientation": "h", "y": 1.15})

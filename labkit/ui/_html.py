@@ -26,6 +26,11 @@ def grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return f'<table class="lk-table"><tr>{top}</tr>{body}</table>'
 
 
+def worded(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A `grid` of words, which line up on the left."""
+    return f'<div class="lk-words">{grid(header, rows)}</div>'
+
+
 def dot(index: int) -> str:
     return f'<span class="lk-dot" style="background:{colour(index)}"></span>'
 

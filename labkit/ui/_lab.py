@@ -1,22 +1,36 @@
 """`labkit.Lab`: a suite in a notebook, live or headless."""
 
 import itertools
+import os
+from pathlib import Path
 
 from IPython.display import HTML, display
 
 from labkit import _device, _text
 from labkit._errors import InputError, switch
 from labkit.bench import _reproduce, _steadiness
-from labkit.bench._code_hash import code_hash
+from labkit.bench._edits import Edits
 from labkit.bench._replay import Replay
 from labkit.bench._suite import Suite
+from labkit.results._history import History
 from labkit.results._store import StoreLike, as_store
 from labkit.suites import _conv_query, _find, _flicker, _options, _precisions
 from labkit.suites._conv import ConvSuite
 from labkit.suites._peers import Checkpoint
 from labkit.suites._photograph import Photograph
 from labkit.timing._timer import QUIET
-from labkit.ui import _figures, _pictures, _query, _recorded, _replay, _scorecard, _show, _worker
+from labkit.ui import (
+    _figures,
+    _history,
+    _pictures,
+    _plot,
+    _query,
+    _recorded,
+    _replay,
+    _scorecard,
+    _show,
+    _worker,
+)
 from labkit.ui._board import Board
 from labkit.ui._live import Live
 from labkit.ui._overviews import Overviews
@@ -25,6 +39,9 @@ from labkit.ui._overviews import Overviews
 class Lab(Overviews):
     """A table of a suite's results, with a button to rerun each case.
 
+    `suite` may be the path of a .py file that makes one. A rerun measures the code as it is then.
+    `quick` takes its first two cases, and times them briefly.
+
     It opens on the latest results that `store` holds for this device. Where nobody can click, as
     under papermill, it measures every case at once, and shows static tables and figures instead.
     `headless` overrides that choice. There it also profiles every case, unless `profile` is False.
@@ -32,30 +49,29 @@ class Lab(Overviews):
 
     def __init__(
         self,
-        suite: Suite,
+        suite: Suite | _text.PathLike,
         *,
         store: StoreLike = None,
         headless: bool | None = None,
         profile: bool = True,
+        quick: bool = False,
     ) -> None:
+        if isinstance(suite, str | os.PathLike) and Path(suite).suffix.lower() == ".py":
+            suite = _find.find(str(_text.as_path(suite)), quick=False)
         if not isinstance(suite, Suite):
-            raise InputError(f"Lab takes a labkit.Suite, not {type(suite).__name__}")
+            kind = type(suite).__name__
+            raise InputError(f"Lab takes a labkit.Suite or the path of a .py file, not {kind}")
+        adapt = _find.quickened if switch("quick", quick) else lambda suite: suite
+        self._edits, suite = Edits(suite, adapt), adapt(suite)
         self._suite, self._headless, store = suite, _show.is_headless(headless), as_store(store)
         self._board = Board(store, list(suite.variants), suite.baseline, suite._note)
         self._board.command = lambda cases: _reproduce.command(suite, cases, store)
         self._board.add_cases(suite.cases)
         if isinstance(suite, ConvSuite):
             self._board.contest, self._board.skipped = True, suite._skipped
-        results = store.results(suite.name)
-        here = results["device"] == _device.name(suite._device)
-        wanted = results["case"].isin(self._board.entries) & (results["baseline"] == suite.baseline)
-        self._board.add_results(suite._extended(results[here & wanted]))
-        for entry in self._board.entries.values():
-            if any(
-                name in entry.latest and entry.latest[name]["code_hash"] != code_hash(fn)
-                for name, fn in suite.variants.items()
-            ):
-                entry.problem = "The code has changed since this was measured."
+        recent = store._recent(suite.name, _device.name(suite._device), suite.baseline)
+        self._board.add_results(suite._extended(recent[recent["case"].isin(self._board.entries)]))
+        self._board.follow(suite)
         self._live: Live | None = None
         # Here, not when it is shown: IPython would swallow an error there, and the cell would pass.
         if self._headless:
@@ -146,7 +162,25 @@ class Lab(Overviews):
         where, quick = _device.resolve(device), switch("quick", quick)
         with _show.working("Decoding the clip"):
             study = _flicker.study(size, chunk, family, checkpoint, where, quick)
-        display(_figures.bundle(_figures.frame_errors(*study)), raw=True)
+        display(_plot.bundle(_figures.frame_errors(*study)), raw=True)
+
+    @staticmethod
+    def history_of(
+        store: StoreLike = None,
+        *,
+        suite: str | None = None,
+        device: str | None = None,
+        against: str = "time",
+        quick: bool = False,
+    ) -> None:
+        """Show every case in a store over "time" or by "commit", and where it stepped."""
+        history = History(as_store(store), suite, device=device)
+        _history.show(history, against, _show.is_headless(None), quick=switch("quick", quick))
+
+    def history(self, *, against: str = "time") -> None:
+        """As `history_of`, for this suite on every device."""
+        history = History(self._board.store, self._suite.name)
+        _history.show(history, against, self._headless, quick=False)
 
     def time_against_memory(self) -> None:
         """Plot each variant's time against its peak memory. With no results yet, it measures."""
@@ -157,7 +191,7 @@ class Lab(Overviews):
                 if self._live is not None:
                     self._live.refresh()
         for entry in filter(board.timed, board.entries.values()):
-            display(_figures.bundle(_figures.time_against_memory(board, entry)), raw=True)
+            display(_plot.bundle(_figures.time_against_memory(board, entry)), raw=True)
 
     def steadiness(self, reruns: int = 5) -> None:
         """Show how well reruns of the baseline agree, with and without stabilization."""
@@ -184,5 +218,5 @@ class Lab(Overviews):
             if self._headless:
                 _show.static(self._board)
             else:
-                self._live = self._live or Live(self._board, self._suite)
+                self._live = self._live or Live(self._board, self._suite, self._edits)
                 display(self._live.widget)

@@ -10,15 +10,20 @@ from typing import NoReturn
 from labkit import _shipped
 from labkit._errors import InputError
 
+_FIRST = "start-here.ipynb"
+
 
 def launch(folder: Path, jupyter_options: list[str]) -> NoReturn:
     if importlib.util.find_spec("jupyterlab") is None:
         raise InputError("this command needs jupyterlab, which is not installed")
     folder = folder.expanduser().resolve()
+    is_new = not os.path.lexists(folder / _FIRST)
     copy_notebooks(folder)
     command = [sys.executable, "-m", "jupyterlab", f"--ServerApp.root_dir={folder}"]
     if not any(option.startswith(("--ip", "--ServerApp.ip")) for option in jupyter_options):
         command.append("--ip=127.0.0.1")  # whatever a configuration file says
+    if is_new and not any("default_url" in option for option in jupyter_options):
+        command.append(f"--LabApp.default_url=/lab/tree/{_FIRST}")
     if hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in jupyter_options:
         command.append("--allow-root")  # GPU containers seldom have another user
     if store := os.environ.get("LABKIT_STORE"):  # kernels start in the notebooks' folder

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 import ipywidgets as widgets
 
 from labkit._errors import InputError, one_line
+from labkit.bench._edits import Edits
 from labkit.bench._run import Run, table
 from labkit.bench._suite import Suite
 from labkit.results._cases import Case, case_id, label, parse, shape_hint
@@ -27,8 +28,8 @@ class _Stopped(BaseException):
 class Live(Browser):
     _ACTIONS = (_RERUN, _PROFILE)
 
-    def __init__(self, board: Board, suite: Suite) -> None:
-        self._suite = suite
+    def __init__(self, board: Board, suite: Suite, edits: Edits | None = None) -> None:
+        self._suite, self._edits = suite, edits or Edits(suite)
         self._waiting: deque[tuple[str, str]] = deque()  # a case's id, and an action
         self._run: Run | None = None
         self._done = 0
@@ -52,8 +53,9 @@ class Live(Browser):
         self._field.observe(lambda _: _worker.submit(self._add), "value")
         add = _button("Add shape", self._add)
         self._field_problem = widgets.HTML(layout={"align_self": "flex-end"})
+        self._held = widgets.HTML()
         bar = [run_all, self._stop_button, self._progress, self._status, self._field, add]
-        controls = [widgets.HBox(bar).add_class("lk-toolbar"), self._field_problem]
+        controls = [widgets.HBox(bar).add_class("lk-toolbar"), self._field_problem, self._held]
         if isinstance(self._suite, ConvSuite):
             controls.append(Commands(self._add_commands).widget)
         return controls
@@ -102,7 +104,7 @@ class Live(Browser):
         idle = not self._waiting
         self._waiting.extend([(key, action) for key in keys if (key, action) not in self._waiting])
         if idle and self._waiting:
-            self._run, self._done = None, 0
+            self._done = 0
             self._stop.clear()
             _worker.submit(self._measure_next)
 
@@ -112,12 +114,14 @@ class Live(Browser):
         entry = self._board.entries[key]
         doing = "Profiling" if action == _PROFILE else "Measuring"
         self._show_progress(f"{doing} {label(entry.case)} ({self._done + 1} of {total})", total)
-        _worker.let_browser_draw()
         try:
             self._check_stop()
-            self._act(entry, action)
+            self._run = self._run or self._begin_run()
+            _worker.let_browser_draw()
+            self._act(self._run, entry, action)
         except _Stopped:
             self._waiting.clear()
+            self._end_run()
             self._draw_row(key)  # it may have been measured for a profile
             self._summarize()
             self._show_progress(f"Stopped after {self._done} of {total}", total)
@@ -130,14 +134,14 @@ class Live(Browser):
             _worker.submit(self._measure_next)
         self._draw_row(key)
         if not self._waiting:
+            self._end_run()
             self._summarize()  # only now, since it reads every case
             self._select(key)
             self._show_progress(f"Finished {self._done} of {total}", total)
         elif self._selected == key:
             self._select(key)
 
-    def _act(self, entry: Entry, action: str) -> None:
-        run = self._run = self._run or Run(self._suite, self._board.store)
+    def _act(self, run: Run, entry: Entry, action: str) -> None:
         # A profile is stored with a result, which must be of the same code.
         if action == _RERUN or entry.problem or set(self._suite.variants) - set(entry.latest):
             rows = run.measure(entry.case, self._check_stop)
@@ -147,6 +151,18 @@ class Live(Browser):
             rows = self._board.timed(entry)
             failures = run.profile(rows, self._check_stop) if rows else ["Nothing ran to profile."]
             entry.problem = " ".join(failures)
+
+    def _begin_run(self) -> Run:
+        self._suite = self._edits.latest()
+        self._held.value = _html.problem(self._edits.warning)
+        self._board.follow(self._suite)
+        self._draw_page()
+        return Run(self._suite, self._board.store)
+
+    def _end_run(self) -> None:
+        if self._run is not None:
+            self._run.close()
+            self._run = None
 
     def _check_stop(self) -> None:
         if self._stop.is_set():

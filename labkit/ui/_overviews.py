@@ -9,14 +9,14 @@ from IPython.display import display
 from labkit._errors import InputError, require_choice
 from labkit.results._compare import Comparison
 from labkit.timing._timer import QUIET
-from labkit.ui import _figures, _heat_map, _html
+from labkit.ui import _figures, _heat_map, _html, _plot
 from labkit.ui._board import Board
 
 
 def _against_size(comparison: Comparison) -> dict[str, Any]:
     if not any(case.range for case in comparison._judged):
         return {"text/html": _html.soft("No parameter of these cases tells their size.")}
-    return _figures.bundle(_figures.speedup_against_size(comparison))
+    return _plot.bundle(_figures.speedup_against_size(comparison))
 
 
 class Overviews:
@@ -54,9 +54,7 @@ class Overviews:
             output = widgets.Output(layout={"max_width": "1100px"})
 
             def refresh() -> None:
-                output.outputs = (
-                    {"output_type": "display_data", "data": picture(), "metadata": {}},
-                )
+                output.outputs = (_plot.output(picture()),)
 
             refresh()
             board.watchers.append(refresh)

@@ -27,9 +27,9 @@ class Pager:
 
     def matching(self) -> list[str]:
         """Each word is whole, so that "linear" does not find "bilinear"."""
-        wanted = _words(self._filter.value)
+        wanted = words_of(self._filter.value)
         entries = self._board.entries.items()
-        return [key for key, entry in entries if wanted <= _words(label(entry.case))]
+        return [key for key, entry in entries if wanted <= words_of(label(entry.case))]
 
     def shown(self) -> list[str]:
         if not self._board.is_long:
@@ -65,5 +65,5 @@ class Pager:
         return button
 
 
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"[^\s·=,]+", text.casefold().replace("×", "x")))
+def words_of(text: str) -> set[str]:
+    return set(re.findall(r"[^\s·=,:]+", text.casefold().replace("×", "x")))

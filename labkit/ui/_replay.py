@@ -8,7 +8,7 @@ from labkit.memory._play import ALL_CURES, BASELINE
 from labkit.profiles import _page
 from labkit.results import _words
 from labkit.results._rows import Row
-from labkit.ui import _figures, _html
+from labkit.ui import _figures, _html, _plot
 
 _FLAMES = "The allocator's flame graph, before and after"
 
@@ -16,7 +16,7 @@ _FLAMES = "The allocator's flame graph, before and after"
 def outputs(replay: Replay, *, opened: bool) -> list[dict[str, object]]:
     shown: list[dict[str, object]] = [{"text/html": table(replay)}]
     if replay.timelines:
-        shown.append(_figures.bundle(_figures.reserved(replay.timelines)))
+        shown.append(_plot.bundle(_figures.reserved(replay.timelines)))
     if profiles := [profile.by("host") for profile in replay.profiles()]:
         before, after = profiles
         views = [before._view(BASELINE), after._view(ALL_CURES)]

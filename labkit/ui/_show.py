@@ -11,7 +11,7 @@ from IPython.display import HTML, display
 from labkit.bench import _steadiness
 from labkit.results._cases import label
 from labkit.timing._timer import QUIET
-from labkit.ui import _figures, _html, _table, _worker
+from labkit.ui import _figures, _html, _plot, _table, _worker
 from labkit.ui._board import Board
 from labkit.ui._flames import flames
 
@@ -40,7 +40,7 @@ def static(board: Board) -> None:
     for entry in board.entries.values():
         if not crowded and (figure := _figures.samples(board, entry)) is not None:
             display(HTML(_table.details(board, entry)))
-            display(_figures.bundle(figure), raw=True)
+            display(_plot.bundle(figure), raw=True)
         if graph := flames(board, entry):
             title = "Flame graphs" + f" of {label(entry.case)}" * crowded
             display({"text/html": _html.folded(title, graph, opened=opened)}, raw=True)
@@ -51,7 +51,7 @@ def steadiness(table: pd.DataFrame, *, recorded: bool) -> None:
     heading = f"{table['device'].iloc[0]} · {table['rerun'].nunique()} reruns of each"
     with QUIET:
         display(HTML(_table.steadiness(_steadiness.summarize(table), heading, recorded=recorded)))
-        display(_figures.bundle(_figures.steadiness(table)), raw=True)
+        display(_plot.bundle(_figures.steadiness(table)), raw=True)
 
 
 def is_headless(choice: bool | None) -> bool:

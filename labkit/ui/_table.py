@@ -100,7 +100,7 @@ def details(board: Board, entry: Entry) -> str:
         ),
     )
     remarks = warnings(_words.remarks(rows))
-    when = soft(f"measured {rows[0]['measured_at'][:16].replace('T', ' ')} UTC")
+    when = soft(f"measured {_words.moment(rows[0]['measured_at'])} UTC")
     return f'<div class="lk"><div class="lk-title">{title} {when}</div>{figures}{remarks}</div>'
 
 

@@ -15,6 +15,16 @@ def test_comments_and_position_do_not_count():
     assert defined("def f(x): return x + 1") == defined("\n\ndef f(x):\n  # why\n  return x + 1")
 
 
+def test_data_counters_and_unrelated_names_do_not_count():
+    source = "n = calls = %d\nseen = [n]\ndef f(x):\n global calls\n calls += 1\n return x.n, seen"
+    assert defined(source % 1) == defined(source % 2)
+
+
+def test_a_long_chain_of_helpers():
+    chain = "".join(f"def f{n or ''}(): return f{n + 1}()\n" for n in range(2000))
+    assert defined(f"{chain}def f2000(): return 1") != defined(f"{chain}def f2000(): return 2")
+
+
 def test_what_changes_the_work_changes_the_hash():
     hashes = [
         *(
@@ -26,6 +36,10 @@ def test_what_changes_the_work_changes_the_hash():
                 "f = (lambda n: lambda x: x + n)(%d)",
                 "def g(x): return g(x) * %d\ndef f(x): return g(x)",
                 "def g(x): return x * %d\ndef f(xs): return [g(x) for x in xs]",
+                "BLOCK = %d\ndef f(x): return x * BLOCK",
+                "class A:\n def g(self): return %d\ndef f(x): return A().g()",
+                "class M:\n def __call__(s): s.g()\n def g(s): return s * %d\nf = M()",
+                "import torch\n@torch.compile\ndef g(x): return x / %d\nf = lambda x: g(x)",
                 "import torch\n@torch.no_grad()\ndef f(x): return x - %d",
             )
         ),

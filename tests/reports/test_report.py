@@ -6,7 +6,7 @@ from helpers import ROOT, run, write_notebook
 
 import labkit
 from labkit.reports._report import report
-from labkit.ui._figures import MIME_TYPE
+from labkit.ui._plot import MIME_TYPE
 
 SHIPPED = sorted((ROOT / "notebooks").glob("*.ipynb"))
 

@@ -115,7 +115,7 @@ NAMES = ["=1+1", "+x", "-x", "@SUM(A1)", "a|b", "<img src=x>", "[a](b)"]
 def test_exported_names_stay_text():
     table = pd.DataFrame({"case": NAMES, "old_ms": 2.0, "new_ms": 1.0})
     result = labkit.compare(table, "old", "new")
-    rows = list(csv.reader(io.StringIO(_export.as_csv(result._judged))))
+    rows = list(csv.reader(io.StringIO(_export.as_csv([case.row for case in result._judged]))))
     assert [row[0] for row in rows[1:]] == [f"'{name}" for name in NAMES[:4]] + NAMES[4:]
     text = result.to_markdown()
     assert "| '=1+1 |" in text and r"| a\|b |" in text

@@ -12,6 +12,7 @@ import ipywidgets as widgets
 import pytest
 import torch
 from helpers import small_suite
+from widgets import click, finish, parts, text
 
 import labkit
 from labkit import _shipped
@@ -28,29 +29,6 @@ def _no_browser(monkeypatch):
 def opened(suite):
     lab = labkit.Lab(suite, headless=False)
     return Live(lab._board, suite)
-
-
-def parts(widget):
-    yield widget
-    for child in getattr(widget, "children", ()):
-        yield from parts(child)
-
-
-def click(live, name):
-    next(part for part in parts(live.widget) if getattr(part, "description", "") == name).click()
-
-
-def text(live):
-    return " ".join(part.value for part in parts(live.widget) if isinstance(part, widgets.HTML))
-
-
-def finish(live):
-    while True:
-        reached = threading.Event()
-        _worker.submit(reached.set)
-        assert reached.wait(60)
-        if not live._waiting:
-            return
 
 
 def gated_suite():

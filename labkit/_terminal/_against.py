@@ -1,0 +1,88 @@
+"""`labkit run --against`: a run held to a baseline."""
+
+import math
+
+from labkit._errors import InputError
+from labkit._terminal._console import new_table, open_console, printable
+from labkit.bench._sweep import Here, Sweep, Workers
+from labkit.results import _runs
+from labkit.results._cases import Case, case_id
+from labkit.results._gate import THRESHOLD_PERCENT, Change, Gate
+from labkit.results._rows import Row
+from labkit.results._store import Store
+
+_RERUNS = 2  # a neighbour's burst seldom lasts through three measurements
+
+
+class Against:
+    def __init__(
+        self, store: Store, name: str, percent: float | None, workers: Workers, cases: list[Case]
+    ) -> None:
+        self._name, self._percent = name, THRESHOLD_PERCENT if percent is None else percent
+        if not 0 <= self._percent < math.inf:
+            raise InputError(f"--threshold is a percentage from 0 up, not {percent}")
+        outline = workers.outline
+        self._gate = Gate(_runs.baseline(store, name, outline.name), self._percent)
+        self._changes: dict[str, Change] = {}  # by the result's id
+        self._suspects: list[Change] = []
+        devices = self._gate.devices(map(case_id, cases), outline.code_hashes)
+        # A gate that compares nothing would always pass.
+        if not devices:
+            raise InputError(
+                f"the baseline {name!r} has no time for any of these cases and variants"
+            )
+        if isinstance(workers, Here) and outline.device not in devices:
+            theirs = ", ".join(sorted(devices))
+            raise InputError(f"the baseline {name!r} ran on {theirs}, and this is {outline.device}")
+
+    def confirm(self, sweep: Sweep) -> None:
+        """Measure again each case that seems to have regressed. One good time clears a variant."""
+        suspects: dict[tuple[str, str, str], Change] = {}
+        measured = sweep.measured
+        for attempt in range(_RERUNS + 1):
+            if attempt:
+                cases = {key[0]: change.row["params"] for key, change in suspects.items()}
+                measured = list(sweep.measure(list(cases.values()), attempt))
+            for change in (self._gate.judge(row) for rows in measured for row in rows):
+                key = _key(change.row)
+                if not change.regressed:
+                    suspects.pop(key, None)
+                elif not attempt or key in suspects:
+                    suspects[key] = change
+        # In a fleet, a rerun may have gone to another kind of device, which clears nothing.
+        self._suspects = list(suspects.values())
+        for change in (self._gate.judge(row) for rows in sweep.measured for row in rows):
+            self._changes[change.row["id"]] = change._replace(
+                regressed=_key(change.row) in suspects
+            )
+        if not suspects and all(math.isnan(each.earlier_s) for each in self._changes.values()):
+            raise InputError(f"no result could be compared with the baseline {self._name!r}")
+
+    def regressions(self) -> int:
+        return len(self._suspects)
+
+    def fields(self, row: Row) -> Row:
+        change = self._changes[row["id"]]
+        return {"against_s": change.earlier_s, "regressed": change.regressed}
+
+    def print(self) -> None:
+        console = open_console()
+        changes = [each for each in self._changes.values() if each.row["status"] != "skipped"]
+        apart = sum(math.isnan(change.earlier_s) for change in changes)
+        text = (
+            f"Against {self._name}: {len(self._suspects) or 'none'} of {len(changes) - apart} "
+            f"results failed or slowed by over {self._percent:g}%."
+        )
+        console.print(printable(text), style="bold", soft_wrap=True)
+        if apart:
+            console.print(f"{apart} more have no baseline on their device.", style="yellow")
+        if self._suspects:
+            grid = new_table(("regressed", "device", "time"), ())
+            for change in self._suspects:
+                cells = change.subject, change.row["device"], change.words
+                grid.add_row(*map(printable, cells), style="red")
+            console.print(grid)
+
+
+def _key(row: Row) -> tuple[str, str, str]:
+    return row["case"], row["variant"], row["device"]

@@ -1,0 +1,130 @@
+"""`labkit history` in the terminal: steps, a small plot of each case, and the list of runs."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+from rich.text import Text
+
+from labkit import _text, _units
+from labkit._errors import InputError, require_choice
+from labkit._terminal._console import new_table, open_console, printable
+from labkit.results import _rows, _runs, _words
+from labkit.results._history import AXES, History, Series, shown
+from labkit.results._store import Store
+
+_MOST_STEPS, _MOST_SERIES, _MOST_RUNS = 20, 40, 50
+_BARS, _MOST_BARS = "▁▂▃▄▅▆▇█", 32
+
+
+def history(
+    store: Store,
+    suite: str | None,
+    cases: list[str],
+    device: str | None,
+    output: Path | None,
+    against: str,
+    *,
+    as_json: bool,
+) -> None:
+    require_choice("--against", against, AXES)
+    if output is not None and output.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"-o writes an .html file, not {output}; `history export` writes tables")
+    found = History(store, suite, cases=cases, device=device)
+    if suite is not None and not found.series:
+        known = ", ".join(store.runs()["suite"].unique()) or "none"
+        raise InputError(f"{store.path} has no suite {suite!r}; it has {known}")
+    if output is not None:
+        from labkit.reports._history_page import history_page
+
+        _text.write(output, [history_page(found, against)])
+    if as_json:
+        keys = "suite", "case", "variant", "device", "status", "latest_s"
+        series = [
+            {key: getattr(each, key) for key in keys} | {"runs": each.stop - each.start}
+            for each in found.series
+        ]
+        facts = {"steps": found.steps.to_dict("records"), "series": series}
+        print(json.dumps(_rows.without_nan(facts), indent=1))
+    elif not found.series:
+        print(f"{store.path} has no results yet. `labkit run` records some.")
+    else:
+        _print_steps(found)
+        _print_series(found)
+        if output is not None:
+            print(f"Wrote {output}")
+
+
+def runs(store: Store, suite: str | None, *, as_json: bool) -> None:
+    rows = store.runs(suite).to_dict("records")
+    if as_json:
+        print(json.dumps(_rows.without_nan(rows), indent=1))
+        return
+    grid = new_table(("run", "UTC", "suite", "device", "commit", "pins"), ("results", "failed"))
+    # A pinned run stays listed, however old.
+    listed = [row for row in rows[:-_MOST_RUNS] if row["pins"]] + rows[-_MOST_RUNS:]
+    for row in listed:
+        commit = shown("commit", row["commit"]) if isinstance(row["commit"], str) else ""
+        cells = (
+            row["run"][: _runs.SHOWN_CHARS], _words.moment(row["started_at"]), row["suite"],
+            ", ".join(row["devices"]), commit, ", ".join(row["pins"]), str(row["results"]),
+            str(row["failed"] or ""),
+        )  # fmt: skip
+        grid.add_row(*map(printable, cells))
+    open_console().print(grid)
+    if len(rows) > len(listed):
+        print(f"{len(rows) - len(listed):,} older runs are left out. --json has them all.")
+
+
+def _print_steps(found: History) -> None:
+    console = open_console()
+    console.print(_words.counted("step", found.step_count, _MOST_STEPS, "newest"), style="bold")
+    grid = new_table(("UTC", "case", "device", "step", "what else changed"), ())
+    for step in found.newest_steps(_MOST_STEPS):
+        grid.add_row(
+            _words.moment(step["measured_at"]),
+            printable(f"{step['suite']}: {step['label']}, {step['variant']}"),
+            printable(step["device"]),
+            Text(f"{step['change']:+.1%}, {_words.levels(step)}", _colour(step["change"])),
+            "\n".join(map(printable, step["changed"])) or _words.NO_CAUSE,
+        )
+    if grid.rows:
+        console.print(grid)
+
+
+def _print_series(found: History) -> None:
+    console = open_console()
+
+    def place(series: Series) -> tuple[str, str]:
+        return series.suite, series.device
+
+    listed = sorted(found.series[:_MOST_SERIES], key=lambda each: (place(each), each.number))
+    for (suite, device), group in itertools.groupby(listed, place):
+        console.print(printable(f"{suite} on {device}"), style="bold", soft_wrap=True)
+        grid = new_table(("case", "variant", "latest runs"), ("runs", "latest", "last step"))
+        for series in group:
+            latest = _units.seconds(series.latest_s)
+            grid.add_row(
+                printable(series.label),
+                printable(series.variant),
+                _bars(found.times_s(series)[-_MOST_BARS:]),
+                str(series.stop - series.start),
+                Text(_words.STATUS.get(series.status, "failed"), "red")
+                if series.is_failing
+                else latest,
+                Text(f"{series.change:+.1%}", _colour(series.change)) if series.stepped_at else "",
+            )
+        console.print(grid)
+    if (more := len(found.series) - _MOST_SERIES) > 0:
+        console.print(f"{more:,} more are left out. Choose with --suite, --case or --device.")
+
+
+def _bars(times_s: np.ndarray) -> str:
+    return "".join(
+        _BARS[int(height * (len(_BARS) - 1) + 0.5)] for height in _words.heights(times_s)
+    )
+
+
+def _colour(change: float) -> str:
+    return "red" if change > 0 else "green"

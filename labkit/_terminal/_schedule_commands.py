@@ -1,0 +1,129 @@
+"""`labkit schedule`. Each command imports what it needs, so that `--help` is quick."""
+
+import contextlib
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from labkit import _text
+from labkit._errors import Failure, InputError
+
+if TYPE_CHECKING:
+    from labkit.reports._schedule import Schedule
+
+app = typer.Typer(help="Run notebooks at set times, and keep an index of their reports.")
+
+_File = Annotated[Path, typer.Argument(help="The schedule's TOML file.")]
+
+
+@app.command("install")
+def _install(file: _File) -> None:
+    """Put its reports in your crontab, in place of this file's earlier ones."""
+    from labkit._terminal._console import printable
+    from labkit.reports import _crontab
+
+    schedule = _checked(file)
+    _crontab.install(schedule)
+    for report, when in schedule.timed():
+        typer.echo(f"{report.name}: {when.cron}, next at {when.next():%Y-%m-%d %H:%M}")
+    typer.echo(printable(f"The index will be {schedule.output / 'index.html'}"))
+    if not _crontab.is_daemon_running():
+        typer.echo("warning: no cron daemon is running, so nothing will start yet.", err=True)
+
+
+@app.command("list")
+def _list(json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False) -> None:
+    """List the reports in your crontab."""
+    from json import dumps
+
+    from labkit._terminal._console import new_table, open_console, printable
+    from labkit.reports import _crontab
+    from labkit.reports._when import When
+
+    rows = [entry._asdict() | {"next": ""} for entry in _crontab.entries()]
+    grid = new_table(("report", "cron", "next", "file"), ())
+    for row in rows:
+        with contextlib.suppress(InputError):  # it was edited into something that only cron reads
+            row["next"] = f"{When(row['cron']).next():%Y-%m-%d %H:%M}"
+        file = row["file"] + " (missing)" * (not Path(row["file"]).exists())
+        grid.add_row(*map(printable, (row["report"], row["cron"], row["next"], file)))
+    if json:
+        print(dumps(rows, indent=1))
+    else:
+        open_console().print(grid if rows else "No reports are scheduled.")
+
+
+@app.command("remove")
+def _remove(file: _File) -> None:
+    """Take its reports out of your crontab. What they wrote stays."""
+    from labkit.reports import _crontab
+
+    if not (count := _crontab.remove(file)):
+        raise InputError(f"{file} has no reports in your crontab; `schedule list` shows which do")
+    typer.echo(f"Removed {count} report{'s' * (count > 1)}.")
+
+
+@app.command("systemd")
+def _systemd(
+    file: _File,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A folder to write the units in.")
+    ] = None,
+) -> None:
+    """Print a systemd service and timer for each report."""
+    from labkit.reports._systemd import units
+
+    found = units(_checked(file))
+    for name, text in found.items():
+        if output is None:
+            typer.echo(f"# ~/.config/systemd/user/{name}\n{text}")
+        else:
+            _text.write(output / name, [text])
+    timers = " ".join(name for name in found if name.endswith(".timer"))
+    typer.echo(f"# Start with: systemctl --user enable --now {timers}")
+
+
+@app.command("run")
+def _run(
+    file: _File,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this report. May be repeated.")
+    ] = None,
+) -> None:
+    """Run its reports now, as cron would. If one fails the others go on, and the status is 1."""
+    from labkit._terminal._console import printable
+    from labkit.reports._jobs import run_report
+    from labkit.reports._schedule import read_schedule
+
+    schedule = read_schedule(file)
+    reports = {report.name: report for report in schedule.reports}
+    if unknown := [name for name in only or [] if name not in reports]:
+        raise InputError(f"{file} has no report {unknown[0]!r}; it has {', '.join(reports)}")
+    # By default, being terminated would leave the index saying "running".
+    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        records = [
+            run_report(schedule, reports[name], lambda text: typer.echo(printable(text)))
+            for name in dict.fromkeys(only or reports)
+        ]
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    typer.echo(printable(f"Updated {schedule.output / 'index.html'}"))
+    if failed := [
+        f"{each.report} {each.status}" for each in records if each.status not in ("ok", "skipped")
+    ]:
+        raise Failure(", ".join(failed))
+
+
+def _checked(file: Path) -> "Schedule":
+    """Now, and not in the middle of the night."""
+    from labkit.reports._report import check
+    from labkit.reports._schedule import read_schedule
+
+    schedule = read_schedule(file)
+    for report in schedule.reports:
+        check(report.notebook, report.parameters)
+    return schedule

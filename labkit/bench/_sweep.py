@@ -1,0 +1,105 @@
+"""A run from the command line. It is measured here or by a fleet, and can be taken up again."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import pandas as pd
+
+from labkit import _device
+from labkit.bench._code_hash import code_hash
+from labkit.bench._definition import Definition
+from labkit.bench._run import Run
+from labkit.results import _environment, _runs
+from labkit.results._cases import Case, case_id
+from labkit.results._rows import Row
+from labkit.results._store import Store
+
+
+class Outline(NamedTuple):
+    """What a process that has no such device, and so cannot build the suite, needs to know."""
+
+    name: str
+    cases: list[Case]
+    baseline: str
+    code_hashes: dict[str, str]  # by variant
+    settings: str
+    device: str
+    on_gpu: bool
+
+
+def outline_of(suite: Definition) -> Outline:
+    hashes = {name: code_hash(fn) for name, fn in suite.variants.items()}
+    settings = f"{suite._settings} {suite._metric} {suite._note} {code_hash(suite.inputs)}"
+    where = _device.name(suite._device), suite._device.type == "cuda"
+    return Outline(suite.name, suite.cases, suite.baseline, hashes, settings, *where)
+
+
+class Workers(Protocol):
+    outline: Outline
+    place: str  # a sweep resumes only in the same one
+
+    def measure(self, cases: Sequence[Case], run: str) -> Iterator[list[Row]]:
+        """Each case's rows, once, in any order."""
+
+    def extended(self, table: pd.DataFrame) -> pd.DataFrame:
+        """One device's results, with the suite's own columns."""
+
+
+class Here:
+    def __init__(self, run: Run, announce: Callable[[Case], None]) -> None:
+        self._run, self._announce = run, announce
+        self.outline = outline_of(run.suite)
+        self.place = self.outline.device
+
+    def measure(self, cases: Sequence[Case], run: str) -> Iterator[list[Row]]:
+        for case in cases:
+            self._announce(case)
+            yield self._run.rows(case, run)
+
+    def extended(self, table: pd.DataFrame) -> pd.DataFrame:
+        return self._run.suite._extended(table)
+
+
+class Sweep:
+    """Only this process writes, and a row's id follows from its place in the sweep. So no case is
+    recorded twice, even if two commands resume the same sweep.
+    """
+
+    def __init__(self, store: Store, workers: Workers, cases: list[Case], *, resume: bool) -> None:
+        self._store, self._workers, self._cases = store, workers, cases
+        known = workers.outline._replace(cases=cases, device=workers.place)
+        fingerprint = _digest(known, _environment.commit())
+        earlier = _runs.interrupted(store, fingerprint, len(cases)) if resume else None
+        self.id, rows = earlier or (_runs.begin(store, fingerprint), [])
+        # What resumes it may have another driver or torch, and so gets an environment of its own.
+        self._run = _runs.part_of(self.id) if earlier else self.id
+        self._measured: dict[str, list[Row]] = {}
+        for row in rows:
+            self._measured.setdefault(row["case"], []).append(row)
+
+    @property
+    def measured(self) -> list[list[Row]]:
+        """Each finished case's latest rows, in the suite's order."""
+        return [self._measured[key] for key in map(case_id, self._cases) if key in self._measured]
+
+    @property
+    def finished(self) -> int:
+        return len(self._measured)
+
+    def measure(self, cases: Sequence[Case] | None = None, attempt: int = 0) -> Iterator[list[Row]]:
+        """By default, those that are left. Each is recorded before it is given."""
+        if cases is None:
+            cases = [case for case in self._cases if case_id(case) not in self._measured]
+        for rows in self._workers.measure(cases, self._run):
+            for row in rows:
+                row["measurement"] = _digest(self.id, row["case"], attempt)
+                row["id"] = _digest(row["measurement"], row["variant"])
+            self._store._record(rows)
+            self._measured[rows[0]["case"]] = rows
+            yield rows
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[: _runs.ID_CHARS]

@@ -1,0 +1,125 @@
+"""Whole runs: listing them, naming one as a baseline, and finding one that was interrupted."""
+
+import json
+import uuid
+from pathlib import Path
+
+import pandas as pd
+
+from labkit._errors import InputError, shortened
+from labkit.results import _rows
+from labkit.results._file import StoreFile, is_store, of_suite
+from labkit.results._rows import Row
+
+DEFAULT_PIN = "baseline"
+# Each process that takes part in a run has its own device and environment, and so its own row in
+# `runs`. Their ids start with the run's.
+ID_CHARS = 32
+SHOWN_CHARS = 8
+_ID = f"substr(run, 1, {ID_CHARS})"
+_LEAST_TYPED_CHARS = 4
+_MAX_LISTED_CHARS = 200
+_COLUMNS = ("run", "started_at", "suite", "devices", "commit", "results", "failed", "pins")
+
+
+def part_of(run: str) -> str:
+    return f"{run}-{uuid.uuid4().hex[:SHOWN_CHARS]}"
+
+
+def runs(store: StoreFile, suite: str | None) -> pd.DataFrame:
+    where, values = of_suite(suite)
+    parts = store._query(
+        f"""SELECT {_ID} AS run, min(measured_at) AS started_at, min(seq) AS seq, suite, device,
+            json_extract(environment, '$.commit') AS "commit", count(*) AS results,
+            sum(status NOT IN ('ok', 'skipped')) AS failed
+        FROM results JOIN runs ON runs.id = results.run WHERE {where} GROUP BY results.run""",
+        values,
+    )
+    whole: dict[str, Row] = {}
+    for part in sorted(parts, key=lambda part: (part["started_at"], part["seq"])):
+        run = whole.setdefault(part["run"], part | {"devices": [], "pins": [], "results": 0})
+        run["results"] += part["results"]
+        if run["seq"] != part["seq"]:
+            run["failed"] += part["failed"]
+        if part["device"] not in run["devices"]:
+            run["devices"].append(part["device"])
+    pins = store._query("SELECT name, run FROM pins ORDER BY seq", needs="pins")
+    # One name serves every suite and device: it moves only where a later pin has results.
+    places = {
+        (pin["name"], run["suite"], device): run
+        for pin in pins
+        if (run := whole.get(pin["run"], {}))
+        for device in run["devices"]
+    }
+    for (name, _, _), run in places.items():
+        run["pins"] = sorted({*run["pins"], name})
+    return pd.DataFrame(list(whole.values()), columns=list(_COLUMNS))
+
+
+def pin(store: StoreFile, name: str, run: str | None, suite: str | None) -> str:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise InputError(f"a pin is named by a line of text, not by {name!r}")
+    ids = list(runs(store, suite)["run"])
+    if not ids:
+        raise InputError(f"{store.path} has no run{f' of {suite!r}' * (suite is not None)} to pin")
+    if (found := ids[-1] if run is None else _typed(str(run), ids)) is None:
+        raise InputError(f"there is no run {run!r}: `labkit history runs` lists them")
+    store._add("pins", {"name": name, "run": found, "pinned_at": _rows.now()})
+    return found
+
+
+def baseline(store: StoreFile, name: str, suite: str) -> list[Row]:
+    """A suite's results under a pin's name, a run's id, or another store's path. Oldest first."""
+    known = runs(store, None)
+    own = known[known["suite"] == suite]
+    if any(name in pins for pins in known["pins"]):
+        pins = store._query(
+            "SELECT run FROM pins WHERE name = ? ORDER BY seq", [name], needs="pins"
+        )
+        held = {run.run for run in own.itertuples() if name in run.pins}
+        order = reversed(dict.fromkeys(pin["run"] for pin in reversed(pins) if pin["run"] in held))
+        by_device = {}
+        for rows in (results_of(store, run) for run in order):
+            for device in {row["device"] for row in rows}:
+                by_device[device] = [row for row in rows if row["device"] == device]
+        found = [row for rows in by_device.values() for row in rows]
+    elif is_store(path := Path(name).expanduser()):
+        found = StoreFile(path)._select(*of_suite(suite))
+    elif run := _typed(name, list(known["run"])):
+        found = [row for row in results_of(store, run) if row["suite"] == suite]
+    else:
+        names = shortened(", ".join(sorted(set().union(*known["pins"]))), _MAX_LISTED_CHARS)
+        advice = f"the pins are {names}" if names else "`labkit history pin` makes one"
+        raise InputError(f"{name!r} is no pin, run or store; {advice}")
+    if not found:
+        raise InputError(f"the baseline {name!r} has no results of the suite {suite!r}")
+    return found
+
+
+def results_of(store: StoreFile, *runs: str) -> list[Row]:
+    return store._select(f"{_ID} IN (SELECT value FROM json_each(?))", [json.dumps(runs)])
+
+
+def begin(store: StoreFile, fingerprint: str) -> str:
+    """The id of a new run, which `interrupted` can find again."""
+    run = uuid.uuid4().hex
+    store._add("sweeps", {"run": run, "fingerprint": fingerprint})
+    return run
+
+
+def interrupted(store: StoreFile, fingerprint: str, cases: int) -> tuple[str, list[Row]] | None:
+    """The latest such run and its results, if it has fewer than so many cases."""
+    latest = "SELECT run FROM sweeps WHERE fingerprint = ? ORDER BY seq DESC LIMIT 1"
+    for found in store._query(latest, [fingerprint], needs="sweeps"):
+        rows = results_of(store, found["run"])
+        if 0 < len({row["case"] for row in rows}) < cases:
+            return found["run"], rows
+    return None
+
+
+def _typed(start: str, ids: list[str]) -> str | None:
+    start = start.strip().lower()[:ID_CHARS]
+    found = [run for run in ids if run.startswith(start) and len(start) >= _LEAST_TYPED_CHARS]
+    if len(found) > 1:
+        raise InputError(f"{len(found)} runs have an id that starts with {start}: give more of it")
+    return found[0] if found else None

@@ -1,0 +1,79 @@
+"""A history in a notebook: a browser of its cases, or headless the most telling of them."""
+
+import ipywidgets as widgets
+from IPython.display import display
+
+from labkit._errors import require_choice
+from labkit.results import _words
+from labkit.results._history import AXES, History
+from labkit.timing._timer import QUIET
+from labkit.ui import _html, _plot, _trends, _worker
+from labkit.ui._pager import words_of
+
+_QUICK_PLOTS = 2
+_LIVE_STEPS, _LIVE_TRENDS, _MOST_CHOICES = 6, 8, 200
+
+
+def show(history: History, against: str, headless: bool, *, quick: bool) -> None:
+    require_choice("against", against, AXES)
+    with QUIET:
+        if headless or not history.series:
+            for output in _trends.outputs(history, against, _QUICK_PLOTS if quick else None):
+                display(output, raw=True)
+        else:
+            display(Browser(history, against).widget)
+
+
+class Browser:
+    """After construction, call its methods only on the worker."""
+
+    def __init__(self, history: History, against: str) -> None:
+        self._history, self._groups = history, _trends.groups(history)
+        self._filter = widgets.Text(
+            placeholder="Filter by words of a suite, case or device",
+            continuous_update=False,
+            layout={"width": "300px"},
+        )
+        self._case = widgets.Dropdown(layout={"width": "auto"}).add_class("lk-grow")
+        self._against = widgets.ToggleButtons(
+            options=AXES, value=against, style={"button_width": "76px"}
+        )
+        self._count, self._trends, self._steps = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._plot = widgets.Output()
+        self._narrow()
+        self._filter.observe(lambda _: _worker.submit(self._narrow), "value")
+        for control in (self._case, self._against):
+            control.observe(lambda _: _worker.submit(self._draw), "value")
+        top = _html.style() + _trends.about(history) + _trends.steps(history, _LIVE_STEPS)
+        parts = [
+            widgets.HTML(f'{top}<div class="lk-title">Cases</div>'),
+            widgets.HBox([self._filter, self._count]).add_class("lk-toolbar"),
+            self._trends,
+            widgets.HBox([self._case, self._against]).add_class("lk-toolbar"),
+            self._plot,
+            self._steps,
+        ]
+        self.widget = widgets.VBox(parts, layout={"max_width": "1100px"}).add_class("lk")
+
+    def _narrow(self) -> None:
+        wanted = words_of(self._filter.value)
+        kept = [
+            index
+            for index, group in enumerate(self._groups)
+            if not wanted or wanted <= words_of(_trends.title(group))
+        ]
+        self._count.value = _html.soft(_words.counted("case", len(kept), _LIVE_TRENDS, "first"))
+        listed = [self._groups[index] for index in kept[:_LIVE_TRENDS]]
+        self._trends.value = _trends.trends(self._history, listed)
+        self._case.options = [(_trends.title(self._groups[at]), at) for at in kept[:_MOST_CHOICES]]
+        self._case.value = kept[0] if kept else None
+        self._draw()
+
+    def _draw(self) -> None:
+        if self._case.value is None:
+            self._plot.outputs, self._steps.value = (), ""
+            return
+        group = self._groups[self._case.value]
+        figure = _trends.figure(self._history, group, self._against.value)
+        self._plot.outputs = (_plot.output(_plot.bundle(figure)),)
+        self._steps.value = _trends.steps(self._history, among=group)

@@ -1,0 +1,40 @@
+"""What all figures share. Plotly reads tags in its labels, so names go through `escaped`."""
+
+import functools
+import html
+import json
+from typing import Any
+
+import plotly.graph_objects as go
+
+MIME_TYPE = "application/vnd.plotly.v1+json"
+# Without the first, every chart has a button that uploads it to plotly's cloud.
+CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
+
+TEXT, GRID = "#7a8394", "rgba(128,128,128,0.18)"  # legible on light and on dark
+
+escaped = functools.partial(html.escape, quote=False)
+
+
+def bundle(figure: go.Figure) -> dict[str, Any]:
+    """The figure as a notebook output. Unlike a FigureWidget, this survives reloading the page."""
+    return {MIME_TYPE: {**json.loads(figure.to_json()), "config": CONFIG}}
+
+
+def output(data: dict[str, Any]) -> dict[str, Any]:
+    """For an Output widget to be assigned: capturing with `with` does not work from a thread."""
+    return {"output_type": "display_data", "data": data, "metadata": {}}
+
+
+def styled(figure: go.Figure, **layout: Any) -> go.Figure:
+    axis = {"gridcolor": GRID, "zeroline": False, "automargin": True, "title_font_size": 11}
+    figure.update_xaxes(**axis, showgrid=False, showline=True, linecolor=GRID)
+    figure.update_yaxes(**axis, title_standoff=8)
+    return figure.update_layout(
+        template="none",
+        font={"family": "system-ui, sans-serif", "size": 11, "color": TEXT},
+        paper_bgcolor="rgba(0,0,0,0)",
+        plot_bgcolor="rgba(0,0,0,0)",
+        margin={"l": 60, "r": 12, "t": 34, "b": 40},
+        **layout,
+    )
