@@ -17,6 +17,7 @@ import labkit
 from labkit.bench._run import Station
 from labkit.results._cases import case_id
 from labkit.results._history import History
+from labkit.results._rows import SAMPLES
 from labkit.ui import _history
 from labkit.ui._live import Live
 
@@ -29,6 +30,7 @@ def filled(path: Path, suite: labkit.Suite) -> labkit.Store:
     store, generator = labkit.Store(path), np.random.default_rng(0)
     real = Station(suite).rows(suite.cases[0], "")
     runs, rows = RESULTS // len(real) // len(suite.cases), []
+    bare = {name: [] for name in SAMPLES}
     for number in range(runs):
         moment = datetime(2025, 1, 1, tzinfo=UTC) + timedelta(days=365 * number / runs)
         run = {"run": uuid.uuid4().hex, "measured_at": moment.isoformat(timespec="milliseconds")}
@@ -38,8 +40,12 @@ def filled(path: Path, suite: labkit.Suite) -> labkit.Store:
             level = 1.2 if index % 10 == 0 and number > runs // 2 else 1
             for row in real:
                 median_s = row["median_s"] * level * generator.normal(1, 0.02)
-                rows.append(row | shared | {"id": uuid.uuid4().hex, "median_s": median_s})
-    store._append(rows)
+                rows.append(row | shared | bare | {"id": uuid.uuid4().hex, "median_s": median_s})
+    store._append(real + rows[len(real) :])
+    with store._writing() as db:  # in SQL: encoding each row's samples anew would take minutes
+        names = ", ".join(SAMPLES)
+        db.execute(f"UPDATE samples SET ({names}) = (SELECT {names} FROM samples WHERE rowid = 1)")
+        db.execute("UPDATE results SET n = (SELECT n FROM results WHERE seq = 1)")
     return store
 
 
@@ -72,6 +78,7 @@ def study(path: Path, count: int) -> None:
         show("the summary, after a rerun", lambda: (lab._board.add_cases([]), live._summarize()))
 
 
-with tempfile.TemporaryDirectory() as folder:
+if __name__ == "__main__":
     for count in (1000, 10, 25_000):
-        study(Path(folder, f"{count}.sqlite"), count)
+        with tempfile.TemporaryDirectory() as folder:
+            study(Path(folder, "large.sqlite"), count)

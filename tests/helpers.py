@@ -217,6 +217,10 @@ def jupyter_lab(folder, command=LABKIT):
 
 def open_and_run(page, address, token, notebook):
     page.goto(f"{address}/lab/tree/{notebook}?token={token}")
+    run_all_cells(page)
+
+
+def run_all_cells(page):
     page.get_by_text("| Idle").wait_for()
     page.get_by_role("menuitem", name="Run", exact=True).click()
     page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()

@@ -19,6 +19,7 @@ LAYERS = [
         "_sqlite",
         "_process",
         "_toml",
+        "_bulk",
     },
     {"timing", "profiles", "memory"},
     {"results", "ops"},

@@ -1,11 +1,13 @@
 """`labkit history`. Each command imports what it needs, so that `--help` is quick."""
 
+import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from labkit._bulk import in_bulk
 from labkit._errors import InputError
 
 if TYPE_CHECKING:
@@ -40,9 +42,11 @@ def _history(
         if store or suite or case or device or output or json:
             raise InputError(f"options go after the command: labkit history {command} --store …")
         return
-    from labkit._terminal._history import history
+    with in_bulk():
+        from labkit._terminal._history import history
 
-    history(_opened(store), suite, case or [], device, output, against, as_json=json)
+        history(_opened(store), suite, case or [], device, output, against, as_json=json)
+        gc.freeze()  # or leaving would walk it all once more
 
 
 @app.command("runs")

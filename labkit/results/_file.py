@@ -11,6 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from labkit import _sqlite
+from labkit._bulk import in_bulk
 from labkit._errors import InputError, one_line
 from labkit.results import _rows
 from labkit.results._rows import Row
@@ -50,7 +51,7 @@ _OPTIONAL = {
 RESULT_COLUMNS = _rows.TEXT + _rows.NUMBERS + _rows.COUNTS + _rows.NESTED
 JSON_COLUMNS = (*_rows.NESTED, *_rows.SAMPLES, "environment", "tree")
 _SELECT = f"""
-    SELECT results.*, {", ".join(_rows.FROM_RUN + _rows.SAMPLES)} FROM results
+    SELECT results.*, {", ".join(_rows.FROM_RUN)}, {{}} FROM results
     JOIN runs ON runs.id = run JOIN samples ON result = results.id"""
 
 
@@ -71,17 +72,20 @@ class StoreFile:
             if db is None or not has_table(db, needs):
                 return []
             stored = db.execute(sql, values).fetchall()  # parsing would keep writers waiting
-        with self._parsing():
+        with self._parsing(), in_bulk():
             return [_parsed(row) for row in stored]
 
-    def _select(self, where: str = "1", values: Sequence[object] = ()) -> list[Row]:
-        """Whole results, oldest first."""
-        rows = self._query(f"{_SELECT} WHERE {where}", values)
+    def _select(
+        self, where: str = "1", values: Sequence[object] = (), *, samples: bool = True
+    ) -> list[Row]:
+        """Results, oldest first. Their samples are most of the time that this takes."""
+        lists = ", ".join(name if samples else f"'[]' AS {name}" for name in _rows.SAMPLES)
+        rows = self._query(f"{_SELECT.format(lists)} WHERE {where}", values)
         with self._parsing():
             for row in rows:
                 row.update({name: math.nan for name in _rows.NUMBERS if row[name] is None})
                 row["clocks"] = [math.nan if clock is None else clock for clock in row["clocks"]]
-            # Not by SQLite, which sorts in temporary files: a full disk must stay readable.
+            # Not by SQLite, which would copy all the samples to sort them.
             return sorted(rows, key=lambda row: (row["measured_at"], row["seq"]))
 
     def _append(self, rows: Sequence[Row]) -> None:
@@ -139,6 +143,7 @@ class StoreFile:
         try:
             with _sqlite.connected(self.path, mode, _BUSY_TIMEOUT_S) as db:
                 db.row_factory = sqlite3.Row
+                db.execute("PRAGMA temp_store = MEMORY")  # a full disk must stay readable
                 yield db
         except (sqlite3.DatabaseError, OSError) as error:
             raise InputError(f"cannot use {self.path} as a store: {error}") from error

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from labkit._bulk import in_bulk
 from labkit._errors import InputError, shortened
 from labkit.results import _runs, _steps
 from labkit.results._cases import label
@@ -54,6 +55,7 @@ class Series(NamedTuple):
 class History:
     """It reads no samples, and works on whole columns, so that a large store opens quickly."""
 
+    @in_bulk()
     def __init__(
         self,
         store: StoreFile,
@@ -93,6 +95,7 @@ class History:
         self.facts = functools.cache(self._facts)
 
     @functools.cached_property
+    @in_bulk()
     def series(self) -> list[Series]:
         """Those that fail or that slowed down at their last step come first."""
         column = self._columns

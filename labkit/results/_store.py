@@ -1,6 +1,5 @@
 """`labkit.Store`: recorded runs in one SQLite file. Rows are only ever added."""
 
-import json
 import os
 import shlex
 import tempfile
@@ -91,19 +90,16 @@ class Store(StoreFile):
         return f"labkit compare {shlex.quote(str(path))}{only}"
 
     def _recent(self, suite: str, device: str, baseline: str) -> pd.DataFrame:
-        """Each case's last two measurements. A long history's samples would take seconds."""
-        measurements = self._query(
-            """SELECT "case", measurement, measured_at, json_group_array(seq) AS seqs
-            FROM results JOIN runs ON runs.id = run WHERE (suite, device, baseline) = (?, ?, ?)
-            GROUP BY "case", measurement""",
-            (suite, device, baseline),
-        )
-        by_case: dict[str, list[str]] = {}
-        for each in sorted(measurements, key=lambda each: each["measured_at"]):
-            by_case.setdefault(each["case"], []).append(each["seqs"])
-        wanted = [seq for all_ in by_case.values() for two in all_[-2:] for seq in json.loads(two)]
-        rows = self._select("seq IN (SELECT value FROM json_each(?))", [json.dumps(wanted)])
-        return with_speedups(_rows.frame(rows))
+        """Each case's latest measurement, and without its samples the one before."""
+        newest_first = """
+            SELECT json_group_array(seq) AS seqs, row_number() OVER (
+                PARTITION BY "case" ORDER BY max(measured_at) DESC, max(seq) DESC) AS place
+            FROM results NOT INDEXED JOIN runs ON runs.id = run
+            WHERE (suite, device, baseline) = (?, ?, ?) GROUP BY "case", measurement"""
+        wanted = f"seq IN (SELECT value FROM ({newest_first}), json_each(seqs) WHERE place = ?)"
+        earlier = self._select(wanted, (suite, device, baseline, 2), samples=False)
+        latest = self._select(wanted, (suite, device, baseline, 1))
+        return with_speedups(_rows.frame(earlier + latest))
 
     def _record(self, rows: Sequence[Row]) -> None:
         """One case's rows. If the disk has filled, they are kept on another, where there is one."""

@@ -9,6 +9,7 @@ from labkit.results._history import AXES, History
 from labkit.timing._timer import QUIET
 from labkit.ui import _html, _plot, _trends, _worker
 from labkit.ui._pager import words_of
+from labkit.ui._timeline import timeline
 
 _QUICK_PLOTS = 2
 _LIVE_STEPS, _LIVE_TRENDS, _MOST_CHOICES = 6, 8, 200
@@ -74,6 +75,6 @@ class Browser:
             self._plot.outputs, self._steps.value = (), ""
             return
         group = self._groups[self._case.value]
-        figure = _trends.figure(self._history, group, self._against.value)
-        self._plot.outputs = (_plot.output(_plot.bundle(figure)),)
+        figure = timeline(self._history, group, _trends.title(group), self._against.value)
+        self._plot.outputs = (_plot.output(figure),)
         self._steps.value = _trends.steps(self._history, among=group)

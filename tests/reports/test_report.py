@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -186,3 +187,25 @@ def test_shipped_notebooks_take_quick_and_have_no_outputs(path):
     (parameters,) = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
     assert parameters["source"][0].startswith("quick = False")
     assert not any(cell.get("outputs") for cell in cells)
+
+
+def test_start_here_links_every_notebook():
+    links = re.findall(r"\]\((.+?)\)", (ROOT / "notebooks/start-here.ipynb").read_text())
+    assert sorted([*links, "start-here.ipynb"]) == [path.name for path in SHIPPED]
+
+
+def test_the_three_notebooks_of_a_newcomer(tmp_path):
+    """In one kernel, which takes longer to start than they do."""
+    notebook, *others = (
+        json.loads((ROOT / f"notebooks/{name}.ipynb").read_text())
+        for name in ("template", "history", "start-here")
+    )
+    cells = (cell for other in others for cell in other["cells"])
+    notebook["cells"] += [cell | {"metadata": {}} for cell in cells]
+    (tmp_path / "n.ipynb").write_text(json.dumps(notebook))
+    (tmp_path / "shapes.csv").write_text("Rows;Width\n3;8")
+    parameters = {"quick": "true", "shapes": str(tmp_path / "shapes.csv")}
+    assert report(str(tmp_path / "n.ipynb"), parameters, tmp_path / "n.html") is None
+    assert list(labkit.Store().results("rmsnorm")["status"]) == ["ok"] * 2
+    html = (tmp_path / "n.html").read_text()
+    assert html.count("2 times from 1 run") == html.count("(95%: ") == 2 and "3×8" in html

@@ -4,7 +4,7 @@ import urllib.error
 import urllib.request
 
 import pytest
-from helpers import ROOT, jupyter_lab, open_and_run
+from helpers import ROOT, jupyter_lab, open_and_run, result, run_all_cells
 
 import labkit
 
@@ -102,4 +102,39 @@ def test_pasting_and_uploading_command_lines(tmp_path, page):
         results = labkit.Store().results("conv")
         assert {params["stride"] for params in results["params"]} == {2}
         assert set(results["status"]) == {"ok", "skipped"}
+    assert not page.blocked
+
+
+def test_from_the_start_to_an_edited_variant_and_its_history(tmp_path, page):
+    from playwright.sync_api import expect
+
+    edited = tmp_path / "labkit-notebooks" / "template.ipynb"
+    edited.parent.mkdir()
+    source = (ROOT / "notebooks/template.ipynb").read_text()
+    edited.write_text(source.replace("quick = False", "quick = True"))
+    store = labkit.Store()
+    store._append([result(1 + (day > 3), day, suite="rmsnorm") for day in range(8)])
+
+    with jupyter_lab(tmp_path) as (address, token):
+        page.goto(f"{address}/?token={token}")
+        page.get_by_role("link", name="template").click()
+        page.get_by_text("Is my own op faster?¶").wait_for(state="attached")
+        run_all_cells(page)
+        live, history = (page.locator(".widget-vbox.lk").nth(index) for index in (0, 1))
+        expect(page.locator(".jp-OutputArea-output", has_text="first call")).to_contain_text("95%")
+        history.get_by_role("button", name="commit").click()
+        expect(history.locator(".xtitle")).to_contain_text("commit")
+        expect(history.locator(".textpoint")).to_have_text("+100.0%")
+
+        live.get_by_role("button", name="Rerun").first.click()
+        expect(live).to_contain_text("Finished 1 of 1")
+        page.locator(".cm-content", has_text="def mine").click()
+        page.keyboard.press("Control+End")
+        page.keyboard.type(" * 1")
+        page.keyboard.press("Control+Enter")
+        expect(page.locator(".jp-Cell", has_text="def mine")).to_contain_text("[6]:")
+        live.get_by_role("button", name="Rerun").first.click()
+        expect(live).to_contain_text("code changed")
+        hashes = store.results()[8:].groupby("variant")["code_hash"].nunique()
+        assert dict(hashes) == {"plain": 1, "mine": 2}
     assert not page.blocked
