@@ -19,13 +19,13 @@ def run(command, tmp_path, monkeypatch):
     """Each measurement takes the next of the given times. None fails."""
     (tmp_path / "mine.py").write_text(SUITE)
 
-    def call(times_s, options="", spread=0.001):
+    def call(times_s, options="", spread=0.001, clock=1):
         def trial(suite, case, begin):
             if (time_s := times_s.pop(0)) is None:
                 return {"v": _rows.blank() | {"status": "error", "reason": "it broke"}}
             samples_s = [time_s * (1 + spread * step) for step in (-1, 0, 1) * 3]
             timed = {"median_s": time_s, "n": 9, "samples_s": samples_s, "rounds": list(range(9))}
-            return {"v": _rows.blank() | timed | {"status": "ok"}}
+            return {"v": _rows.blank() | timed | {"status": "ok", "clocks": [clock] * 9}}
 
         monkeypatch.setattr(_run, "run_trial", trial)
         outcome = command(f"run mine.py {options}")
@@ -56,6 +56,12 @@ def test_only_a_regression_that_repeats_exits_1(run, times_s, options, status):
 
 def test_a_difference_within_the_intervals_is_none(run):
     assert run([1.1, 1.1], "--against main", spread=0.2)[0] == 0
+
+
+def test_a_lower_clock_is_no_regression(run):
+    status, out, _ = run([1.25, 1.25], "--against main", clock=0.8)
+    assert status == 0 and "2 more are slower" in out
+    assert run([2] * 6, "--against main", clock=0.8)[0] == 1
 
 
 def test_what_it_prints(run):

@@ -76,6 +76,9 @@ class Against:
         console.print(printable(text), style="bold", soft_wrap=True)
         if apart:
             console.print(f"{apart} more have no baseline on their device.", style="yellow")
+        if doubtful := sum(change.doubtful for change in changes):
+            text = f"{doubtful} more are slower, but noise or a lower clock may be the cause."
+            console.print(text, style="yellow")
         if self._suspects:
             grid = new_table(("regressed", "device", "time"), ())
             for change in self._suspects:

@@ -60,7 +60,7 @@ class Sources:
                         namespace,
                     )
                 namespace[_CONTENT] = content
-                _renew_imports(before, namespace, namespaces)
+                _renew_imports(before, namespace, [*namespaces, vars(sys.modules["__main__"])])
 
     def outdated(self, fn: object) -> list[str]:
         """The names of edited functions that `fn` still holds, as `torch.compile(f)` does."""
@@ -119,13 +119,18 @@ def _renew_imports(before: Namespace, after: Namespace, others: list[Namespace])
     newer = {
         id(old): after[name]
         for name, old in before.items()
-        if after.get(name, old) is not old and (callable(old) or hasattr(old, "fn"))
+        if after.get(name, old) is not old and _holds_code(old)
     }
     for namespace in others:
         for name, value in list(namespace.items()):
             # Under its own name only: `old = f` keeps a version on purpose.
             if namespace is not after and id(value) in newer and before.get(name) is value:
                 namespace[name] = newer[id(value)]
+
+
+def _holds_code(value: object) -> bool:
+    """A function, a Triton autotuner or a suite."""
+    return callable(value) or hasattr(value, "fn") or hasattr(value, "_sources")
 
 
 def _is_gone_from_its_file(fn: FunctionType) -> bool:

@@ -1,8 +1,11 @@
 """Results against an earlier run's: which have regressed?"""
 
 import math
+import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
+
+import numpy as np
 
 from labkit import _units
 from labkit.results import _words
@@ -12,12 +15,14 @@ from labkit.results._verdict import judge
 
 # Two runs never alternate, so an interval knows nothing of how the machine drifted between them.
 THRESHOLD_PERCENT = 5.0
+_FASTEST_PERCENT = 5
 
 
 class Change(NamedTuple):
     row: Row
     earlier_s: float = math.nan  # NaN if there is nothing to compare with
     regressed: bool = False
+    doubtful: bool = False  # its median is slower, but the machine may be the cause
 
     @property
     def share(self) -> float:
@@ -62,9 +67,25 @@ class Gate:
         if row["metric"] != old["metric"]:
             return Change(row)
         is_slower = row["median_s"] > self._factor * old["median_s"]
-        if is_slower and _units.known((judged := judge(old, row)).speedup_high):
-            is_slower = judged.speedup_high < 1
-        return Change(row, old["median_s"], is_slower)
+        regressed = is_slower and not self._may_be_the_machine(old, row)
+        return Change(row, old["median_s"], regressed, is_slower and not regressed)
+
+    def _may_be_the_machine(self, old: Row, new: Row) -> bool:
+        """A neighbour leaves the fastest samples alone, and a lower clock the count of cycles."""
+        figures = [_fastest_s] + [_cycles] * (old["clock_unit"] == new["clock_unit"])
+        return judge(old, new).speedup_high >= 1 or any(
+            figure(new) <= self._factor * figure(old) for figure in figures
+        )
+
+
+def _fastest_s(row: Row) -> float:
+    return np.percentile(row["samples_s"], _FASTEST_PERCENT) if row["samples_s"] else math.nan
+
+
+def _cycles(row: Row) -> float:
+    pairs = zip(row["samples_s"], row["clocks"], strict=False)
+    known = [time_s * clock for time_s, clock in pairs if _units.known(clock)]
+    return statistics.median(known) if known else math.nan
 
 
 def _key(row: Row) -> tuple[str, ...]:

@@ -145,6 +145,20 @@ def test_a_local_cluster_is_private_and_ends_with_the_command(project):
     wait_until(lambda: all(is_gone(member.pid) for member in family))
 
 
+@pytest.mark.gpu
+def test_each_gpu_has_a_worker_and_a_broken_one_is_replaced(tmp_path):
+    pytest.importorskip("ray")
+    (tmp_path / "mine.py").write_text(
+        "import labkit, torch\n"
+        "suite = labkit.Suite('mine', [{'n': n} for n in (1000, 1, 2, 3)], "
+        "lambda n: torch.full((8,), n, device='cuda'), {'v': lambda x: x[x]}, max_time_s=0.05)"
+    )
+    done = run("run", "mine.py", "--ray", "local", "--json", cwd=tmp_path)
+    rows = json.loads(done.stdout)
+    assert [row["status"] for row in rows] == ["error", "ok", "ok", "ok"], done.stderr
+    assert all(" GPU " in row["environment"]["worker"] for row in rows)
+
+
 @pytest.mark.parametrize("typed", ["head", "head:port", ":1"])
 def test_an_address_that_is_none(typed):
     with pytest.raises(ValueError, match="HOST:PORT"):

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import result
 
 import labkit
 
@@ -80,3 +81,13 @@ def test_bad_tables():
         judged({"case": 1, "variant": "old"})
     with pytest.raises(ValueError, match=r"no variant 'new'; it has \['old'\]"):
         judged({"case": 1, "variant": "old", "median_s": 1})
+
+
+def test_unlike_devices_are_never_averaged():
+    store = labkit.Store()
+    for device, time_s in (("A", 0.5), ("B", 0.125)):
+        store._append([result(1.0, device=device), result(time_s, device=device, variant="w")])
+    both = labkit.compare(store.results(), "v", "w")
+    assert pd.isna([both.geomean, both.median, both.total_ratio]).all() and both.worst == 2
+    assert list(both.by("device")["geomean"]) == pytest.approx([2, 8])
+    assert "| A | 1 | 2.00× |" in both.to_markdown() and "4.00" not in both.to_markdown()

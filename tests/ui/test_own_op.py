@@ -121,6 +121,8 @@ def test_rerun_after_a_file_was_edited(shell, tmp_path, way, edited):
     )
     path.write_text(files[edited])
     assert rerun(live)["status"] == "ok"
+    again = opened(shell.user_ns.get("suite", tmp_path / "my_op.py"))
+    assert rerun(again)["status"] == "ok" and "still runs" not in text(again)
 
 
 def test_a_triton_kernel_in_a_cell_is_edited_and_isolated(shell):
