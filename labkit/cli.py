@@ -1,5 +1,6 @@
 """The `labkit` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -205,6 +206,8 @@ def _comfyui(path: Annotated[Path, typer.Argument(help="ComfyUI's folder.")]) ->
 
 
 def _main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal has µ or →
     try:
         arguments = _join_parameters(sys.argv[1:]) or ["--help"]
         sys.exit(_app(arguments, prog_name="labkit", standalone_mode=False))

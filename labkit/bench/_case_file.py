@@ -5,6 +5,7 @@ import inspect
 import json
 import math
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,7 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _SPACED = re.compile(r"[-+]?\d{1,3}([\s_'’]\d{3})+")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
+_SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|#{3,}")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -91,7 +93,7 @@ def _cases(sheet: Sheet, start: int, parameters: _Parameters, path: Path) -> lis
         warnings.warn(f"{path}: inputs takes no {left_out}, so that is left out", stacklevel=5)
     by_id: dict[str, Case] = {}
     for place, cells in sheet.lines[start + 1 :]:
-        if cells == header or str(cells[0]).startswith("#"):
+        if cells == header or _is_remark(cells):
             continue
         try:
             if any(cell != "" for cell in cells[len(header) :]):
@@ -110,6 +112,14 @@ def _cases(sheet: Sheet, start: int, parameters: _Parameters, path: Path) -> lis
     return list(by_id.values())
 
 
+def _is_remark(cells: list[Any]) -> bool:
+    """A comment or a Markdown fence. A name such as "#1" starts a case."""
+    first, is_alone = str(cells[0]), all(cell == "" for cell in cells[1:])
+    if _SPREADSHEET_ERROR.fullmatch(first):
+        return False
+    return first.startswith("# ") or (is_alone and first.startswith(("#", "```")))
+
+
 def _value(cell: Any, delimiter: str) -> object:
     if not isinstance(cell, str) or not delimiter or len(cell) > _MAX_CELL_CHARS:
         return cell  # JSON has types of its own
@@ -117,7 +127,9 @@ def _value(cell: Any, delimiter: str) -> object:
         return _WORDS[cell.casefold()]
     if cell.startswith(("[", "(", "{")):
         return _nested(cell)
-    text = cell.replace("−", "-")
+    if _SPREADSHEET_ERROR.fullmatch(cell):
+        raise InputError(f"{cell} is a spreadsheet's error, not a value")
+    text = unicodedata.normalize("NFKC", cell).replace("−", "-")
     if _SPACED.fullmatch(text):
         return int(re.sub(r"[^-\d]", "", text))
     if _GROUPED.fullmatch(text) and not (delimiter != ";" and _NUMBER.fullmatch(text)):

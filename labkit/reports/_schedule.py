@@ -67,7 +67,7 @@ def read_schedule(path: Path) -> Schedule:
     with _toml.reading(path, "the schedule") as top:
         path = path.resolve()
         title, output, store = (
-            top.text("title", path.stem),
+            top.text("title") or path.stem,
             top.text("output", "reports"),
             top.text("store"),
         )

@@ -18,6 +18,7 @@ def read(tmp_path, text, inputs=lambda m, batch_size, scale=1, dtype="fp32": m, 
         "m,batch_size,scale,dtype\n16,1024,0.5,bf16\n8,2,2,\n",
         "Shapes of our model\n\nM;Batch size;Scale;DType\r\n16;1 024;0,5;bf16\r\n;;;\r\n8;2;2;\r\n",
         "sep=\t\nm\tbatch_size\tscale\tdtype\n16\t1024.0\t5e-1\tbf16\n8\t2\t2.0\n8\t2\t2\n",
+        "```csv\nm,batch_size,scale,dtype\n１６,1024,０．５,bf16\n8,2,2\n```",
         ',m,batch_size,scale,dtype\n0,"16", 1024 ,.5,bf16\n# small\n1,8,2,2,\n',
     ],
 )
@@ -31,6 +32,7 @@ def test_values(tmp_path):
     text = f'shape,causal,name,size\n"(2, 3)",TRUE,"{quoted}",64x64\n'
     wanted = {"shape": [2, 3], "causal": True, "name": AWKWARD, "size": "64x64"}
     assert read(tmp_path, text, lambda **case: 0) == [wanted]
+    assert read(tmp_path, "m,batch_size\n#1,2") == [{"m": "#1", "batch_size": 2}]
 
 
 def test_a_column_that_inputs_does_not_take_is_named(tmp_path):
@@ -48,6 +50,7 @@ def test_a_column_that_inputs_does_not_take_is_named(tmp_path):
         ("m,batch_size\n1,2,3", "line 2: it has more cells"),
         ('m,batch_size\n1,"1,024"', "'1,024' is ambiguous"),
         ("m;batch_size\n1;1.024", "'1.024' is ambiguous"),
+        ("m,batch_size\n1,2\n#REF!,2", "line 3: #REF! is a spreadsheet's error"),
         ("m,batch_size\n[1,2]", "not closed"),
         ("m,batch_size\n1,1e999", "line 2: a case holds JSON values"),
     ],
