@@ -14,6 +14,7 @@ dependencies:
   - papermill>=2.6
   - plotly>=6.3
   - psutil
+  - pyarrow
   - scipy
   - pip
   - pip:
