@@ -18,6 +18,7 @@ Traces = _text.PathLike | Sequence[_text.PathLike]
 
 _BETWEEN_BUDGETS = re.compile(r"(?<!\d),|,(?!\d)|;|\s(?=\d)")  # "1,5GiB" is not two
 _QUICK_TRACE = "mobilenetv2"
+_QUICK_TIME_S = 0.2
 
 
 def cases_from(shapes: Shapes, like: Case) -> list[Case]:
@@ -77,4 +78,4 @@ def conv_work(flops: float, elements: int, dtype: torch.dtype, device: torch.dev
 
 
 def max_time_s(quick: bool) -> float:
-    return 0.2 if quick else Settings.max_time_s
+    return _QUICK_TIME_S if quick else Settings.max_time_s

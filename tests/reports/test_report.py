@@ -82,8 +82,7 @@ def test_the_interpolate_report_draws_offline(tmp_path, page):
 def test_the_memory_report_draws_offline(tmp_path, page):
     from playwright.sync_api import expect
 
-    done = run("report", "memory", "-p", "quick", "true", "-o", tmp_path / "memory.html")
-    assert done.returncode == 0, done.stderr
+    assert report("memory", {"quick": "true"}, tmp_path / "memory.html") is None
     page.goto((tmp_path / "memory.html").as_uri())
     expect(page.locator(".lk-remarks").first.locator("li")).to_have_count(4)
     expect(page.locator(".lk-title", has_text="Recorded")).to_have_count(4)
@@ -97,8 +96,7 @@ def test_the_memory_report_draws_offline(tmp_path, page):
 def test_the_tiling_report_shows_its_pictures_offline(tmp_path, page):
     from playwright.sync_api import expect
 
-    done = run("report", "tiling", "-p", "quick", "true", "-o", tmp_path / "tiling.html")
-    assert done.returncode == 0, done.stderr
+    assert report("tiling", {"quick": "true"}, tmp_path / "tiling.html") is None
     page.goto((tmp_path / "tiling.html").as_uri())
     widths = page.locator(".lk-pictures img").evaluate_all("all => all.map(i => i.naturalWidth)")
     assert widths == [208] * 5
@@ -110,8 +108,7 @@ def test_the_tiling_report_shows_its_pictures_offline(tmp_path, page):
 def test_the_video_report_draws_offline(tmp_path, page):
     from playwright.sync_api import expect
 
-    done = run("report", "video", "-p", "quick", "true", "-o", tmp_path / "video.html")
-    assert done.returncode == 0, done.stderr
+    assert report("video", {"quick": "true"}, tmp_path / "video.html") is None
     page.goto((tmp_path / "video.html").as_uri())
     by_frame = page.locator(".js-plotly-plot", has_text="each chunk on its own")
     expect(by_frame.locator(".legendtext")).to_have_count(4)
