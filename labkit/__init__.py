@@ -64,7 +64,8 @@ def load_ipython_extension(shell: object) -> None:
 
 
 # In IPython, `import labkit` is enough. The magic is still loaded only when it is first used.
-if _shell := getattr(_sys.modules.get("IPython"), "get_ipython", lambda: None)():
+_shell = getattr(_sys.modules.get("IPython"), "get_ipython", lambda: None)()
+if _shell is not None and hasattr(_shell.magics_manager, "register_lazy"):
     _shell.magics_manager.register_lazy("labkit", "labkit")
 
 

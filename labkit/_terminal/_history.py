@@ -24,11 +24,11 @@ def history(
     cases: list[str],
     device: str | None,
     output: Path | None,
-    against: str,
+    by: str,
     *,
     as_json: bool,
 ) -> None:
-    require_choice("--against", against, AXES)
+    require_choice("--by", by, AXES)
     if output is not None and output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"-o writes an .html file, not {output}; `history export` writes tables")
     found = History(store, suite, cases=cases, device=device)
@@ -38,7 +38,7 @@ def history(
     if output is not None:
         from labkit.reports._history_page import history_page
 
-        _text.write(output, [history_page(found, against)])
+        _text.write(output, [history_page(found, by)])
     if as_json:
         keys = "suite", "case", "variant", "device", "status", "latest_s"
         series = [

@@ -34,7 +34,7 @@ def _history(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="An .html file of plots to write.")
     ] = None,
-    against: Annotated[str, typer.Option(help="Plot against time or commit.")] = "time",
+    by: Annotated[str, typer.Option(help="Plot by time or by commit.")] = "time",
     json: _Json = False,
 ) -> None:
     """Show each case over time, its steps, and what changed at each."""
@@ -45,7 +45,7 @@ def _history(
     with in_bulk():
         from labkit._terminal._history import history
 
-        history(_opened(store), suite, case or [], device, output, against, as_json=json)
+        history(_opened(store), suite, case or [], device, output, by, as_json=json)
         gc.freeze()  # or leaving would walk it all once more
 
 

@@ -14,9 +14,16 @@ from labkit._errors import Failure, InputError
 if TYPE_CHECKING:
     from labkit.reports._schedule import Schedule
 
-app = typer.Typer(help="Run notebooks at set times, and keep an index of their reports.")
+app = typer.Typer()
 
 _File = Annotated[Path, typer.Argument(help="The schedule's TOML file.")]
+
+
+@app.callback(invoke_without_command=True)
+def _schedule(context: typer.Context) -> None:
+    """Run notebooks at set times, and keep an index of their reports."""
+    if context.invoked_subcommand is None:
+        raise InputError("schedule needs a command: install, list, remove, run or systemd")
 
 
 @app.command("install")

@@ -6,7 +6,7 @@ from labkit.ui._plot import MIME_TYPE
 from labkit.ui._trends import outputs
 
 
-def history_page(history: History, against: str) -> str:
-    shown = list(outputs(history, against))
+def history_page(history: History, by: str) -> str:
+    shown = list(outputs(history, by))
     body = "".join(each.get("text/html") or figure_html(each[MIME_TYPE]) for each in shown)
     return whole_page("History", f"<h1>History</h1>{body}", has_figures=len(shown) > 1)

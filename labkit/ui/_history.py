@@ -15,20 +15,20 @@ _QUICK_PLOTS = 2
 _LIVE_STEPS, _LIVE_TRENDS, _MOST_CHOICES = 6, 8, 200
 
 
-def show(history: History, against: str, headless: bool, *, quick: bool) -> None:
-    require_choice("against", against, AXES)
+def show(history: History, by: str, headless: bool, *, quick: bool) -> None:
+    require_choice("by", by, AXES)
     with QUIET:
         if headless or not history.series:
-            for output in _trends.outputs(history, against, _QUICK_PLOTS if quick else None):
+            for output in _trends.outputs(history, by, _QUICK_PLOTS if quick else None):
                 display(output, raw=True)
         else:
-            display(Browser(history, against).widget)
+            display(Browser(history, by).widget)
 
 
 class Browser:
     """After construction, call its methods only on the worker."""
 
-    def __init__(self, history: History, against: str) -> None:
+    def __init__(self, history: History, by: str) -> None:
         self._history, self._groups = history, _trends.groups(history)
         self._filter = widgets.Text(
             placeholder="Filter by words of a suite, case or device",
@@ -36,21 +36,19 @@ class Browser:
             layout={"width": "300px"},
         )
         self._case = widgets.Dropdown(layout={"width": "auto"}).add_class("lk-grow")
-        self._against = widgets.ToggleButtons(
-            options=AXES, value=against, style={"button_width": "76px"}
-        )
+        self._by = widgets.ToggleButtons(options=AXES, value=by, style={"button_width": "76px"})
         self._count, self._trends, self._steps = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._plot = widgets.Output()
         self._narrow()
         self._filter.observe(lambda _: _worker.submit(self._narrow), "value")
-        for control in (self._case, self._against):
+        for control in (self._case, self._by):
             control.observe(lambda _: _worker.submit(self._draw), "value")
         top = _html.style() + _trends.about(history) + _trends.steps(history, _LIVE_STEPS)
         parts = [
             widgets.HTML(f'{top}<div class="lk-title">Cases</div>'),
             widgets.HBox([self._filter, self._count]).add_class("lk-toolbar"),
             self._trends,
-            widgets.HBox([self._case, self._against]).add_class("lk-toolbar"),
+            widgets.HBox([self._case, self._by]).add_class("lk-toolbar"),
             self._plot,
             self._steps,
         ]
@@ -75,6 +73,6 @@ class Browser:
             self._plot.outputs, self._steps.value = (), ""
             return
         group = self._groups[self._case.value]
-        figure = timeline(self._history, group, _trends.title(group), self._against.value)
+        figure = timeline(self._history, group, _trends.title(group), self._by.value)
         self._plot.outputs = (_plot.output(figure),)
         self._steps.value = _trends.steps(self._history, among=group)

@@ -170,17 +170,17 @@ class Lab(Overviews):
         *,
         suite: str | None = None,
         device: str | None = None,
-        against: str = "time",
+        by: str = "time",
         quick: bool = False,
     ) -> None:
-        """Show every case in a store over "time" or by "commit", and where it stepped."""
+        """Show every case in a store by "time" or by "commit", and where it stepped."""
         history = History(as_store(store), suite, device=device)
-        _history.show(history, against, _show.is_headless(None), quick=switch("quick", quick))
+        _history.show(history, by, _show.is_headless(None), quick=switch("quick", quick))
 
-    def history(self, *, against: str = "time") -> None:
+    def history(self, *, by: str = "time") -> None:
         """As `history_of`, for this suite on every device."""
         history = History(self._board.store, self._suite.name)
-        _history.show(history, against, self._headless, quick=False)
+        _history.show(history, by, self._headless, quick=False)
 
     def time_against_memory(self) -> None:
         """Plot each variant's time against its peak memory. With no results yet, it measures."""

@@ -18,7 +18,7 @@ _SLOWER, _FASTER = "#d1392e", "#0b8a52"
 _LOG_AXIS_RATIO = 5
 
 
-def timeline(history: History, group: list[Series], title: str, against: str) -> dict[str, Any]:
+def timeline(history: History, group: list[Series], title: str, by: str) -> dict[str, Any]:
     """As a notebook's output."""
     tables = [_drawn(history, history.points[each.start : each.stop]) for each in group]
     every = pd.concat(tables).sort_values("measured_at")
@@ -26,7 +26,7 @@ def timeline(history: History, group: list[Series], title: str, against: str) ->
     unit = _units.time_unit(times_s.median() if len(every) else 1)
 
     figure = go.Figure()
-    if against == "commit":
+    if by == "commit":
         ticks = {"categoryarray": list(every["commit"].unique()), "nticks": _MOST_TICKS}
         figure.update_xaxes(ticks, type="category", title_text="commit, as first measured")
     else:
@@ -42,7 +42,7 @@ def timeline(history: History, group: list[Series], title: str, against: str) ->
     output[_plot.MIME_TYPE]["data"] = [
         _rows.without_nan(trace) | {"type": "scatter", "legendgroup": str(index)}
         for index, (series, table) in enumerate(zip(group, tables, strict=True))
-        for trace in _traces(table, series.variant, _html.colour(index), against, *unit)
+        for trace in _traces(table, series.variant, _html.colour(index), by, *unit)
     ]
     return output
 
@@ -62,10 +62,10 @@ def _drawn(history: History, points: pd.DataFrame) -> pd.DataFrame:
 
 
 def _traces(
-    table: pd.DataFrame, name: str, colour: str, against: str, unit: str, per_second: float
+    table: pd.DataFrame, name: str, colour: str, by: str, unit: str, per_second: float
 ) -> list[dict[str, Any]]:
     moments, commits = list(table["measured_at"]), list(table["commit"])
-    x = commits if against == "commit" else [moment.partition("+")[0] for moment in moments]
+    x = commits if by == "commit" else [moment.partition("+")[0] for moment in moments]
     y, low, high, level = (
         table[column].to_numpy(float) * per_second
         for column in ("median_s", "low_s", "high_s", "level_s")

@@ -35,7 +35,7 @@ def title(group: Group) -> str:
     return f"{group[0].suite}: {group[0].label} on {group[0].device}"
 
 
-def outputs(history: History, against: str, plots: int | None = None) -> Iterator[dict[str, Any]]:
+def outputs(history: History, by: str, plots: int | None = None) -> Iterator[dict[str, Any]]:
     if not (found := groups(history)):
         yield {"text/html": _html.style() + _html.soft(_EMPTY)}
         return
@@ -46,7 +46,7 @@ def outputs(history: History, against: str, plots: int | None = None) -> Iterato
         f"{trends(history, found[:_MOST_TRENDS])}</div>"
     }
     for group in found[: plots or _MOST_PLOTS]:
-        yield timeline(history, group, title(group), against)
+        yield timeline(history, group, title(group), by)
 
 
 def about(history: History) -> str:

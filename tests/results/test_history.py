@@ -116,11 +116,11 @@ def test_the_command(store, command):
     assert runs[0]["devices"] == ["A", "B"]
 
 
-@pytest.mark.parametrize("against", ["time", "commit"])
-def test_the_page_plots_each_device_and_names_stay_text(store, command, page, tmp_path, against):
+@pytest.mark.parametrize("by", ["time", "commit"])
+def test_the_page_plots_each_device_and_names_stay_text(store, command, page, tmp_path, by):
     from playwright.sync_api import expect
 
-    assert command(f"history -o h.html --against {against}")[0] == 0
+    assert command(f"history -o h.html --by {by}")[0] == 0
     page.on("dialog", pytest.fail)
     page.goto((tmp_path / "h.html").as_uri())
     plots = page.locator(".js-plotly-plot")
@@ -128,7 +128,7 @@ def test_the_page_plots_each_device_and_names_stay_text(store, command, page, tm
     expect(plots.first.locator(".textpoint")).to_have_text("+20.0%")
     expect(plots.first.locator(".legendtext")).to_have_text(AWKWARD)
     expect(plots.first.locator(".xtick").first).to_contain_text(
-        "Jan" if against == "time" else "0000000"
+        "Jan" if by == "time" else "0000000"
     )
     assert AWKWARD in page.locator("table").first.inner_text()
     assert not page.locator("img").count() and not page.blocked
