@@ -6,11 +6,12 @@ import sys
 
 import pandas as pd
 import pytest
-from helpers import ROOT, small_suite
+from helpers import ROOT, result, small_suite
 
 import labkit
 from labkit.profiles._folded import folded
 from labkit.profiles._tree import Tree
+from labkit.results import _runs
 
 
 def test_what_a_run_returns_is_what_the_store_gives_back(tmp_path):
@@ -39,6 +40,23 @@ def test_a_store_of_format_1_opens_whole_and_takes_more(tmp_path):
     assert table["environment"][0]["versions"]["labkit"] == "0.1.0"
     small_suite().run(store=path)
     pd.testing.assert_frame_equal(labkit.Store(path).results()[:3], table)
+
+
+def test_pins_and_sweeps_of_format_1(tmp_path):
+    store = labkit.Store(shutil.copy(ROOT / "tests/results/format-1-pins.sqlite", tmp_path))
+    (run,) = store.runs().to_dict("records")
+    assert (run["pins"], run["devices"]) == (["main"], ["A", "B"])
+    assert sorted(row["median_s"] for row in _runs.baseline(store, "main", "s")) == [1, 2]
+    assert _runs.interrupted(store, "fingerprint", 2)[0] == run["run"]
+
+
+def test_one_pin_serves_each_suite_and_device():
+    store = labkit.Store()
+    for day, (suite, device) in enumerate([("s", "A"), ("s", "B"), ("t", "A"), ("s", "A")]):
+        store._append([result(1.0 + day, day, suite=suite, device=device)])
+        store.pin("main")
+    assert list(store.runs()["pins"]) == [[], ["main"], ["main"], ["main"]]
+    assert sorted(row["median_s"] for row in _runs.baseline(store, "main", "s")) == [2, 4]
 
 
 def test_reading_creates_nothing(tmp_path):
