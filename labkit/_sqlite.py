@@ -15,7 +15,9 @@ def connected(path: Path, mode: str, timeout_s: float) -> contextlib.closing[sql
     if mode == "rwc":
         path.parent.mkdir(parents=True, exist_ok=True)
     address = f"{path.as_uri()}?mode={mode}"
-    return contextlib.closing(sqlite3.connect(address, timeout_s, isolation_level=None, uri=True))
+    return contextlib.closing(
+        sqlite3.connect(address, timeout=timeout_s, isolation_level=None, uri=True)
+    )
 
 
 def format_version(db: sqlite3.Connection, path: Path, application_id: int) -> int | None:

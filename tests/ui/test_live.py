@@ -7,6 +7,7 @@ import re
 import sys
 import threading
 import time
+from pathlib import Path
 
 import ipywidgets as widgets
 import pytest
@@ -159,6 +160,8 @@ def test_a_button_measures_under_the_notebooks_torch_settings():
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads through /proc")
 def test_the_notebooks_openmp_workers_end_before_a_button_measures():
+    if "/libomp" in Path("/proc/self/maps").read_text():
+        pytest.skip("LLVM's OpenMP, which conda-forge's torch uses, only puts them to sleep")
     finish(live := opened(small_suite()))
     torch.ones(10**7).add_(1)
     before = set(os.listdir("/proc/self/task"))
