@@ -1,4 +1,4 @@
-"""Making many objects that last, without the garbage collector walking them again and again."""
+"""Making many objects that last, with the garbage collector paused."""
 
 import contextlib
 import gc
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def in_bulk() -> Iterator[None]:
+    """Millions of new objects, none in a cycle, would be searched for cycles again and again."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Python processes that do a job for labkit, and must not outlive it."""
+"""Processes: those that do a job for labkit and must not outlive it, and how this one ends."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
@@ -44,6 +45,16 @@ def kill(process: subprocess.Popen) -> None:
         with contextlib.suppress(psutil.Error):
             member.kill()
     process.wait()
+
+
+@contextlib.contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """By default, being terminated would skip every `finally`."""
+    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def ending(status: int) -> str:

@@ -14,6 +14,7 @@ from labkit import _units
 from labkit._errors import InputError, shortened
 
 PathLike = str | os.PathLike[str]
+KEYWORDS = {"true": True, "false": False, "none": None, "null": None}  # typed in any letter case
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _BLOCK_BYTES = 2**20

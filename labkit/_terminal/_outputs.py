@@ -3,14 +3,13 @@
 import contextlib
 import os
 import secrets
-import signal
-import sys
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from labkit._errors import InputError, one_line
+from labkit._process import exiting_on_sigterm
 
 # H.264 plays everywhere. Builds of FFmpeg without GPL code lack the first encoder.
 _CODECS = {"libx264": {"crf": "17"}, "libopenh264": {"b": "20M"}, "mpeg4": {"b": "20M"}}
@@ -43,22 +42,20 @@ class Outputs:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        # By default, being terminated would skip the `finally`.
-        earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-        try:
-            yield
-            numbers = range(1, len(self.paths) + 1)
-            for number in numbers:  # again, since a decode may take minutes
-                self.check(number)
-            for number, path in zip(numbers, self.paths, strict=True):
-                self._partial(number).replace(path)
-        except OSError as error:
-            raise InputError(f"cannot write {self._path}: {error.strerror or error}") from None
-        finally:
-            for number in range(1, len(self.paths) + 1):
-                with contextlib.suppress(OSError):
-                    self._partial(number).unlink()
-            signal.signal(signal.SIGTERM, earlier)
+        with exiting_on_sigterm():
+            try:
+                yield
+                numbers = range(1, len(self.paths) + 1)
+                for number in numbers:  # again, since a decode may take minutes
+                    self.check(number)
+                for number, path in zip(numbers, self.paths, strict=True):
+                    self._partial(number).replace(path)
+            except OSError as error:
+                raise InputError(f"cannot write {self._path}: {error.strerror or error}") from None
+            finally:
+                for number in range(1, len(self.paths) + 1):
+                    with contextlib.suppress(OSError):
+                        self._partial(number).unlink()
 
     def _partial(self, number: int) -> Path:
         return self._path.with_name(f".labkit-{self._tag}-{number}.part")

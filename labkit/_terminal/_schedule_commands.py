@@ -1,8 +1,6 @@
 """`labkit schedule`. Each command imports what it needs, so that `--help` is quick."""
 
 import contextlib
-import signal
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -101,6 +99,7 @@ def _run(
     ] = None,
 ) -> None:
     """Run its reports now, as cron would. If one fails the others go on, and the status is 1."""
+    from labkit._process import exiting_on_sigterm
     from labkit._terminal._console import printable
     from labkit.reports._jobs import run_report
     from labkit.reports._schedule import read_schedule
@@ -109,15 +108,11 @@ def _run(
     reports = {report.name: report for report in schedule.reports}
     if unknown := [name for name in only or [] if name not in reports]:
         raise InputError(f"{file} has no report {unknown[0]!r}; it has {', '.join(reports)}")
-    # By default, being terminated would leave the index saying "running".
-    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
+    with exiting_on_sigterm():  # or the index would go on saying "running"
         records = [
             run_report(schedule, reports[name], lambda text: typer.echo(printable(text)))
             for name in dict.fromkeys(only or reports)
         ]
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
     typer.echo(printable(f"Updated {schedule.output / 'index.html'}"))
     if failed := [
         f"{each.report} {each.status}" for each in records if each.status not in ("ok", "skipped")
@@ -127,10 +122,10 @@ def _run(
 
 def _checked(file: Path) -> "Schedule":
     """Now, and not in the middle of the night."""
-    from labkit.reports._report import check
+    from labkit.reports._report import checked
     from labkit.reports._schedule import read_schedule
 
     schedule = read_schedule(file)
     for report in schedule.reports:
-        check(report.notebook, report.parameters)
+        checked(report.notebook, report.parameters)
     return schedule

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit._errors import InputError
-from labkit._text import quoted
+from labkit._text import KEYWORDS, quoted
 from labkit.results import _sheet
 from labkit.results._cases import Case, case_id, checked
 from labkit.results._cells import words
@@ -20,7 +20,6 @@ from labkit.results._sheet import Line, Sheet
 
 _MAX_TITLE_LINES = 20
 _MAX_CELL_CHARS = 1000
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _SPACED = re.compile(r"[-+]?\d{1,3}([\s_'’]\d{3})+")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
@@ -123,8 +122,8 @@ def _is_remark(cells: list[Any]) -> bool:
 def _value(cell: Any, delimiter: str) -> object:
     if not isinstance(cell, str) or not delimiter or len(cell) > _MAX_CELL_CHARS:
         return cell  # JSON has types of its own
-    if cell.casefold() in _WORDS:
-        return _WORDS[cell.casefold()]
+    if cell.casefold() in KEYWORDS:
+        return KEYWORDS[cell.casefold()]
     if cell.startswith(("[", "(", "{")):
         return _nested(cell)
     if _SPREADSHEET_ERROR.fullmatch(cell):

@@ -4,7 +4,6 @@ import copy
 import sys
 from collections.abc import Callable
 
-from labkit.bench._sources import Sources
 from labkit.bench._suite import Suite
 
 
@@ -33,7 +32,7 @@ class Edits:
         for role in ("inputs", "_reference", "_tolerance", "_work"):
             setattr(suite, role, sources.latest(getattr(suite, role)))
         # A new version may use a file that the first did not.
-        Sources(suite._functions()).reload(suite._functions())
+        sources.reload(suite._functions())
         held = (
             f"{variant} still runs the old {', '.join(names)}: make the suite again."
             for variant, fn in suite.variants.items()

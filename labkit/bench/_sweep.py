@@ -1,7 +1,5 @@
 """A run from the command line. It is measured here or by a fleet, and can be taken up again."""
 
-import hashlib
-import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -70,7 +68,7 @@ class Sweep:
     def __init__(self, store: Store, workers: Workers, cases: list[Case], *, resume: bool) -> None:
         self._store, self._workers, self._cases = store, workers, cases
         known = workers.outline._replace(cases=cases, device=workers.place)
-        fingerprint = _digest(known, _environment.commit())
+        fingerprint = _runs.derived_id(known, _environment.commit())
         earlier = _runs.interrupted(store, fingerprint, len(cases)) if resume else None
         self.id, rows = earlier or (_runs.begin(store, fingerprint), [])
         # What resumes it may have another driver or torch, and so gets an environment of its own.
@@ -94,12 +92,8 @@ class Sweep:
             cases = [case for case in self._cases if case_id(case) not in self._measured]
         for rows in self._workers.measure(cases, self._run):
             for row in rows:
-                row["measurement"] = _digest(self.id, row["case"], attempt)
-                row["id"] = _digest(row["measurement"], row["variant"])
+                row["measurement"] = _runs.derived_id(self.id, row["case"], attempt)
+                row["id"] = _runs.derived_id(row["measurement"], row["variant"])
             self._store._record(rows)
             self._measured[rows[0]["case"]] = rows
             yield rows
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[: _runs.ID_CHARS]

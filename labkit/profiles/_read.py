@@ -1,10 +1,7 @@
 """`labkit.read_profile`."""
 
-import contextlib
-import gc
-from collections.abc import Iterator
-
 from labkit import _text
+from labkit._bulk import in_bulk
 from labkit._errors import InputError
 from labkit.profiles import _events
 from labkit.profiles._chrome import read_events
@@ -17,7 +14,7 @@ _CUT_OFF = "The file is cut off. What came before the cut is shown."
 def read_profile(path: _text.PathLike) -> Profile:
     """Open a PyTorch or Chrome trace, or folded stacks: gzipped or not, up to 1 GiB unpacked."""
     file = _text.as_path(path)
-    with _text.reading(file, _events.MAX_BYTES) as text, _no_collections():
+    with _text.reading(file, _events.MAX_BYTES) as text, in_bulk():
         cut_off = text.cut_off
         if _events.is_json(text.head):
             events = _events.Events(text.stream)
@@ -31,15 +28,3 @@ def read_profile(path: _text.PathLike) -> Profile:
             )
             raise InputError(" ".join([f"{cause}.", *warnings]).removesuffix("."))
     return Profile(tree, file.name, [_CUT_OFF] * cut_off + warnings)
-
-
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """Millions of new objects, none in a cycle, would be searched for cycles again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

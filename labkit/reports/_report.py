@@ -22,7 +22,6 @@ from labkit.reports._page import page
 _MAX_NOTEBOOK_BYTES = 2**28
 _MAX_SOCKET_FOLDER_BYTES = 80  # a socket's whole path has about 100
 _LAST_WORDS_BYTES = 300
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
 _OF_A_SUITE = (
     "quick = False\nstore = None",
     "import labkit\nlab = labkit.Lab({!r}, store=store, quick=quick)\nlab",
@@ -35,18 +34,18 @@ def report(name: str, parameters: dict[str, str], output: Path) -> str | None:
     return execute(name, {key: _typed(value) for key, value in parameters.items()}, output)
 
 
-def check(name: str, parameters: Collection[str]) -> None:
-    """That the notebook can be read, and takes these."""
+def checked(name: str, parameters: Collection[str]) -> Any:
+    """The notebook, if it can be read and takes these."""
     path = _find(name)
     notebook = _prepared(path)
-    if not parameters:
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        nbformat.write(notebook, source := Path(scratch, "in.ipynb"))
-        declared = papermill.inspect_notebook(str(source))
-    if unknown := [name for name in parameters if name not in declared]:
-        takes = ", ".join(declared) or "none (no cell is tagged 'parameters')"
-        raise InputError(f"{path.name} has no parameter {unknown[0]!r}; it takes {takes}")
+    if parameters:
+        with tempfile.TemporaryDirectory() as scratch:
+            nbformat.write(notebook, source := Path(scratch, "in.ipynb"))
+            declared = papermill.inspect_notebook(str(source))
+        if unknown := [name for name in parameters if name not in declared]:
+            takes = ", ".join(declared) or "none (no cell is tagged 'parameters')"
+            raise InputError(f"{path.name} has no parameter {unknown[0]!r}; it takes {takes}")
+    return notebook
 
 
 def _prepared(path: Path) -> Any:
@@ -72,9 +71,8 @@ def execute(
     name: str, parameters: dict[str, Any], output: Path, kept: Path | None = None
 ) -> str | None:
     """As `report`. The executed notebook is saved as `kept`, cell by cell."""
-    check(name, parameters)
+    notebook, failure = checked(name, parameters), None
     _check_output(output)
-    notebook, failure = _prepared(path := _find(name)), None
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         source, executed = Path(scratch, "in.ipynb"), kept or Path(scratch, "out.ipynb")
         nbformat.write(notebook, source)
@@ -94,7 +92,7 @@ def execute(
         except DeadKernelError:
             failure = f"the kernel died{_last_words(log)}"
         finished = nbformat.read(executed, as_version=4) if executed.exists() else notebook
-    _text.write(output, [page(finished, path.stem, failure)])
+    _text.write(output, [page(finished, Path(name).stem, failure)])
     return failure
 
 
@@ -164,8 +162,8 @@ def _check_output(output: Path) -> None:
 
 def _typed(text: str) -> object:
     """As papermill's -p reads a value, except that "false" is not a true string."""
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
+    if text.lower() in _text.KEYWORDS:
+        return _text.KEYWORDS[text.lower()]
     for kind in (int, float):
         try:
             return kind(text)

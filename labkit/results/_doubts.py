@@ -10,14 +10,13 @@ from labkit._errors import shortened
 from labkit.results._elements import RANGES
 from labkit.results._rows import Row
 from labkit.results._summary import Judged, by_device, geomean, summarize, with_ratio
-from labkit.results._verdict import LEAST_CHANGE
+from labkit.results._verdict import LEAST_CHANGE, MAD_TO_DEVIATION
 
 _MOST_NAMED, _LONGEST_NAME, _LONGEST_LIST = 4, 120, 220
 _MOST_OUTLIERS = 3
 # An outlier stands this many robust deviations from the median and this far from the next case,
 # and matters if it moves the headline by this much.
 _OUTLIER_DEVIATIONS, _OUTLIER_GAP, _OUTLIER_PULL = 3, 2, 1.05
-_MAD_TO_DEVIATION = 1.4826
 _DTYPE_GAP = 2
 _DTYPE_NAMES = ("dtype", "precision", "type", "datatype", "data type", "data_type")
 _CLOCK_GAP, _CPU_CLOCK_GAP = 1.03, 1.10  # as the timer flags a sample
@@ -57,7 +56,7 @@ def _left_out(cases: Sequence[Judged]) -> Iterator[str]:
 def _outliers(cases: Sequence[Judged]) -> Iterator[str]:
     logs = [math.log(case.speedup) for case in cases]
     middle = statistics.median(logs)
-    deviation = _MAD_TO_DEVIATION * statistics.median(abs(log - middle) for log in logs)
+    deviation = MAD_TO_DEVIATION * statistics.median(abs(log - middle) for log in logs)
     for sign in (1, -1):
         ordered = sorted(cases, key=lambda case: -sign * case.speedup)
         for count in range(min(_MOST_OUTLIERS, (len(cases) + 1) // 4), 0, -1):

@@ -21,7 +21,7 @@ _SQLITE_MAGIC = b"SQLite format 3\0"
 _FORMAT = 1
 _BUSY_TIMEOUT_S = 60
 
-# Ids are random, so that stores from several machines can be merged. Samples have a table of their
+# Ids are unique everywhere, so that stores can be merged. Samples have a table of their
 # own, so that summaries can be read without them.
 _SCHEMA = (
     "CREATE TABLE runs (id TEXT PRIMARY KEY, device TEXT, note TEXT, environment TEXT)",

@@ -21,7 +21,7 @@ _KEYS = ["suite", "device", "case", "metric", "variant"]
 _POINT = ["run", "measured_at", "status", "median_s", "low_s", "high_s", "code_hash", "cache"]
 _STEP = [
     "suite", "case", "variant", "device", "change", "before_s", "after_s", "measured_at", "run",
-    "commit_before", "commit", "changed", "series",
+    "commit_before", "commit", "changed",
 ]  # fmt: skip
 _NEAR_RUNS = 2  # how far noise may have moved a step from its cause
 _SHOWN_HASH_CHARS, _MAX_VALUE_CHARS, _MAX_LISTED_CHARS = 7, 60, 300
@@ -114,7 +114,7 @@ class History:
 
     @functools.cached_property
     def steps(self) -> pd.DataFrame:
-        return pd.DataFrame(self.newest_steps(), columns=_STEP[:-1])
+        return pd.DataFrame(self.newest_steps(), columns=_STEP)
 
     @property
     def step_count(self) -> int:
@@ -150,7 +150,6 @@ class History:
             "commit_before": before.get("commit", ""),
             "commit": after.get("commit", ""),
             "changed": self._changed(at),
-            "series": int(column["series"][at]),
             "label": label(json.loads(column["params"][at])),
         }
 

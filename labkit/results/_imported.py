@@ -1,6 +1,5 @@
 """The JSON reports of Google Benchmark, pytest-benchmark and nvbench, as rows of a store."""
 
-import hashlib
 import json
 import math
 import re
@@ -42,7 +41,7 @@ def rows(path: Path, suite: str | None, device: str | None, commit: str | None) 
         try:
             document = json.load(stream)
             # By content, so that a file which was saved again, or on another machine, is known.
-            digest = _digest(json.dumps(document, sort_keys=True))
+            digest = _runs.derived_id(json.dumps(document, sort_keys=True))
         except (ValueError, RecursionError) as error:
             raise InputError(f"it is not valid JSON: {error}") from None
         try:
@@ -63,11 +62,11 @@ def rows(path: Path, suite: str | None, device: str | None, commit: str | None) 
     found, seen = [], Counter[tuple[str, str]]()
     for where, case, fields in report.results:
         seen[where, case_id(case)] += 1  # two cards of one kind are two measurements
-        row_id = _digest(digest, where, case_id(case), str(seen[where, case_id(case)]))
+        row_id = _runs.derived_id(digest, where, case_id(case), str(seen[where, case_id(case)]))
         found.append(
             _rows.blank()
             | {"id": row_id, "measurement": row_id, "measured_at": measured_at}
-            | {"run": f"{digest}-{_digest(where)[: _runs.SHOWN_CHARS]}"}
+            | {"run": f"{digest}-{_runs.derived_id(where)[: _runs.SHOWN_CHARS]}"}
             | {"suite": suite or report.suite or report.tool, "case": case_id(case), "params": case}
             | {"variant": report.tool, "baseline": report.tool, "status": "ok", "metric": "wall"}
             | {"device": device or where, "note": f"Imported from {report.tool}."}
@@ -238,7 +237,3 @@ def _program(path: object) -> str:
 
 def _known(**versions: object) -> dict[str, str]:
     return {name: str(version) for name, version in versions.items() if version}
-
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[: _runs.ID_CHARS]

@@ -1,4 +1,4 @@
-"""One store into another. Every row has a random id, so a row that both have is the same row."""
+"""One store into another. Ids are unique everywhere, so a row that both have is the same row."""
 
 import json
 import os

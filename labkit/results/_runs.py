@@ -1,5 +1,6 @@
 """Whole runs: listing them, naming one as a baseline, and finding one that was interrupted."""
 
+import hashlib
 import json
 import uuid
 from pathlib import Path
@@ -22,11 +23,24 @@ _MAX_LISTED_CHARS = 200
 _COLUMNS = ("run", "started_at", "suite", "devices", "commit", "results", "failed", "pins")
 
 
+def derived_id(*parts: object) -> str:
+    """The same wherever it is worked out. Stored results depend on this never changing."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:ID_CHARS]
+
+
 def part_of(run: str) -> str:
     return f"{run}-{uuid.uuid4().hex[:SHOWN_CHARS]}"
 
 
 def runs(store: StoreFile, suite: str | None) -> pd.DataFrame:
+    whole = _by_id(store, suite)
+    for (name, _, _), run in _pinned(store, whole).items():
+        whole[run]["pins"] = sorted({*whole[run]["pins"], name})
+    return pd.DataFrame(list(whole.values()), columns=list(_COLUMNS))
+
+
+def _by_id(store: StoreFile, suite: str | None) -> dict[str, Row]:
+    """Oldest first."""
     where, values = of_suite(suite)
     parts = store._query(
         f"""SELECT {_ID} AS run, min(measured_at) AS started_at, min(seq) AS seq, suite, device,
@@ -37,29 +51,31 @@ def runs(store: StoreFile, suite: str | None) -> pd.DataFrame:
     )
     whole: dict[str, Row] = {}
     for part in sorted(parts, key=lambda part: (part["started_at"], part["seq"])):
-        run = whole.setdefault(part["run"], part | {"devices": [], "pins": [], "results": 0})
+        run = whole.setdefault(
+            part["run"], part | {"devices": [], "pins": [], "results": 0, "failed": 0}
+        )
         run["results"] += part["results"]
-        if run["seq"] != part["seq"]:
-            run["failed"] += part["failed"]
+        run["failed"] += part["failed"]
         if part["device"] not in run["devices"]:
             run["devices"].append(part["device"])
+    return whole
+
+
+def _pinned(store: StoreFile, whole: dict[str, Row]) -> dict[tuple[str, str, str], str]:
+    """The run's id, by name, suite and device: a name moves only where a later pin has results."""
     pins = store._query("SELECT name, run FROM pins ORDER BY seq", needs="pins")
-    # One name serves every suite and device: it moves only where a later pin has results.
-    places = {
-        (pin["name"], run["suite"], device): run
+    return {
+        (pin["name"], run["suite"], device): pin["run"]
         for pin in pins
         if (run := whole.get(pin["run"], {}))
         for device in run["devices"]
     }
-    for (name, _, _), run in places.items():
-        run["pins"] = sorted({*run["pins"], name})
-    return pd.DataFrame(list(whole.values()), columns=list(_COLUMNS))
 
 
 def pin(store: StoreFile, name: str, run: str | None, suite: str | None) -> str:
     if not isinstance(name, str) or not name.strip() or not name.isprintable():
         raise InputError(f"a pin is named by a line of text, not by {name!r}")
-    ids = list(runs(store, suite)["run"])
+    ids = list(_by_id(store, suite))
     if not ids:
         raise InputError(f"{store.path} has no run{f' of {suite!r}' * (suite is not None)} to pin")
     if (found := ids[-1] if run is None else _typed(str(run), ids)) is None:
@@ -70,25 +86,19 @@ def pin(store: StoreFile, name: str, run: str | None, suite: str | None) -> str:
 
 def baseline(store: StoreFile, name: str, suite: str) -> list[Row]:
     """A suite's results under a pin's name, a run's id, or another store's path. Oldest first."""
-    known = runs(store, None)
-    own = known[known["suite"] == suite]
-    if any(name in pins for pins in known["pins"]):
-        pins = store._query(
-            "SELECT run FROM pins WHERE name = ? ORDER BY seq", [name], needs="pins"
-        )
-        held = {run.run for run in own.itertuples() if name in run.pins}
-        order = reversed(dict.fromkeys(pin["run"] for pin in reversed(pins) if pin["run"] in held))
-        by_device = {}
-        for rows in (results_of(store, run) for run in order):
-            for device in {row["device"] for row in rows}:
-                by_device[device] = [row for row in rows if row["device"] == device]
-        found = [row for rows in by_device.values() for row in rows]
+    known = _by_id(store, None)
+    pinned = _pinned(store, known)
+    pins = sorted({pin for pin, _, _ in pinned})
+    if name in pins:
+        held = {place[2]: run for place, run in pinned.items() if place[:2] == (name, suite)}
+        rows = results_of(store, *held.values())
+        found = [row for row in rows if held.get(row["device"]) == row["run"][:ID_CHARS]]
     elif is_store(path := Path(name).expanduser()):
         found = StoreFile(path)._select(*of_suite(suite))
-    elif run := _typed(name, list(known["run"])):
+    elif run := _typed(name, list(known)):
         found = [row for row in results_of(store, run) if row["suite"] == suite]
     else:
-        names = shortened(", ".join(sorted(set().union(*known["pins"]))), _MAX_LISTED_CHARS)
+        names = shortened(", ".join(pins), _MAX_LISTED_CHARS)
         advice = f"the pins are {names}" if names else "`labkit history pin` makes one"
         raise InputError(f"{name!r} is no pin, run or store; {advice}")
     if not found:

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from labkit.results._verdict import MAD_TO_DEVIATION
+
 LEAST_STEP = 1.02  # twice what the layout of code and data alone does to a time
 _LEAST_RUNS = 2  # on a level: one run alone is a blip
 _LEAST_NOISE = 0.002  # a clock's resolution can make reruns agree exactly
 _BLIP_DEVIATIONS = 5
-_MAD_TO_DEVIATION = 1.4826
 # The first pass leaves too many steps on purpose. Each is then moved to where it fits best, which
 # it could not be once it was gone.
 _FIRST_PASS_DEVIATIONS = 2.0
@@ -49,7 +50,7 @@ class _Fit:
         # From the jumps between neighbours, of which a step spoils only one.
         jumps = np.abs(np.diff(logs, prepend=0)) * ~self._is_first
         middle = _medians(jumps, series_starts, skip=1)
-        self._noise = np.maximum(_MAD_TO_DEVIATION * middle / np.sqrt(2), _LEAST_NOISE)
+        self._noise = np.maximum(MAD_TO_DEVIATION * middle / np.sqrt(2), _LEAST_NOISE)
         logs = self._without_blips(logs)
         self._sums = np.concatenate([[0], logs.cumsum()])
         self._squares = np.add.reduceat(logs**2, series_starts)

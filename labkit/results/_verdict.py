@@ -13,6 +13,7 @@ from labkit.timing._statistics import ratio_interval, round_medians
 # are taken. A smaller difference is not the code's.
 LEAST_CHANGE = 1.01
 _SAME_WITHIN = 1.02
+MAD_TO_DEVIATION = 1.4826  # for normal noise
 
 
 class _Judgement(NamedTuple):

@@ -83,9 +83,13 @@ def levels(step: Row) -> str:
     return f"{_units.seconds(step['before_s'])} → {_units.seconds(step['after_s'])}"
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def counted(noun: str, count: int, most: int, which: str) -> str:
     """Such as "No steps", "1 step" or "The newest 20 of 300 steps"."""
-    text = f"{count:,} {noun}{'s' * (count != 1)}" if count else f"No {noun}s"
+    text = plural(count, noun) if count else f"No {noun}s"
     return f"The {which} {most} of {text}" if count > most else text
 
 

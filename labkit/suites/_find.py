@@ -21,7 +21,7 @@ _QUICK_CASES = 2
 
 def find(name: str, *, quick: bool, isolate: bool = False, timeout_s: float | None = None) -> Suite:
     if is_file(name):
-        suite, name = from_file(Path(name)), os.path.abspath(name)
+        suite, name = _from_file(Path(name)), os.path.abspath(name)
         suite = quickened(suite) if quick else copy.copy(suite)
     else:
         suite = getattr(suites, name)(quick=quick)
@@ -66,7 +66,7 @@ def quickened(suite: Suite) -> Suite:
     return suite
 
 
-def from_file(path: Path) -> Suite:
+def _from_file(path: Path) -> Suite:
     folder, filename = str(path.resolve().parent), os.path.abspath(path)
     if sys.path[:1] != [folder]:
         sys.path.insert(0, folder)  # as `python FILE` does, for its own imports

@@ -15,12 +15,11 @@ from labkit.results._elements import RANGES
 from labkit.results._summary import Judged, geomean, with_ratio
 from labkit.ui._board import Board, Entry
 from labkit.ui._html import colour
-from labkit.ui._plot import GRID, TEXT, escaped, styled
+from labkit.ui._plot import GRID, LOG_AXIS_RATIO, TEXT, escaped, heading, styled
 
 _FLAGGED = "#e8590c"
 _LEAST_CLOCK_SPAN = 0.02  # so that a steady clock looks steady, not like magnified noise
 _MOST_POINTS = 1600  # in a line: more than a screen has pixels for
-_LOG_AXIS_RATIO = 5  # past this, a few outliers would flatten all other samples into a line
 _LEAST_ERROR = 1e-7  # fp32's rounding; a logarithm has no zero
 _SIZE_AXIS_ENDS = 1e4, 1e7  # so that a size range with no cases shows as a gap
 
@@ -64,7 +63,7 @@ def samples(board: Board, entry: Entry) -> go.Figure | None:
             hovertemplate=f"%{{y:.4g}} {escaped(row['clock_unit'])}<extra></extra>",
         )
         figure.add_traces([times, clock], rows=[1, 2], cols=[column, column])
-        wide = row["min_s"] > 0 and row["max_s"] > _LOG_AXIS_RATIO * row["min_s"]
+        wide = row["min_s"] > 0 and row["max_s"] > LOG_AXIS_RATIO * row["min_s"]
         ticks = "D2" if row["max_s"] < 100 * row["min_s"] else 1  # at 1, 2, 5; or at decades
         scale = {"type": "log", "dtick": ticks, "minorloglabels": "complete"} if wide else {}
         figure.update_yaxes(scale, ticksuffix=f" {unit}", row=1, col=column)
@@ -121,8 +120,7 @@ def time_against_memory(board: Board, entry: Entry) -> go.Figure:
     labels = [_units.size(tick * 2**20) for tick in ticks]
     figure.update_xaxes(title_text="peak memory", type="log", tickvals=ticks, ticktext=labels)
     figure.update_yaxes(title_text="time", ticksuffix=f" {unit}", rangemode="tozero")
-    title = {"text": escaped(label(entry.case)), "x": 0, "xref": "paper", "font_size": 13}
-    return styled(figure, height=320, title=title, showlegend=True)
+    return styled(figure, height=320, title=heading(label(entry.case)), showlegend=True)
 
 
 def speedup_against_size(comparison: Comparison) -> go.Figure:
@@ -188,8 +186,7 @@ def frame_errors(title: str, errors: dict[str, list[float]], borders: list[int])
     figure.update_xaxes(title_text="frame (dotted lines part the chunks; zero is drawn at 10⁻⁷)")
     figure.update_yaxes(title_text="error against diffusers in fp32", type="log", dtick=1)
     figure.update_yaxes(exponentformat="power")
-    heading = {"text": escaped(title), "x": 0, "xref": "paper", "font_size": 13}
-    return styled(figure, height=340, title=heading, shapes=shapes, hovermode="x unified")
+    return styled(figure, height=340, title=heading(title), shapes=shapes, hovermode="x unified")
 
 
 def reserved(timelines: dict[str, list[tuple[int, float]]]) -> go.Figure:

@@ -12,6 +12,7 @@ MIME_TYPE = "application/vnd.plotly.v1+json"
 CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
 
 TEXT, GRID = "#7a8394", "rgba(128,128,128,0.18)"  # legible on light and on dark
+LOG_AXIS_RATIO = 5  # past this, a few outliers would flatten all other samples into a line
 
 escaped = functools.partial(html.escape, quote=False)
 
@@ -24,6 +25,10 @@ def bundle(figure: go.Figure) -> dict[str, Any]:
 def output(data: dict[str, Any]) -> dict[str, Any]:
     """For an Output widget to be assigned: capturing with `with` does not work from a thread."""
     return {"output_type": "display_data", "data": data, "metadata": {}}
+
+
+def heading(text: str) -> dict[str, Any]:
+    return {"text": escaped(text), "x": 0, "xref": "paper", "font_size": 13}
 
 
 def styled(figure: go.Figure, **layout: Any) -> go.Figure:

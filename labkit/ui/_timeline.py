@@ -15,7 +15,6 @@ _SPREAD_POINTS, _LATEST_POINTS, _POINTS_AT_A_STEP = 600, 100, 3
 _MOST_TICKS = 12
 _LEAST_LEVEL_RUNS = 4  # fewer cannot hold a step, and a line would claim that they are level
 _SLOWER, _FASTER = "#d1392e", "#0b8a52"
-_LOG_AXIS_RATIO = 5
 
 
 def timeline(history: History, group: list[Series], title: str, by: str) -> dict[str, Any]:
@@ -31,12 +30,12 @@ def timeline(history: History, group: list[Series], title: str, by: str) -> dict
         figure.update_xaxes(ticks, type="category", title_text="commit, as first measured")
     else:
         figure.update_xaxes(type="date", title_text="UTC")
-    if times_s.max() > _LOG_AXIS_RATIO * times_s.min():
+    if times_s.max() > _plot.LOG_AXIS_RATIO * times_s.min():
         figure.update_yaxes(type="log", dtick="D2", minorloglabels="complete")
     figure.update_yaxes(
         title_text=f"{_plot.escaped(group[0].metric)} time", ticksuffix=f" {unit[0]}"
     )
-    heading = {"text": _plot.escaped(title), "x": 0, "xref": "paper", "font_size": 13}
+    heading = _plot.heading(title)
     output = _plot.bundle(_plot.styled(figure, height=300, title=heading, showlegend=True))
     # As plain dicts: plotly would check and copy each point, which takes longer than all the rest.
     output[_plot.MIME_TYPE]["data"] = [

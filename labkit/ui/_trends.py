@@ -52,8 +52,8 @@ def outputs(history: History, by: str, plots: int | None = None) -> Iterator[dic
 def about(history: History) -> str:
     points = history.points
     devices = len({series.device for series in history.series})
-    text = f"{len(points):,} times from {_plural(points['whole'].nunique(), 'run')}"
-    text += f" on {_plural(devices, 'device')}"
+    text = f"{len(points):,} times from {_words.plural(points['whole'].nunique(), 'run')}"
+    text += f" on {_words.plural(devices, 'device')}"
     if len(points):
         days = (pick(points["measured_at"])[:10] for pick in (min, max))
         text += f", {' to '.join(dict.fromkeys(days))}"
@@ -117,7 +117,3 @@ def _named(name: str, detail: str) -> str:
 
 def _change(share: float) -> str:
     return _html.tag(f"{share:+.1%}", "slower" if share > 0 else "faster")
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
