@@ -20,10 +20,9 @@ for name in "IPython ipykernel ipywidgets jupyterlab nbconvert nbformat papermil
     sys.modules[name] = None
 from labkit.cli import _main
 """
-SUITES = "matmul", "decode"  # the reports run the others
-RUNS = f"""
-import gc
-for suite in {SUITES}:
+EVERY_SUITE = """
+import gc, labkit
+for suite in labkit.suites.__all__:
     gc.freeze()
     sys.argv[1:] = "run", suite, "--quick", "--json"
     try:
@@ -144,9 +143,9 @@ def test_bad_input_exits_2_with_one_line(main, line, cause):
 
 def test_run_needs_neither_jupyter_nor_plotly():
     """In one process, since importing and measuring the ceilings take longer than a suite."""
-    done = run(command=[sys.executable, "-c", WITHOUT_JUPYTER + RUNS])
+    done = run(command=[sys.executable, "-c", WITHOUT_JUPYTER + EVERY_SUITE])
     assert done.returncode == 0, done.stderr
-    for suite, rows in zip(SUITES, done.stdout.split("\0")[:-1], strict=True):
+    for suite, rows in zip(labkit.suites.__all__, done.stdout.split("\0")[:-1], strict=True):
         assert {row["status"] for row in json.loads(rows)} - {"skipped"} == {"ok"}, suite
 
 

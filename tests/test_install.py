@@ -61,12 +61,10 @@ def test_lab_and_report(tmp_path, monkeypatch):
     away.mkdir()
     assert str(packages) in call(python, "-c", "import labkit; print(labkit.__file__)", cwd=away)
 
-    store = packages / "labkit/_files/data/recorded/gpu.sqlite"
-    parameters = ["-p", "quick", "True", "-p", "suite", "matmul", "-p", "store", store]
-    call(*labkit, "report", "history", *parameters, "-o", "r.html", cwd=away)
-    assert "16×512×16" in (away / "r.html").read_text()
-    shipped = "from labkit import _shipped; print(_shipped.RECORDED)"
-    assert call(python, "-c", shipped, cwd=away).strip() == str(store.parent)
+    parameters = ["-p", "quick", "True", "-p", "shapes", "8x8x8", "-p", "reruns", "2"]
+    call(*labkit, "report", "matmul", *parameters, "-o", "r.html", cwd=away)
+    html = (away / "r.html").read_text()
+    assert "8×8×8" in html and "Recorded 20" in html
     with (
         jupyter_lab(away, labkit) as (address, token),
         urllib.request.urlopen(f"{address}/api/contents?token={token}") as reply,

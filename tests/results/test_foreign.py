@@ -80,7 +80,8 @@ def test_what_cannot_be_read_says_why(read, text, words):
 def test_options_settle_what_is_ambiguous(read):
     text = "op;before;after\na;1,250;500\n"
     assert [read(text, decimal=mark).geomean for mark in ".,"] == pytest.approx([2.5, 0.0025])
-    assert read("op,v,cpu_ms,gpu_ms\na,before,1,6\na,after,1,2\n", time="gpu_ms").worst == 3
+    chosen = read("op,v,cpu_ms,gpu_ms\na,before,1,6\na,after,1,2\n", time="gpu_ms")
+    assert chosen.worst == 3 and chosen.geomean == pytest.approx(3, rel=1e-15)
 
 
 def test_failures_stay_in_the_table(read):
