@@ -91,3 +91,16 @@ def test_a_device_side_assertion_costs_one_row():
     assert list(table["status"]) == ["ok", "error", "ok"] * 2
     assert "left the GPU unusable" in table["reason"][1]
     assert torch.ones(2, device="cuda").sum() == 2
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_outlasts_the_timeout_costs_one_row():
+    def spins(x):
+        torch.cuda._sleep(10**11)  # cycles: about a minute, though the launch returns at once
+        return x + x
+
+    variants = {"add": lambda x: x + x, "spins": spins, "mul": lambda x: 2 * x}
+    options = {"device": "cuda", "inputs": lambda n: torch.randn(n, device="cuda")}
+    table = small_suite(variants, [{"n": 8}], isolate=True, timeout_s=10, **options).run()
+    assert list(table["status"]) == ["ok", "error", "ok"]
+    assert table["reason"][1] == "it timed out after 10 s"
