@@ -26,6 +26,9 @@ from labkit.timing._series import Series
 # Whose code is about to run: a variant's, by its name, or one of these.
 Step = str | int
 OWN, INPUTS, REFERENCE = range(3)
+_UNUSABLE = (
+    "something left the GPU unusable until Python restarts; --isolate or isolate=True finds it"
+)
 
 
 def run_trial(
@@ -56,6 +59,11 @@ def run_trial(
                 outcome.update(failure(error))
     finally:
         _release_memory(suite._device)
+    # After a fault in one kernel every call fails in the same words, whoever makes it.
+    if fault := _device.fault(suite._device):
+        for outcome in outcomes.values():
+            if fault in outcome["reason"]:
+                outcome["reason"] = f"{_UNUSABLE} ({fault})"
     return outcomes
 
 

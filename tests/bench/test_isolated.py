@@ -1,5 +1,7 @@
 import ctypes
+import json
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -49,6 +51,23 @@ def test_a_crash_a_hang_and_a_broken_device_cost_a_row_each():
     ]
     assert table["speedup"][4] > 0 and not calls and len(labkit.Store().results()) == 10
     assert list(table["code_hash"][:5]) == list(map(code_hash, variants.values()))
+
+
+def test_without_isolation_a_broken_device_is_named_and_no_variant_is_blamed(monkeypatch):
+    def faulted(_):
+        raise RuntimeError("CUDA error: an illegal memory access\nmore")
+
+    def poisons(x):
+        monkeypatch.setattr("labkit._device.synchronize", faulted)
+        faulted(x)
+
+    variants = {"add": lambda x: x + x, "raises": lambda x: 1 / 0, "poisons": poisons, "v": faulted}
+    reasons = small_suite(variants, [{"n": 8}]).run()["reason"]
+    assert reasons[1] == "ZeroDivisionError: division by zero"
+    assert set(reasons[2:]) == {
+        "something left the GPU unusable until Python restarts; --isolate or isolate=True finds it "
+        "(CUDA error: an illegal memory access)"
+    }
 
 
 def test_profiles_lost_inputs_and_stopping(tmp_path):
@@ -104,3 +123,18 @@ def test_a_kernel_that_outlasts_the_timeout_costs_one_row():
     table = small_suite(variants, [{"n": 8}], isolate=True, timeout_s=10, **options).run()
     assert list(table["status"]) == ["ok", "error", "ok"]
     assert table["reason"][1] == "it timed out after 10 s"
+
+
+@pytest.mark.gpu
+def test_a_run_that_breaks_the_gpu_ends_and_points_to_isolation(tmp_path):
+    (tmp_path / "op.py").write_text(
+        """
+import torch, labkit
+far = lambda x: x[torch.full_like(x, 1000, dtype=torch.long)]
+variants = {"add": lambda x: x + x, "far": far, "mul": lambda x: 2 * x}
+suite = labkit.Suite("op", [{"n": 8}, {"n": 9}], lambda n: torch.randn(n, device="cuda"), variants)
+"""
+    )
+    command = [sys.executable, "-m", "labkit", "run", tmp_path / "op.py", "--json"]
+    rows = json.loads(subprocess.check_output(command))
+    assert ["--isolate" in row["reason"] for row in rows] == [True] * 6
