@@ -18,9 +18,10 @@ from pathlib import Path
 import torch
 
 import labkit
+from labkit import _device
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SCALE = 8 if DEVICE == "cuda" else 1
+DEVICE = _device.resolve(None)
+SCALE = 8 if DEVICE.type == "cuda" else 1
 # The op and its square input's side, by what limits it.
 WORK = {
     "launches": (torch.sin, 32),
