@@ -176,6 +176,14 @@ def browser_page():
         browser.close()
 
 
+def type_into(field, text):
+    """With real keys, in place of what it holds. Playwright's `fill` presses none."""
+    field.click()
+    field.press("Control+a")
+    field.press("Backspace")
+    field.press_sequentially(text)
+
+
 def free_port():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

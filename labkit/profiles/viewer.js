@@ -210,7 +210,7 @@ $("frames").onmouseleave = () => { $("tip").hidden = true; };
 $("reset").onclick = () => zoom(0);
 $("search").oninput = search;
 $("graph").onscroll = draw;
-document.onkeydown = ({ key }) => key === "Escape" && zoom(0);
+document.addEventListener("keydown", ({ key }) => key === "Escape" && zoom(0));
 show(0);
 // Also when a folded section of a report opens: until then the graph has no width.
 let drawnPx = $("graph").clientWidth;

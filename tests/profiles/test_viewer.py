@@ -1,6 +1,7 @@
 """The flame graph in Chromium."""
 
 import pytest
+from helpers import type_into
 
 import labkit
 
@@ -52,13 +53,24 @@ def test_zoom_search_and_hover(tmp_path, page, problems, embedded):
     view.get_by_role("button", name="Reset zoom").click()
     assert share("load") == 0.4
 
-    view.get_by_role("searchbox").fill("READ")
+    search = view.get_by_role("searchbox")
+    type_into(search, "READY")
+    search.press("Backspace")
     expect(view.locator(".frame.match")).to_have_text(["read", "read"])
     expect(view.locator("#found")).to_have_text("50.0% matched")
     expect(view.locator("tbody td")).to_have_text(["read", "50", "50.0%", "50", "50.0%"])
-    view.get_by_role("searchbox").fill("alert(")
+    type_into(search, "alert(")
     expect(view.locator(".frame.match")).to_have_text([HOSTILE])
     assert not view.locator("img, b:not(#tip b)").count()
+
+    search.evaluate("() => addEventListener('keydown', event => { window.last = event; })")
+    search.press("Control+f")
+    assert search.evaluate("() => [last.key, last.defaultPrevented]") == ["f", False]
+    search.press("Tab")
+    expect(search).not_to_be_focused()
+    frames.get_by_text("load").click()
+    page.keyboard.press("Escape")
+    assert share("load") == 0.4
 
 
 def test_a_difference_shows_what_went_and_what_came(tmp_path, page, problems):

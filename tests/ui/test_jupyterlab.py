@@ -4,7 +4,7 @@ import urllib.error
 import urllib.request
 
 import pytest
-from helpers import ROOT, jupyter_lab, open_and_run, result, run_all_cells
+from helpers import ROOT, jupyter_lab, open_and_run, result, run_all_cells, type_into
 
 import labkit
 
@@ -52,7 +52,7 @@ def test_clicking_through_the_matmul_notebook(tmp_path, page):
         flame = live.frame_locator("iframe.lk-flame")
         flame.locator(".frame", has_text="aten::matmul").click()
         expect(flame.get_by_role("button", name="Reset zoom")).to_be_enabled()
-        flame.get_by_role("searchbox").fill("aten::mm")
+        type_into(flame.get_by_role("searchbox"), "aten::mm")
         expect(flame.locator(".frame.match")).to_have_count(1)
         flame.get_by_role("button", name="matmul → linear").click()
         expect(flame.locator("thead")).to_contain_text("change in self")
@@ -62,7 +62,7 @@ def test_clicking_through_the_matmul_notebook(tmp_path, page):
             ("<b>8x8", "cannot read '<b>8x8'"),
             ("8x8x8 dtype=int3", "not 'int3'"),
         ]:
-            live.get_by_placeholder("m×k×n").fill(typed)
+            type_into(live.get_by_placeholder("m×k×n"), typed)
             live.get_by_role("button", name="Add shape").click()
             expect(live).to_contain_text(shown)
         expect(rows.nth(2)).to_contain_text("failed")
@@ -87,7 +87,7 @@ def test_pasting_and_uploading_command_lines(tmp_path, page):
         live = page.locator(".widget-vbox.lk")
         rows, box = live.locator(".widget-hbox.lk-row"), live.locator("textarea")
         for typed, shown in [(f"{line} --<b>x 1", "line 1: '--'"), (line, "Read 1 shape")]:
-            box.fill(typed)
+            type_into(box, typed)
             live.get_by_role("button", name="Add lines").click()
             expect(live).to_contain_text(shown)
         with page.expect_file_chooser() as chooser:
