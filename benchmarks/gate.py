@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 import labkit
-from labkit import _device
+from labkit import _device, _units
 
 DEVICE = _device.resolve(None)
 SCALE = 8 if DEVICE.type == "cuda" else 1
@@ -78,3 +78,6 @@ if __name__ == "__main__":
             f"{variant}, limited by {limit}: {sum(row['regressed'] for row in rows)} of {runs} "
             f"regressed; its median moved by {shares[0]:+.1%} to {shares[-1]:+.1%}"
         )
+    for row in judged["unchanged", "launches"]:
+        own = _units.kernels(row["kernels"], row["kernel_s"])
+        print(f"unchanged, limited by launches: {_units.seconds(row['median_s'])}; {own}")

@@ -52,6 +52,13 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def synchronize_gpus() -> None:
+    """Every GPU that this process has used."""
+    for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+            torch.cuda.synchronize(index)
+
+
 def fault(device: torch.device) -> str:
     """Why the device no longer works in this process, as after a kernel's illegal access."""
     try:

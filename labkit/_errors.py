@@ -4,6 +4,8 @@ import numbers
 from collections.abc import Collection
 
 _MAX_REASON_CHARS = 300
+# What a user's function may raise that fails only its own result. Ctrl-C is not among them.
+FAILURES = (Exception, SystemExit)
 
 
 class InputError(ValueError):

@@ -36,6 +36,13 @@ def seconds(time_s: float) -> str:
     return f"{digits(time_s * per_second)} {unit}"
 
 
+def kernels(count: float | None, time_s: float | None) -> str:
+    """Such as "11.6 µs in 10 kernels". Empty if there were none, or they were not counted."""
+    if not count or not known(count) or time_s is None:
+        return ""
+    return f"{seconds(time_s)} in {count:,.0f} kernel{'s' * (count != 1)}"
+
+
 def size(size_bytes: float) -> str:
     if not known(size_bytes):
         return MISSING

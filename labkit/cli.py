@@ -73,15 +73,14 @@ def _run(
         bool | None, typer.Option(help="Finish this run if it was interrupted. On with --ray.")
     ] = None,
 ) -> None:
-    """Measure a suite and record it."""
+    """Measure a suite and record it. A wrong or failed result exits 1."""
     from labkit._terminal._run import Options, run_suite
 
     options = Options(
         ids=case or [], store=store, quick=quick, profile=profile, as_json=json, isolate=isolate,
         timeout_s=timeout, against=against, threshold_percent=threshold, ray=ray, resume=resume,
     )  # fmt: skip
-    if count := run_suite(suite, options):
-        raise Failure(f"{count} result{'s' * (count > 1)} regressed against {against}")
+    run_suite(suite, options)
 
 
 @_app.command("report")

@@ -46,7 +46,7 @@ def main(tmp_path, command):
 def test_json_is_all_that_standard_output_holds(main):
     status, out, err = main("run mine.py --case n=8 --store s.db --json")
     right, wrong = json.loads(out, parse_constant=pytest.fail)
-    assert (status, right["case"], right["status"]) == (0, "n=8", "ok") and "[1/1] n=8" in err
+    assert (status, right["case"], right["status"]) == (1, "n=8", "ok") and "[1/1] n=8" in err
     assert (wrong["status"], wrong["median_s"], wrong["speedup"]) == ("wrong", None, None)
     assert labkit.Store("s.db").results()["median_s"][0] == right["median_s"]
 
@@ -76,13 +76,13 @@ def test_replay(main, tmp_path):
 
 
 def test_run_stores_profiles_when_asked(main):
-    assert main("run mine.py --case n=8 --profile")[0] == 0
+    assert main("run mine.py --case n=8 --profile")[0] == 1
     assert list(labkit.Store().profiles()["variant"]) == ["[/b] :x:"]
 
 
 def test_the_table(main):
     status, out, _ = main("run mine.py --quick")
-    assert status == 0 and "[/b] :x:" in out and "n=8, abs: its relative error" in out
+    assert status == 1 and "[/b] :x:" in out and "n=8, abs: its output has a relative error" in out
     assert "n=9" not in out
 
 

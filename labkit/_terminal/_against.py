@@ -1,14 +1,15 @@
 """`labkit run --against`: a run held to a baseline."""
 
 import math
+from collections import Counter
 
 from labkit._errors import InputError
 from labkit._terminal._console import new_table, open_console, printable
 from labkit.bench._sweep import Here, Sweep, Workers
-from labkit.results import _runs
+from labkit.results import _runs, _words
 from labkit.results._cases import Case, case_id
 from labkit.results._gate import THRESHOLD_PERCENT, Change, Gate
-from labkit.results._rows import Row
+from labkit.results._rows import FAILED, Row
 from labkit.results._store import Store
 
 _RERUNS = 2  # a neighbour's burst seldom lasts through three measurements
@@ -36,7 +37,10 @@ class Against:
             raise InputError(f"the baseline {name!r} ran on {theirs}, and this is {outline.device}")
 
     def confirm(self, sweep: Sweep) -> None:
-        """Measure again each case that seems to have regressed. One good time clears a variant."""
+        """Measure again each case that seems to have regressed. One good time clears a variant.
+
+        A wrong or failed result is not measured again: nothing would clear it.
+        """
         suspects: dict[tuple[str, str, str], Change] = {}
         measured = sweep.measured
         for attempt in range(_RERUNS + 1):
@@ -45,37 +49,53 @@ class Against:
                 measured = list(sweep.measure(list(cases.values()), attempt))
             for change in (self._gate.judge(row) for rows in measured for row in rows):
                 key = _key(change.row)
-                if not change.regressed:
+                if change.row["status"] in FAILED or not change.regressed:
                     suspects.pop(key, None)
                 elif not attempt or key in suspects:
                     suspects[key] = change
         # In a fleet, a rerun may have gone to another kind of device, which clears nothing.
-        self._suspects = list(suspects.values())
         for change in (self._gate.judge(row) for rows in sweep.measured for row in rows):
+            if change.row["status"] in FAILED:
+                suspects[_key(change.row)] = change
             self._changes[change.row["id"]] = change._replace(
                 regressed=_key(change.row) in suspects
             )
+        self._suspects = list(suspects.values())
         if not suspects and all(math.isnan(each.earlier_s) for each in self._changes.values()):
-            raise InputError(f"no result could be compared with the baseline {self._name!r}")
+            why = "".join(f": {unlike}. Pin a new one" for unlike in list(self._unlike())[:1])
+            raise InputError(f"no result could be compared with the baseline {self._name!r}{why}")
 
     def regressions(self) -> int:
-        return len(self._suspects)
+        """Without those that are wrong or failed, which would fail any run."""
+        return sum(change.row["status"] not in FAILED for change in self._suspects)
+
+    def _unlike(self) -> Counter[str]:
+        changes = self._changes.values()
+        return Counter(each.unlike for each in changes if each.unlike and not each.regressed)
 
     def fields(self, row: Row) -> Row:
         change = self._changes[row["id"]]
-        return {"against_s": change.earlier_s, "regressed": change.regressed}
+        return {
+            "against_s": change.earlier_s,
+            "regressed": change.regressed,
+            "not_compared": change.unlike,
+        }
 
     def print(self) -> None:
         console = open_console()
         changes = [each for each in self._changes.values() if each.row["status"] != "skipped"]
-        apart = sum(math.isnan(change.earlier_s) for change in changes)
+        apart = sum(math.isnan(each.earlier_s) and not each.regressed for each in changes)
         text = (
             f"Against {self._name}: {len(self._suspects) or 'none'} of {len(changes) - apart} "
             f"results failed or slowed by over {self._percent:g}%."
         )
         console.print(printable(text), style="bold", soft_wrap=True)
-        if apart:
-            console.print(f"{apart} more have no baseline on their device.", style="yellow")
+        unlike = self._unlike()
+        if absent := apart - unlike.total():
+            console.print(f"{absent} more have no baseline on their device.", style="yellow")
+        for words, count in unlike.items():
+            text = f"Not compared with {_words.plural(count, 'result')} of other settings: {words}."
+            console.print(printable(text), style="yellow", soft_wrap=True)
         if doubtful := sum(change.doubtful for change in changes):
             text = f"{doubtful} more are slower, but noise or a lower clock may be the cause."
             console.print(text, style="yellow")

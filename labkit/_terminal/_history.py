@@ -40,7 +40,7 @@ def history(
 
         _text.write(output, [history_page(found, by)])
     if as_json:
-        keys = "suite", "case", "variant", "device", "status", "latest_s"
+        keys = "suite", "case", "variant", "device", "settings", "status", "latest_s"
         series = [
             {key: getattr(each, key) for key in keys} | {"runs": each.stop - each.start}
             for each in found.series

@@ -17,23 +17,25 @@ def print_rows(rows: list[Row]) -> None:
     figures = ("time", "95%", "speed-up", "error", "memory", "roofline", "first call", "regime")
     contest = "winner" in rows[0]
     more = ("workspace", "") if contest else ()
-    console, grid = open_console(), new_table(("case", "variant"), (*figures, *more))
+    kernels = ["kernels' own time"] * any(map(_words.kernels, rows))
+    console, grid = open_console(), new_table(("case", "variant"), (*figures, *kernels, *more))
     for row in rows:
-        verdict = (
-            _words.STATUS.get(row["status"]) or f"{_units.times(row['speedup'])} {row['verdict']}"
-        )
+        speedup = row["verdict"] and f"{_units.times(row['speedup'])} {row['verdict']}"
+        speedup = speedup or "baseline" * (row["speedup"] == 1)
+        verdict = ", ".join(filter(None, [speedup, _words.STATUS.get(row["status"])]))
         colour = _COLOURS.get(row["verdict"], "") if row["status"] == "ok" else "red"
         grid.add_row(
             printable(label(row["params"])) if row["variant"] == rows[0]["variant"] else "",
             printable(row["variant"]) + " (PyTorch's own)" * (row.get("delegated") is True),
-            _units.seconds(row["median_s"]),
+            _units.seconds(row["median_s"]) + " wall" * _words.has_become_wall_time(row),
             _words.spread(row),
-            Text("baseline" if row["speedup"] == 1 and not row["verdict"] else verdict, colour),
+            Text(verdict or _units.MISSING, colour),
             _units.error(row["error"]),
             _units.size(row["peak_bytes"]),
             _words.roofline(row),
             _units.seconds(row["first_call_s"]),
             row["regime"],
+            *[_words.kernels(row)] * len(kernels),
             *((_units.size(row["workspace_bytes"]), "winner" * row["winner"]) if contest else ()),
         )
     caches = {f"{row['cache']} cache" for row in rows if row["n"]}

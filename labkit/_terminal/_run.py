@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from labkit._errors import InputError
+from labkit._errors import Failure, InputError
 from labkit._terminal._against import Against
 from labkit._terminal._compare import print_summary
 from labkit._terminal._console import printable
@@ -22,7 +22,7 @@ from labkit.bench import _cluster
 from labkit.bench._fleet import Fleet
 from labkit.bench._run import Run, table
 from labkit.bench._sweep import Here, Outline, Sweep, Workers
-from labkit.results import _rows, _runs
+from labkit.results import _rows, _runs, _words
 from labkit.results._cases import Case, case_id
 from labkit.results._compare import compare
 from labkit.results._rows import Row
@@ -45,8 +45,7 @@ class Options:
     resume: bool | None
 
 
-def run_suite(name: str, options: Options) -> int:
-    """Gives the number of regressions."""
+def run_suite(name: str, options: Options) -> None:
     if options.profile and options.ray is not None:
         raise InputError("--profile works on one machine only: leave out --ray")
     if options.threshold_percent is not None and options.against is None:
@@ -75,6 +74,8 @@ def run_suite(name: str, options: Options) -> int:
         sweep = Sweep(store, workers, cases, resume=resume)
         if sweep.finished:
             _say(f"Resuming, with {sweep.finished} of {len(cases)} cases already recorded.")
+        elif sweep.why_afresh:
+            _say(f"Starting afresh: since the last run, {sweep.why_afresh}.")
         for rows in sweep.measure():
             if options.ray is not None:
                 where = f"{rows[0]['device']} ({rows[0]['environment']['worker']})"
@@ -102,20 +103,27 @@ def run_suite(name: str, options: Options) -> int:
             _print_device(results, workers.outline)
         if against is not None:
             against.print()
-    return 0 if against is None else against.regressions()
+    failed = sum(row["status"] in _rows.FAILED for rows in sweep.measured for row in rows)
+    regressed = 0 if against is None else against.regressions()
+    counts = {"wrong or failed": failed, f"regressed against {options.against}": regressed}
+    if found := [
+        f"{_words.plural(count, 'result')} {what}" for what, count in counts.items() if count
+    ]:
+        raise Failure(", and ".join(found))
 
 
 @contextlib.contextmanager
 def _fleet(name: str, address: str, options: Options) -> Iterator[Fleet]:
-    folder = None
+    folder = home = None
     if _find.is_file(name):
         path, here = Path(name).resolve(), Path.cwd().resolve()
+        home = path.parent
         folder = here if path.is_relative_to(here) else path.parent
         name = str(path if address == _cluster.LOCAL else path.relative_to(folder))
     isolation = {"isolate": options.isolate, "timeout_s": options.timeout_s}
     recipe = functools.partial(_find.find, name, quick=options.quick, **isolation)  # type: ignore[arg-type]
     with _cluster.connected(address, folder) as ray:
-        yield Fleet(ray, recipe, _say)
+        yield Fleet(ray, recipe, home, _say)
 
 
 def _print_device(results: pd.DataFrame, outline: Outline) -> None:

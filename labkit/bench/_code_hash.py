@@ -1,22 +1,29 @@
 """A short hash of what a variant does. Comments, line numbers and file names do not enter it."""
 
+import contextlib
 import dis
 import functools
 import hashlib
-import os
-import site
-import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from labkit.bench._values import is_plain_value, is_record, is_users, is_users_class
+
 Namespace = dict[str, Any]
 
-_CONSTANT = bool | int | float | complex | str | bytes | None
-_LIBRARIES = ("labkit", "torch", "triton", "numpy")  # even where they are built from source
+_MOST_SETTINGS, _MOST_NESTING = 1000, 8  # a larger container holds data, and no settings
+# By a container's id: its digest after the calls that filled it, and its digest before them.
+_filled: dict[int, tuple[str, str]] = {}
+
+
+class _Contents(NamedTuple):
+    """A container's items or an object's attributes, which are settings, or else a cache."""
+
+    owner: Any
 
 
 def code_hash(fn: object) -> str:
@@ -25,20 +32,41 @@ def code_hash(fn: object) -> str:
 
 def reached(fn: object) -> list[object]:
     """The functions, classes and modules that enter its hash."""
-    seen: dict[int, object] = {}
-    for _ in _parts(fn, seen):
-        pass
-    return list(seen.values())
+    return [thing for thing in _reached(fn) if not isinstance(thing, _Contents)]
 
 
-def is_users(namespace: Mapping[str, Any]) -> bool:
-    """A notebook, or a file that is not installed. A library is covered by its version."""
-    if str(namespace.get("__name__")).partition(".")[0] in _LIBRARIES:
-        return False
-    path = namespace.get("__file__")
-    if path is None:
-        return namespace.get("__spec__") is None  # or it is built in
-    return not _is_installed(str(path))
+def captured(fn: object) -> dict[str, object]:
+    """What it works with besides its arguments, by the name that its code uses."""
+    named: list[tuple[str, object]] = []
+    for thing in reached(fn):
+        if isinstance(thing, functools.partial):
+            named += [*(("a bound argument", each) for each in thing.args), *thing.keywords.items()]
+        elif isinstance(thing, FunctionType):
+            cells = map(_contents, thing.__closure__ or ())
+            named += zip(thing.__code__.co_freevars, cells, strict=True)
+            if is_users(names := thing.__globals__):
+                named += [(n, names[n]) for n in _global_names(thing.__code__)[0] if n in names]
+                named += [("a default", each) for each in thing.__defaults__ or ()]
+                named += (thing.__kwdefaults__ or {}).items()
+        elif not isinstance(owner := getattr(thing, "__self__", thing), type | ModuleType):
+            named.append((type(owner).__name__, owner))
+    found: dict[str, object] = {}
+    for name, value in named:
+        found[name if found.get(name, value) is value else f"{name} ({len(found)})"] = value
+    return found
+
+
+@contextlib.contextmanager
+def keeping_hashes(functions: Iterable[object]) -> Iterator[None]:
+    """While they run. What they put in a cache, a log or a counter meanwhile is no edit."""
+    things = (thing for fn in functions for thing in _reached(fn))
+    before = [(thing, _settled(thing, {})) for thing in things if isinstance(thing, _Contents)]
+    try:
+        yield
+    finally:
+        for contents, digest in before:
+            if (now := _digest(contents, {}, 0)) != digest:
+                _filled[id(contents.owner)] = now, digest
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -49,14 +77,27 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-def _parts(first: object, seen: dict[int, object]) -> Iterator[str]:
+def _reached(fn: object) -> list[object]:
+    seen: dict[object, object] = {}
+    for _ in _parts(fn, seen):
+        pass
+    return list(seen.values())
+
+
+def _parts(first: object, seen: dict[object, object], depth: int = 0) -> Iterator[str]:
     stack = [first]  # a large project's calls go deeper than Python's recursion may
     while stack:
         thing = stack.pop()
-        if isinstance(thing, _CONSTANT):
+        if is_plain_value(thing):
             yield repr(thing)
         elif isinstance(thing, frozenset):  # its order changes from one process to the next
-            yield from sorted("".join(_parts(item, seen)) for item in thing)
+            yield from sorted("".join(_parts(item, seen, depth)) for item in thing)
+        elif isinstance(thing, _Contents):
+            if (key := ("contents", id(thing.owner))) not in seen:
+                seen[key] = thing
+                yield _digest(thing, seen, depth) if depth else _settled(thing, seen)
+        elif isinstance(thing, dict | list | set):
+            stack.append(_Contents(thing))
         elif isinstance(thing, tuple):
             stack += reversed(thing)
         elif isinstance(thing, CodeType):
@@ -64,6 +105,8 @@ def _parts(first: object, seen: dict[int, object]) -> Iterator[str]:
         elif isinstance(thing, ModuleType) and is_users(vars(thing)):
             seen[id(thing)] = thing
             yield _binary_digest(thing)
+        elif not callable(thing) and is_record(thing):
+            stack += [type(thing), _Contents(thing)]
         elif not callable(thing) and not _is_kernel(thing):
             yield type(thing).__qualname__  # data, which may change from call to call
         elif id(thing) not in seen:
@@ -71,12 +114,46 @@ def _parts(first: object, seen: dict[int, object]) -> Iterator[str]:
             stack.append(_behaviour(thing))
 
 
+def _settled(contents: _Contents, seen: dict[object, object]) -> str:
+    """Its digest, less what calls have put in it. What it holds is added to `seen`."""
+    inner: dict[object, object] = {}
+    digest = _digest(contents, inner, 0)
+    # Under keys of their own: what a cache holds must not hide anything from the rest of the hash.
+    seen.update({("inside", key): x for key, x in inner.items() if not isinstance(x, _Contents)})
+    after, before = _filled.get(id(contents.owner), ("", ""))
+    return before if digest == after else digest
+
+
+def _digest(contents: _Contents, seen: dict[object, object], depth: int) -> str:
+    owner: Any = contents.owner
+    if isinstance(owner, torch.nn.Module):
+        items: Any = [item for layer in owner.modules() for item in _public_settings(layer)]
+    elif isinstance(owner, type):
+        items = [item for base in owner.__mro__ for item in _public_settings(base)]
+    else:
+        items = owner if isinstance(owner, dict | list | set) else vars(owner)
+        if len(items) > _MOST_SETTINGS or depth > _MOST_NESTING:
+            return "data"
+        items = list(items.items()) if isinstance(items, dict) else items
+    parts = _parts(frozenset(items) if isinstance(items, set) else tuple(items), seen, depth + 1)
+    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()
+
+
+def _public_settings(owner: object) -> list[tuple[str, object]]:
+    return [
+        (name, value)
+        for name, value in vars(owner).items()
+        if not name.startswith("_")
+        and (is_plain_value(value) or isinstance(value, tuple | dict | list) or is_record(value))
+    ]
+
+
 def _behaviour(fn: Any) -> object:
     if isinstance(fn, functools.partial):
         return fn.func, fn.args, tuple(sorted(fn.keywords.items()))
     if isinstance(fn, MethodType):
         owner = fn.__self__ if isinstance(fn.__self__, type) else type(fn.__self__)
-        return fn.__func__, _methods(owner)
+        return fn.__func__, _methods(owner), _attributes(fn.__self__)
     if hasattr(fn, "__wrapped__"):
         return getattr(fn, "__code__", None), fn.__wrapped__
     if isinstance(fn, FunctionType):
@@ -88,20 +165,30 @@ def _behaviour(fn: Any) -> object:
             if isinstance(value, FunctionType) and value.__module__ == fn.__module__
         )
         keywords = tuple(sorted((fn.__kwdefaults__ or {}).items()))
-        closure = tuple(map(_contents, fn.__closure__ or ()))
+        assigned = _global_names(fn.__code__)[1]
+        cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
+        closure = tuple(_contents(cell) for name, cell in cells if name not in assigned)
         return fn.__code__, fn.__defaults__, keywords, closure, helpers, _used(fn, names, closure)
     if _is_kernel(fn):
         configs = tuple(map(str, getattr(fn, "configs", ())))
         return fn.fn, configs, tuple(getattr(fn, "values", {}).values())
     if type(fn).__name__ == "CustomOpDef":
         return fn._init_fn, tuple(fn._backend_fns), getattr(fn, "_backward_fn", None)
-    if isinstance(fn, type) and (methods := _methods(fn)):
-        return fn.__qualname__, methods
+    if isinstance(fn, type) and ((methods := _methods(fn)) or is_users_class(fn)):
+        return fn.__qualname__, methods, _attributes(fn)
     if hasattr(fn, "__qualname__"):  # a builtin or a class
         return getattr(fn, "__module__", None), fn.__qualname__
     layers = fn.modules() if isinstance(fn, torch.nn.Module) else [fn]
     own = tuple(map(_methods, dict.fromkeys(map(type, layers))))
-    return type(fn).__qualname__, getattr(fn, "forward", type(fn).__call__), own
+    return type(fn).__qualname__, getattr(fn, "forward", type(fn).__call__), own, _attributes(fn)
+
+
+def _attributes(owner: Any) -> tuple[object, ...]:
+    if isinstance(owner, type):
+        has_settings = is_users_class(owner) and any(map(_public_settings, owner.__mro__))
+    else:
+        has_settings = isinstance(owner, torch.nn.Module) or is_record(owner)
+    return (_Contents(owner),) if has_settings else ()
 
 
 def _used(fn: FunctionType, names: list[str], closure: tuple[object, ...]) -> tuple[object, ...]:
@@ -109,19 +196,21 @@ def _used(fn: FunctionType, names: list[str], closure: tuple[object, ...]) -> tu
     if not is_users(fn.__globals__):
         return ()
     loaded, changed = _global_names(fn.__code__)
-    values = [fn.__globals__[name] for name in loaded if name in fn.__globals__]
-    values += [value for value in closure if isinstance(value, ModuleType)]
+    values = [(name, fn.__globals__[name]) for name in loaded if name in fn.__globals__]
+    values += [("", value) for value in closure if isinstance(value, ModuleType)]
     found, modules = list[object](), set[ModuleType]()
-    for value in values:  # it grows, for `package.module.function`
+    for name, value in values:  # it grows, for `package.module.function`
         if isinstance(value, ModuleType):
             if is_users(inner := vars(value)) and value not in modules:
                 modules.add(value)
                 found.append(value)
-                values += [inner[name] for name in names if name in inner and name not in changed]
+                values += [(n, inner[n]) for n in names if n in inner and n not in changed]
         elif type(value).__name__ == "constexpr":
             found.append(value.value)
-        elif isinstance(value, _CONSTANT | tuple) or _is_users_code(value):
+        elif _is_setting(value) or _is_users_code(value):
             found.append(value)
+        elif callable(value) and getattr(value, "__name__", name) != name:  # as `ACT = torch.relu`
+            found.append(value.__name__)
     return tuple(found)
 
 
@@ -130,8 +219,15 @@ def _global_names(code: CodeType) -> tuple[list[str], set[str]]:
     """Those that it only reads, and those that it may assign, such as a counter."""
     steps = [step for each in nested(code) for step in dis.get_instructions(each)]
     changed = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_ATTR")}
+    changed |= {step.argval for step in steps if step.opname == "STORE_DEREF"} & {*code.co_freevars}
     loaded = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
     return [name for name in loaded if name not in changed], changed
+
+
+def _is_setting(value: object) -> bool:
+    is_container = isinstance(value, tuple | frozenset | dict | list | set)
+    is_class = isinstance(value, type) and is_users_class(value)
+    return is_container or is_class or is_plain_value(value) or is_record(value)
 
 
 def _is_users_code(value: Any) -> bool:
@@ -170,12 +266,6 @@ def _binary_digest(module: ModuleType) -> str:
     if path.suffix not in (".so", ".pyd") or not path.is_file():
         return "module"
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-@functools.cache
-def _is_installed(path: str) -> bool:
-    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return any(map(Path(path).resolve().is_relative_to, map(os.path.realpath, folders)))
 
 
 def _contents(cell: CellType) -> object:

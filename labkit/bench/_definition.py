@@ -18,6 +18,9 @@ from labkit.results._cases import Case, case_id, checked
 from labkit.timing._timer import Settings
 
 Work = tuple[float, float, torch.dtype]  # FLOP, bytes that must move, and the dtype of the FLOP
+# Whose code is about to run: a variant's, by its name, or one of these.
+Step = str | int
+OWN, INPUTS, REFERENCE = range(3)
 _TIMEOUT_S = 600.0  # a first call may compile and tune for minutes
 _serials = itertools.count()
 
@@ -46,6 +49,8 @@ class Definition:
         *,
         reference: Callable[..., Any] | None = None,
         tolerance: float | Callable[..., float] | None = None,
+        check: bool | Callable[[Any, Any], object] = True,
+        backward: bool = False,
         work: Callable[..., Work] | None = None,
         metric: str = "device",
         note: str = "",
@@ -72,11 +77,16 @@ class Definition:
                 raise InputError(f"{what} must be a function, not {type(fn).__name__}")
         if not (tolerance is None or callable(tolerance) or _is_tolerance(tolerance)):
             raise InputError(f"tolerance is a number from 0 up or a function, not {tolerance!r}")
+        if not (callable(check) or isinstance(check, bool)):
+            raise InputError(f"check is True, False or a function, not {check!r}")
+        if callable(check) and tolerance is not None:
+            raise InputError("a check function decides alone: leave out the tolerance")
         require_choice("metric", metric, ("device", "wall"))
 
         home = callers_namespace()
+        file = (home or {}).get("__file__")
         if isinstance(cases, str | os.PathLike):
-            cases = read_cases(_case_file(cases, (home or {}).get("__file__")), inputs)
+            cases = read_cases(_case_file(cases, file), inputs)
 
         self.name = name
         self.cases = _checked_cases(cases)
@@ -86,6 +96,8 @@ class Definition:
         require_choice("baseline", self.baseline, self.variants)
         self._reference = reference
         self._tolerance = tolerance
+        self._check = check
+        self._backward = switch("backward", backward)
         self._work = work
         self._metric = metric
         self._note = str(note)
@@ -100,6 +112,8 @@ class Definition:
         self._set_isolation(switch("isolate", isolate), timeout_s)
         self._recipe: Callable[[], Definition] | None = None  # builds it again in another process
         self._sources = Sources(self._functions(), home)
+        # Its results record the commit of this folder, or else of the working directory.
+        self._folder = Path(file).absolute().parent if file else None
         self._serial = next(_serials)
 
     def _set_isolation(self, isolate: bool, timeout_s: object) -> None:
@@ -113,7 +127,7 @@ class Definition:
         self._timeout_s = timeout_s
 
     def _functions(self) -> list[object]:
-        others = self.inputs, self._reference, self._tolerance, self._work
+        others = self.inputs, self._reference, self._tolerance, self._check, self._work
         return [*self.variants.values(), *filter(callable, others)]
 
     def _extended(self, table: pd.DataFrame) -> pd.DataFrame:

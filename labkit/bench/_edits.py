@@ -29,7 +29,7 @@ class Edits:
         self._take_successor()
         suite, sources = copy.copy(self._suite), self._suite._sources
         suite.variants = {name: sources.latest(fn) for name, fn in suite.variants.items()}
-        for role in ("inputs", "_reference", "_tolerance", "_work"):
+        for role in ("inputs", "_reference", "_tolerance", "_check", "_work"):
             setattr(suite, role, sources.latest(getattr(suite, role)))
         # A new version may use a file that the first did not.
         sources.reload(suite._functions())
@@ -51,4 +51,5 @@ class Edits:
                 and new._serial > old._serial
             ):
                 new._recipe = new._recipe or old._recipe
+                new._folder = old._folder
                 self._suite = new

@@ -8,6 +8,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -73,15 +74,19 @@ class Fleet:
     place = "ray"
 
     def __init__(
-        self, ray: Any, recipe: Callable[[], Definition], say: Callable[[str], None]
+        self,
+        ray: Any,
+        recipe: Callable[[], Definition],
+        folder: Path | None,
+        say: Callable[[str], None],
     ) -> None:
-        self._ray, self._recipe, self._say = ray, recipe, say
+        self._ray, self._recipe, self.folder, self._say = ray, recipe, folder, say
         self._actor_class = ray.remote(_Worker)
         self._posts: dict[Slot, _Post] = {}
         self._failed_starts = Counter[Slot]()
         self._problem = "the cluster has no free device"
         self._on_gpu = any(node["Resources"].get("GPU") for node in self._nodes())
-        self._commit = _environment.commit()  # a worker has the files, but not the repository
+        self._commit = _environment.commit(folder)  # a worker has the files, but no repository
         self._expected: Outline | None = None
         self._staffed_at_s, self._noticed = time.monotonic(), False
         while not self._ready():

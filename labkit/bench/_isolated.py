@@ -16,8 +16,8 @@ from typing import Any
 from labkit import _device, _process
 from labkit._errors import InputError, one_line
 from labkit.bench import _parcel
-from labkit.bench._definition import Definition
-from labkit.bench._trial import INPUTS, OWN, REFERENCE, Step, profile_trial, run_trial
+from labkit.bench._definition import INPUTS, OWN, REFERENCE, Definition, Step
+from labkit.bench._trial import profile_trial, run_trial
 from labkit.profiles._profile import Profile
 from labkit.results._cases import Case
 from labkit.results._rows import Row

@@ -10,6 +10,7 @@ import pandas as pd
 from labkit.bench._code_hash import code_hash
 from labkit.bench._definition import Definition
 from labkit.bench._isolated import Isolated
+from labkit.bench._settings import settings_of
 from labkit.bench._trial import profile_trial, run_trial
 from labkit.profiles._profile import Profile
 from labkit.results import _environment, _rows
@@ -23,7 +24,7 @@ class Station:
     """One device, as one process sees it. It makes rows, and records nothing."""
 
     def __init__(self, suite: Definition) -> None:
-        self.suite = suite
+        self.suite, self.settings = suite, settings_of(suite)
         self._isolated = Isolated(suite) if suite._isolate else None
 
     def __enter__(self) -> Self:
@@ -39,7 +40,7 @@ class Station:
     @functools.cached_property
     def environment(self) -> dict[str, Any]:
         """First asked for after a case, which has imported all that the suite uses."""
-        return _environment.describe(self.suite._device)
+        return _environment.describe(self.suite._device, self.suite._folder)
 
     def rows(self, case: Case, run: str, between: Callable[[], None] = lambda: None) -> list[Row]:
         """`between` is called often, and may raise a BaseException to drop the case."""
@@ -57,7 +58,6 @@ class Station:
             "case": case_id(case),
             "params": case,
             "baseline": suite.baseline,
-            "metric": suite._metric if suite._device.type == "cuda" else "wall",
             "note": suite._note,
             "device": self.environment["device"],
             "environment": self.environment,
@@ -65,6 +65,8 @@ class Station:
         return [
             {**_rows.blank(), **outcomes[name], **shared, "id": uuid.uuid4().hex, "variant": name}
             | {"code_hash": outcomes[name].get("code_hash") or code_hash(fn)}
+            | {"metric": outcomes[name].get("metric") or self.settings.get("metric", "wall")}
+            | {"settings": self.settings | outcomes[name].get("settings", {})}
             for name, fn in suite.variants.items()
         ]
 

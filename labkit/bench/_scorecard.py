@@ -18,7 +18,7 @@ from labkit.results import _words
 from labkit.results._cases import Case, case_id, label, parse
 from labkit.results._rows import Row
 from labkit.results._store import StoreLike
-from labkit.results._verdict import judge
+from labkit.results._verdict import is_taken_on_trust, judge
 from labkit.timing._statistics import interval
 
 _STATISTICS: dict[str, Callable[[list[float]], float]] = {
@@ -267,7 +267,7 @@ def _ratio(statistic: str, old: Row, new: Row) -> tuple[float, ...]:
 
 def _why_untimed(rows: list[Row]) -> str:
     for row in rows:
-        if row["status"] != "ok":
+        if row["status"] != "ok" and not is_taken_on_trust(row):
             status = _words.STATUS.get(row["status"], row["status"])
             return f"{row['variant']} on {row['case']}: {status}. {row['reason']}".strip()
     return ""

@@ -12,7 +12,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from labkit._errors import InputError, one_line
-from labkit.bench._code_hash import Namespace, code_hash, is_users, nested, reached
+from labkit.bench._code_hash import Namespace, code_hash, nested, reached
+from labkit.bench._values import is_users
 
 _CONTENT = "__labkit_source__"  # in a file's namespace: what the file held when it was run
 

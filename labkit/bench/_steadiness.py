@@ -1,5 +1,6 @@
 """How well reruns of one function agree, by the way that it is timed."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -7,8 +8,9 @@ import pandas as pd
 
 from labkit import _device
 from labkit._errors import InputError
-from labkit.bench._arguments import Arguments
+from labkit.bench._code_hash import keeping_hashes
 from labkit.bench._definition import Definition
+from labkit.bench.check._arguments import Arguments
 from labkit.results._cases import label
 from labkit.timing._timer import exclusive, measure
 
@@ -21,11 +23,12 @@ def rerun(suite: Definition, reruns: int) -> pd.DataFrame:
     if type(reruns) is not int or reruns < 2:
         raise InputError(f"reruns must be a whole number from 2 up, not {reruns!r}")
     rows = []
-    with exclusive(suite._device):
+    with exclusive(suite._device), keeping_hashes(suite._functions()):
         for case in suite.cases:
-            fn = Arguments(suite.inputs, case, suite._device).bind(suite.variants[suite.baseline])
-            for method, median_s in _methods(suite).items():
-                rows += [(label(case), method, index, median_s(fn)) for index in range(reruns)]
+            with contextlib.closing(Arguments(suite, case)) as arguments:
+                fn = arguments.bind(suite.variants[suite.baseline])
+                for method, median_s in _methods(suite).items():
+                    rows += [(label(case), method, index, median_s(fn)) for index in range(reruns)]
     table = pd.DataFrame(rows, columns=["case", "method", "rerun", "median_s"])
     return table.assign(device=_device.name(suite._device))
 

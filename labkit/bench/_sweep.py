@@ -1,7 +1,8 @@
 """A run from the command line. It is measured here or by a fleet, and can be taken up again."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import pandas as pd
 
@@ -9,9 +10,10 @@ from labkit import _device
 from labkit.bench._code_hash import code_hash
 from labkit.bench._definition import Definition
 from labkit.bench._run import Run
-from labkit.results import _environment, _runs
+from labkit.bench._settings import settings_of
+from labkit.results import _alike, _environment, _runs
 from labkit.results._cases import Case, case_id
-from labkit.results._rows import Row
+from labkit.results._rows import FAILED, Row
 from labkit.results._store import Store
 
 
@@ -22,14 +24,14 @@ class Outline(NamedTuple):
     cases: list[Case]
     baseline: str
     code_hashes: dict[str, str]  # by variant
-    settings: str
+    settings: dict[str, Any]
     device: str
     on_gpu: bool
 
 
 def outline_of(suite: Definition) -> Outline:
     hashes = {name: code_hash(fn) for name, fn in suite.variants.items()}
-    settings = f"{suite._settings} {suite._metric} {suite._note} {code_hash(suite.inputs)}"
+    settings = settings_of(suite) | {"max_time_s": suite._settings.max_time_s, "note": suite._note}
     where = _device.name(suite._device), suite._device.type == "cuda"
     return Outline(suite.name, suite.cases, suite.baseline, hashes, settings, *where)
 
@@ -37,6 +39,7 @@ def outline_of(suite: Definition) -> Outline:
 class Workers(Protocol):
     outline: Outline
     place: str  # a sweep resumes only in the same one
+    folder: Path | None  # whose commit the results record
 
     def measure(self, cases: Sequence[Case], run: str) -> Iterator[list[Row]]:
         """Each case's rows, once, in any order."""
@@ -49,7 +52,7 @@ class Here:
     def __init__(self, run: Run, announce: Callable[[Case], None]) -> None:
         self._run, self._announce = run, announce
         self.outline = outline_of(run.suite)
-        self.place = self.outline.device
+        self.place, self.folder = self.outline.device, run.suite._folder
 
     def measure(self, cases: Sequence[Case], run: str) -> Iterator[list[Row]]:
         for case in cases:
@@ -68,8 +71,9 @@ class Sweep:
     def __init__(self, store: Store, workers: Workers, cases: list[Case], *, resume: bool) -> None:
         self._store, self._workers, self._cases = store, workers, cases
         known = workers.outline._replace(cases=cases, device=workers.place)
-        fingerprint = _runs.derived_id(known, _environment.commit())
+        fingerprint = _runs.derived_id(known, _environment.commit(workers.folder))
         earlier = _runs.interrupted(store, fingerprint, len(cases)) if resume else None
+        self.why_afresh = self._why_afresh() if resume and not earlier else ""
         self.id, rows = earlier or (_runs.begin(store, fingerprint), [])
         # What resumes it may have another driver or torch, and so gets an environment of its own.
         self._run = _runs.part_of(self.id) if earlier else self.id
@@ -95,5 +99,20 @@ class Sweep:
                 row["measurement"] = _runs.derived_id(self.id, row["case"], attempt)
                 row["id"] = _runs.derived_id(row["measurement"], row["variant"])
             self._store._record(rows)
-            self._measured[rows[0]["case"]] = rows
+            # To be right on a second try does not make a variant right.
+            earlier = self._measured.get(rows[0]["case"], [])
+            failed = {row["variant"]: row for row in earlier if row["status"] in FAILED}
+            self._measured[rows[0]["case"]] = [failed.get(row["variant"], row) for row in rows]
             yield rows
+
+    def _why_afresh(self) -> str:
+        """Why the last run, if it was interrupted, is not taken up."""
+        outline = self._workers.outline
+        rows = _runs.latest_sweep(self._store, outline.name)
+        if not rows or not {row["case"] for row in rows} < set(map(case_id, self._cases)):
+            return ""
+        reasons = (
+            _alike.why_outdated(row, outline.code_hashes.get(row["variant"], ""), outline.settings)
+            for row in rows
+        )
+        return next(filter(None, reasons), "")

@@ -4,16 +4,17 @@ import contextlib
 import gc
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import torch
 
-from labkit import _device, _units
-from labkit._errors import is_out_of_memory, one_line
-from labkit.bench import _check, _peak
-from labkit.bench._arguments import Arguments
-from labkit.bench._code_hash import code_hash
-from labkit.bench._definition import Definition, NotApplicable
+from labkit import _device
+from labkit._errors import FAILURES, is_out_of_memory, one_line
+from labkit.bench import _peak
+from labkit.bench._code_hash import code_hash, keeping_hashes
+from labkit.bench._definition import INPUTS, OWN, REFERENCE, Definition, NotApplicable, Step
+from labkit.bench._turns import Turns
+from labkit.bench.check._arguments import Arguments
+from labkit.bench.check._checker import Checker
 from labkit.profiles._capture import profile
 from labkit.profiles._profile import Profile
 from labkit.results import _rows
@@ -22,10 +23,8 @@ from labkit.results._rows import Row
 from labkit.timing import _roofline, _timer
 from labkit.timing._probe import Probe
 from labkit.timing._series import Series
+from labkit.timing._timing import Timing
 
-# Whose code is about to run: a variant's, by its name, or one of these.
-Step = str | int
-OWN, INPUTS, REFERENCE = range(3)
 _UNUSABLE = (
     "something left the GPU unusable until Python restarts; --isolate or isolate=True finds it"
 )
@@ -49,11 +48,11 @@ def run_trial(
         for name, fn in suite.variants.items()
     }
     try:
-        with _timer.exclusive(suite._device) as probe:
+        with _timer.exclusive(suite._device) as probe, keeping_hashes(suite._functions()):
             _release_memory(suite._device)
             begin(INPUTS)
-            _Trial(suite, case, probe, outcomes).run(begin, lost)
-    except Exception as error:
+            _Trial(suite, case, probe, outcomes, begin).run(lost)
+    except FAILURES as error:
         for outcome in outcomes.values():
             if not outcome["status"]:
                 outcome.update(failure(error))
@@ -73,15 +72,16 @@ def profile_trial(
     """Each variant's profile, or why it has none."""
     outcomes: dict[str, Profile | str] = {}
     arguments = None
-    with _timer.exclusive(suite._device):
+    with _timer.exclusive(suite._device), keeping_hashes(suite._functions()):
         for name in names:
             begin(name)
             try:
-                arguments = arguments or Arguments(suite.inputs, case, suite._device)
-                arguments.restore()
+                arguments = arguments or Arguments(suite, case)
+                arguments.state.restore()
                 outcomes[name] = profile(arguments.bind(suite.variants[name]), suite._device)
-            except Exception as error:
+            except FAILURES as error:
                 outcomes[name] = one_line(error)
+        _close(arguments)
         del arguments
         _release_memory(suite._device)
     return outcomes
@@ -89,109 +89,119 @@ def profile_trial(
 
 class _Trial:
     def __init__(
-        self, suite: Definition, case: Case, probe: Probe, outcomes: dict[str, Row]
+        self,
+        suite: Definition,
+        case: Case,
+        probe: Probe,
+        outcomes: dict[str, Row],
+        begin: Callable[[Step], None],
     ) -> None:
-        self._suite, self._case, self._probe, self._outcomes = suite, case, probe, outcomes
-        self._arguments = Arguments(suite.inputs, case, suite._device)
-        self._expected: _check.Leaves | None = None
-        self._no_reference = f"the baseline {suite.baseline!r} failed"
+        self._suite, self._case, self._probe = suite, case, probe
+        self._outcomes, self._begin = outcomes, begin
+        self._checker = Checker(suite, case, begin)
+        self._turns = Turns(self._checker)
 
-    def run(self, begin: Callable[[Step], None], lost: Mapping[Step, str]) -> None:
-        suite = self._suite
-        begin(OWN)
+    def run(self, lost: Mapping[Step, str]) -> None:
+        try:
+            self._run(lost)
+        finally:
+            _close(self._checker.arguments)
+
+    def _run(self, lost: Mapping[Step, str]) -> None:
+        suite, checker = self._suite, self._checker
+        self._begin(OWN)
+        settings = checker.arguments.described()
+        settings["tolerance"] = "default" if checker.tolerance is None else f"{checker.tolerance:g}"
+        for outcome in self._outcomes.values():
+            outcome["settings"] = settings
         filler = _timer.resolve_filler(self._probe, suite._settings)
         floor_s = math.nan
         if suite._work is not None:
             work = suite._work(**self._case)
             floor_s = _roofline.floor_s(*work, device=suite._device, cache=suite._settings.cache)
         if REFERENCE in lost:
-            self._no_reference = f"the reference failed: {lost[REFERENCE]}"
-        elif suite._reference is not None:
-            begin(REFERENCE)
-            self._run_reference(suite._reference)
+            checker.no_reference = f"the reference failed: {lost[REFERENCE]}"
+        elif suite._reference is not None and suite._check:
+            checker.run_reference()
+            _release_memory(suite._device)
 
-        names: dict[Series, str] = {}
+        ready: dict[Series, str] = {}
         for name in sorted(suite.variants, key=lambda name: name != suite.baseline):
-            if name in lost:
-                continue
-            begin(name)
-            with self._failing(name):
-                if series := self._prepare(name, filler):
-                    names[series] = name
-            self._arguments.restore()
-
-        begin(OWN)
-        timings = _timer.alternate(
-            list(names),
-            self._probe,
-            suite._settings,
-            between=lambda series: begin(names[series]),
-            on_error=lambda series, error: self._outcomes[names[series]].update(failure(error)),
-        )
-        for series, timing in timings.items():
-            outcome = self._outcomes[names[series]]
-            outcome.update(_rows.timed(timing), status="ok", floor_s=floor_s)
-            outcome["warnings"] += timing.warnings
-            if self._expected is None:
-                outcome.update(status="unchecked", reason=self._no_reference)
-
-    def _run_reference(self, reference: Callable[..., Any]) -> None:
-        try:
-            self._expected = _check.snapshot(self._arguments.bind(reference)())
-        except Exception as error:
-            self._no_reference = f"the reference failed: {one_line(error)}"
-        self._arguments.restore()
-        _release_memory(self._suite._device)
+            if name not in lost:
+                self._begin(name)
+                with self._failing(name):
+                    if series := self._prepare(name, filler):
+                        ready[series] = name
+        timings = self._time(ready)
+        checker.check_again(list(timings), self._fail)
+        for name, outcome in self._outcomes.items():
+            if not outcome["status"]:
+                outcome.update(checker.outcome(name))
+            if outcome["status"] in _rows.TIMED:
+                outcome.update(_rows.timed(timings[name]), floor_s=floor_s)
+                outcome["warnings"] += timings[name].warnings
 
     def _prepare(self, name: str, filler: str) -> Series | None:
         """The variant, checked and warm; or None if it is wrong."""
-        suite, outcome = self._suite, self._outcomes[name]
-        fn = self._arguments.bind(suite.variants[name])
+        suite, checker = self._suite, self._checker
+        fn = checker.arguments.bind(suite.variants[name])
         peak = _peak.Peak(suite._device)
-        series = Series(fn, self._probe, wall=suite._metric == "wall")
-        if name == suite.baseline and suite._reference is None:
-            self._expected = _check.snapshot(series.first_output)
-        elif not self._is_right(series.first_output, name):
+        with checker.from_the_start():
+            series = Series(fn, self._probe, wall=suite._metric == "wall")
+        changes_state = checker.arguments.state.is_changed()
+        if not checker.accepts(name, series.first_output):
             return None
-        if self._arguments.restore():
-            outcome["warnings"].append("It changes its inputs, so later calls see other data.")
-        series.warm(filler, suite._settings.cache)
+        series.first_output = None
+        reset = self._turns.study(name, fn) if changes_state else None
+        checker.arguments.state.restore()
+        series.warm(filler, suite._settings.cache, reset)
 
         # Checked again: what is timed may be another path, such as a graph captured meanwhile.
-        self._arguments.restore()
-        output, outcome["peak_bytes"] = peak.call(fn)
-        return series if self._is_right(output, name) else None
+        with checker.from_the_start():
+            output, self._outcomes[name]["peak_bytes"] = peak.call(fn)
+        return series if checker.accepts(name, output) else None
 
-    def _is_right(self, output: object, name: str) -> bool:
-        if self._expected is None:
-            return True
-        outcome = self._outcomes[name]
-        tolerance = math.inf if name in self._suite._inexact else self._suite._tolerance
-        if callable(tolerance):
-            tolerance = tolerance(**self._case)
-        try:
-            error, allowed = _check.worst_error(output, self._expected, tolerance)
-        except _check.Mismatch as mismatch:
-            outcome.update(status="wrong", reason=str(mismatch))
-            return False
-        outcome["error"] = max(error, outcome["error"]) if _units.known(outcome["error"]) else error
-        if error > allowed:
-            reason = f"its relative error is {error:.2g}, and {allowed:.2g} is allowed"
-            outcome.update(status="wrong", reason=reason)
-        return error <= allowed
+    def _time(self, ready: dict[Series, str]) -> dict[str, Timing]:
+        def begin_turn(series: Series) -> None:
+            self._begin(ready[series])
+            self._turns.begin(ready[series])
+
+        self._begin(OWN)
+        self._checker.arguments.state.restore()
+        timings = _timer.alternate(
+            list(ready),
+            self._probe,
+            self._suite._settings,
+            between=begin_turn,
+            on_error=lambda series, error: self._fail(ready[series], error),
+        )
+        if self._turns.were_kept_apart():
+            return {ready[series]: timing for series, timing in timings.items()}
+        for series in timings:
+            series.forget_samples()
+        return self._time({series: ready[series] for series in timings})
+
+    def _fail(self, name: str, error: BaseException) -> None:
+        self._outcomes[name].update(failure(error))
 
     @contextlib.contextmanager
     def _failing(self, name: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
-            self._outcomes[name].update(failure(error))
+        except FAILURES as error:
+            self._fail(name, error)
 
 
-def failure(error: Exception) -> Row:
+def failure(error: BaseException) -> Row:
     if isinstance(error, NotApplicable):
         return {"status": "skipped"}
     return {"status": "oom" if is_out_of_memory(error) else "error", "reason": one_line(error)}
+
+
+def _close(arguments: Arguments | None) -> None:
+    if arguments is not None:
+        with contextlib.suppress(RuntimeError):  # a variant broke the GPU
+            arguments.close()
 
 
 def _release_memory(device: torch.device) -> None:

@@ -76,8 +76,8 @@ def _run(
         finally:
             _process.kill(process)
             record.took_s = time.monotonic() - start_s
-    _judge(record, store, tag, schedule.output)
-    return outcome
+    judged = _judge(record, store, tag, schedule.output)
+    return judged if outcome[0] == "ok" else outcome
 
 
 def _outcome(status: int, folder: Path) -> tuple[str, str]:
@@ -86,8 +86,8 @@ def _outcome(status: int, folder: Path) -> tuple[str, str]:
     return ("failed", f"it {_process.ending(status)}; see its log") if status else ("ok", "")
 
 
-def _judge(record: Record, store: Store, tag: str, output: Path) -> None:
-    """A run that failed keeps the cases that it finished, and they are judged too."""
+def _judge(record: Record, store: Store, tag: str, output: Path) -> tuple[str, str]:
+    """Gives the status that its results earn. Those of a run that was cut short are judged too."""
     tagged = "SELECT id FROM runs WHERE json_extract(environment, '$.scheduled') = ?"
     record.runs = sorted({row["id"][: _runs.ID_CHARS] for row in store._query(tagged, [tag])})
     record.store = str(store.path)
@@ -102,13 +102,25 @@ def _judge(record: Record, store: Store, tag: str, output: Path) -> None:
     rows = [row for row in _runs.results_of(store, *record.runs) if row["status"] != "skipped"]
     changes = [gate.judge(row) for row in rows]
     record.suites = list(dict.fromkeys(row["suite"] for row in rows))
-    record.results, record.failing = len(rows), sum(row["status"] != "ok" for row in rows)
+    record.results, record.failing = (
+        len(rows),
+        sum(row["status"] not in _rows.TIMED for row in rows),
+    )
     record.compared = sum(change.earlier_s > 0 for change in changes)
     record.regressions = [
         [f"{change.row['suite']}: {change.subject}", change.row["device"], change.words]
         for change in sorted(changes, key=lambda each: -each.share if each.share > 0 else -1e300)
-        if change.regressed
+        if change.regressed and change.earlier_s > 0
     ]
+    failed = [each for each in changes if each.regressed and each.row["status"] not in _rows.TIMED]
+    unlike = [each.unlike for each in changes if each.unlike]
+    if failed:
+        first = f"{failed[0].subject}: {failed[0].words}"
+        return (
+            "failed",
+            f"{len(failed)} of {len(rows)} results were wrong or failed, such as {first}",
+        )
+    return "ok", f"not compared with its last run: {unlike[0]}" if unlike else ""
 
 
 def main(job: str, folder: str) -> None:

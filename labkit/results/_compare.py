@@ -10,7 +10,7 @@ import pandas as pd
 
 from labkit import _text
 from labkit._errors import InputError, require_choice
-from labkit.results import _export, _foreign, _sheet
+from labkit.results import _alike, _export, _foreign, _sheet
 from labkit.results._cases import label
 from labkit.results._doubts import doubts
 from labkit.results._elements import RANGES, size_of
@@ -184,8 +184,10 @@ def _own_pairs(table: pd.DataFrame, baseline: str, candidate: str) -> list[Pair]
     # A table made by hand has its parameters as columns.
     loose = [] if "params" in table else _foreign.parameters(list(table), ["variant", *keys])
     latest: dict[tuple[object, ...], dict[str, Row]] = {}
+    current: dict[tuple[object, ...], Row] = {}  # each variant's latest result on any case
     for row in table.to_dict("records"):
-        latest.setdefault(tuple(row[key] for key in keys), {})[row["variant"]] = row
+        key = tuple(row[name] for name in keys)
+        latest.setdefault(key, {})[row["variant"]] = current[*key[1:], row["variant"]] = row
     pairs = []
     for key, rows in latest.items():
         row = next(iter(rows.values()))
@@ -195,8 +197,18 @@ def _own_pairs(table: pd.DataFrame, baseline: str, candidate: str) -> list[Pair]
         elif not isinstance(params, dict):
             params = _foreign.settings_in(name) | {str(column): row[column] for column in loose}
         sides = rows.get(baseline, {}), rows.get(candidate, {})
-        pairs.append(Pair(dict(zip(keys, key, strict=True)), name, params, *sides))
+        reasons = (
+            _why_outdated(side, current[*key[1:], side["variant"]]) for side in sides if side
+        )
+        outdated = next(filter(None, reasons), "")
+        pairs.append(Pair(dict(zip(keys, key, strict=True)), name, params, *sides, outdated))
     return pairs
+
+
+def _why_outdated(row: Row, current: Row) -> str:
+    if not isinstance(current.get("code_hash"), str) or row.get("run", 0) == current.get("run"):
+        return ""
+    return _alike.why_outdated(row, current["code_hash"], _alike.settings_of(current))
 
 
 def _settings(case: Judged) -> Row:

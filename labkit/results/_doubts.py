@@ -10,7 +10,7 @@ from labkit._errors import shortened
 from labkit.results._elements import RANGES
 from labkit.results._rows import Row
 from labkit.results._summary import Judged, by_device, geomean, summarize, with_ratio
-from labkit.results._verdict import LEAST_CHANGE, MAD_TO_DEVIATION
+from labkit.results._verdict import LEAST_CHANGE, MAD_TO_DEVIATION, is_taken_on_trust
 
 _MOST_NAMED, _LONGEST_NAME, _LONGEST_LIST = 4, 120, 220
 _MOST_OUTLIERS = 3
@@ -34,6 +34,10 @@ def doubts(cases: Sequence[Judged], baseline: str, candidate: str) -> list[str]:
         found.append(
             f"In {len(handed)} of {len(cases)} cases {candidate} calls {baseline}'s own code. They "
             f"count as measured: {_with_speedups(handed)}."
+        )
+    if trusted := [case for case in timed if is_taken_on_trust(case.pair.new)]:
+        found.append(
+            f"With check=False, nothing shows that {candidate} is right: {_named(trusted)}."
         )
     sides = {baseline: "old", candidate: "new"}
     return [*found, *_devices(cases, sides), *_clocks(timed, sides), *_below_floor(timed, sides)]

@@ -22,7 +22,7 @@ def dump(store: StoreFile, path: Path, suite: str | None) -> int:
         raise InputError(f"{store.path} has no results{f' of {suite!r}' * (suite is not None)}")
     table = with_speedups(_rows.frame(rows))
     # Their keys differ from row to row, and a column has one type.
-    texts = {name: table[name].map(_as_json) for name in ("params", "environment")}
+    texts = {name: table[name].map(_as_json) for name in ("params", "settings", "environment")}
     table = table.assign(**texts, commit=[row["environment"].get("commit") or "" for row in rows])
     if kind == ".parquet":
         with _text.replacing(path) as partial:

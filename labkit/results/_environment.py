@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from labkit.timing._card import open_card
 _PACKAGES = ("labkit", "torch", "triton", "numpy", "diffusers")  # those that the run imported
 
 
-def describe(device: torch.device) -> dict[str, Any]:
+def describe(device: torch.device, folder: Path | None) -> dict[str, Any]:
     gpu = device.type == "cuda"
     versions = {
         "python": platform.python_version(),
@@ -32,24 +33,25 @@ def describe(device: torch.device) -> dict[str, Any]:
         "system": platform.platform(),
         "threads": torch.get_num_threads(),
         "versions": {name: str(version) for name, version in versions.items() if version},
-        **commit(),
+        **commit(folder),
         **({"scheduled": scheduled} if scheduled else {}),
     }
 
 
-def commit() -> dict[str, Any]:
-    changes = _git("status", "--porcelain", "--untracked-files=no")
+def commit(folder: Path | None) -> dict[str, Any]:
+    """Of the repository around `folder`, or else around the working directory, if there is one."""
+    changes = _git(folder, "status", "--porcelain", "--untracked-files=no")
     return {
-        "commit": _git("rev-parse", "HEAD"),
+        "commit": _git(folder, "rev-parse", "HEAD"),
         "dirty": None if changes is None else bool(changes),
     }
 
 
-def _git(*arguments: str) -> str | None:
-    """About the repository around the working directory, if there is one."""
+def _git(folder: Path | None, *arguments: str) -> str | None:
     try:
         done = subprocess.run(
             ["git", *arguments],
+            cwd=folder,
             capture_output=True,
             check=True,
             timeout=10,

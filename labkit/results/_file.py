@@ -48,10 +48,14 @@ _OPTIONAL = {
     "pins": "seq INTEGER PRIMARY KEY, name TEXT NOT NULL, run TEXT NOT NULL, pinned_at TEXT",
     "sweeps": "seq INTEGER PRIMARY KEY, run TEXT NOT NULL, fingerprint TEXT NOT NULL",
 }
-RESULT_COLUMNS = _rows.TEXT + _rows.NUMBERS + _rows.COUNTS + _rows.NESTED
+# Columns of `results` that a store gets with its next write. They read as NULL until then.
+_ADDED = {"settings": "TEXT", "kernel_s": "REAL", "kernels": "INTEGER", "ordered_at": "TEXT"}
+# Results are in the order in which they were made, even if the clock went back between them.
+ORDER = "coalesce(ordered_at, measured_at)"
+RESULT_COLUMNS = _rows.TEXT + _rows.NUMBERS + _rows.COUNTS + _rows.NESTED + ("ordered_at",)
 JSON_COLUMNS = (*_rows.NESTED, *_rows.SAMPLES, "environment", "tree")
 _SELECT = f"""
-    SELECT results.*, {", ".join(_rows.FROM_RUN)}, {{}} FROM results
+    SELECT results.*, {ORDER} AS ordered, {", ".join(_rows.FROM_RUN)}, {{}} FROM results
     JOIN runs ON runs.id = run JOIN samples ON result = results.id"""
 
 
@@ -83,10 +87,11 @@ class StoreFile:
         rows = self._query(f"{_SELECT.format(lists)} WHERE {where}", values)
         with self._parsing():
             for row in rows:
+                row["settings"] = row["settings"] or {}
                 row.update({name: math.nan for name in _rows.NUMBERS if row[name] is None})
                 row["clocks"] = [math.nan if clock is None else clock for clock in row["clocks"]]
             # Not by SQLite, which would copy all the samples to sort them.
-            return sorted(rows, key=lambda row: (row["measured_at"], row["seq"]))
+            return sorted(rows, key=lambda row: (row["ordered"], row["seq"]))
 
     def _append(self, rows: Sequence[Row]) -> None:
         """All of these rows or none. With no rows, this only proves that it could write."""
@@ -96,13 +101,15 @@ class StoreFile:
             for row in rows:
                 _insert_result(db, row)
 
-    def _append_new(self, rows: Sequence[Row]) -> int:
+    def _append_new(self, rows: Sequence[Row], *, are_latest: bool = False) -> int:
         """As `_append`, but passes over rows that it has. Gives the number added."""
         with self._writing() as db:
             known = "SELECT 1 FROM results WHERE id = ?"
             new = [row for row in rows if not db.execute(known, (row["id"],)).fetchone()]
+            latest = db.execute(f"SELECT max({ORDER}) FROM results").fetchone()[0] or ""
             for row in new:
-                _insert_result(db, row)
+                order = {"ordered_at": max(latest, row["measured_at"])} if are_latest else {}
+                _insert_result(db, row | order)
         return len(new)
 
     def _add(self, table: str, fields: Row) -> None:
@@ -117,6 +124,9 @@ class StoreFile:
             if not self._has_schema(db):
                 for statement in _SCHEMA:
                     db.execute(statement)
+            for name in _missing_columns(db):
+                db.execute(f"ALTER TABLE results ADD COLUMN {name} {_ADDED[name]}")
+            db.execute(f"CREATE INDEX IF NOT EXISTS results_in_order ON results ({ORDER})")
             yield db
 
     @contextlib.contextmanager
@@ -127,7 +137,13 @@ class StoreFile:
             return
         with self._connected("rw") as db:
             db.execute("BEGIN")
-            yield db if self._has_schema(db) else None
+            if not self._has_schema(db):
+                yield None
+                return
+            if missing := _missing_columns(db):  # a view, since reading must not change the file
+                nulls = ", ".join(f"NULL AS {name}" for name in missing)
+                db.execute(f"CREATE TEMP VIEW results AS SELECT *, {nulls} FROM main.results")
+            yield db
 
     @contextlib.contextmanager
     def _parsing(self) -> Iterator[None]:
@@ -177,6 +193,11 @@ def has_table(db: sqlite3.Connection, table: str) -> bool:
     return db.execute(f"PRAGMA table_info({table})").fetchone() is not None
 
 
+def _missing_columns(db: sqlite3.Connection) -> list[str]:
+    present = {column["name"] for column in db.execute("PRAGMA table_info(results)")}
+    return [name for name in _ADDED if name not in present]
+
+
 def make_table(db: sqlite3.Connection, table: str) -> None:
     if table in _OPTIONAL:
         db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({_OPTIONAL[table]})")
@@ -190,7 +211,7 @@ def insertion(into: str, names: Sequence[str]) -> str:
 def _insert_result(db: sqlite3.Connection, row: Row) -> None:
     run = {"id": row["run"], **{name: row[name] for name in _rows.FROM_RUN}}
     _insert(db, "OR IGNORE INTO runs", run)
-    _insert(db, "INTO results", {name: row[name] for name in RESULT_COLUMNS})
+    _insert(db, "INTO results", {name: row[name] for name in RESULT_COLUMNS if name in row})
     _insert(db, "INTO samples", {"result": row["id"], **{key: row[key] for key in _rows.SAMPLES}})
 
 
@@ -206,4 +227,4 @@ def _insert(db: sqlite3.Connection, into: str, fields: Row) -> None:
 
 def _parsed(stored: sqlite3.Row) -> Row:
     row = dict(stored)
-    return row | {name: json.loads(row[name]) for name in JSON_COLUMNS if name in row}
+    return row | {name: json.loads(row[name]) for name in JSON_COLUMNS if row.get(name) is not None}

@@ -91,7 +91,7 @@ def pairs(
         if layout.wide and len(group) > 2 and all(row.get("n") == len(group) // 2 for row in rows):
             measurement = uuid.uuid4().hex  # repeats that share a line ran side by side
             rows = [row | {"measurement": measurement} for row in rows]
-        found.append(Pair({"case": name}, name, params, *rows))
+        found.append(Pair({"case": name}, name, params, rows[0], rows[1]))
     if not any(pair.old and pair.new for pair in found):
         columns = ", ".join(quoted(header[column]) for column in keys)
         raise InputError(f"no case has both sides. Cases are told apart by the columns {columns}")

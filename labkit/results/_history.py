@@ -11,14 +11,15 @@ import pandas as pd
 
 from labkit._bulk import in_bulk
 from labkit._errors import InputError, shortened
-from labkit.results import _runs, _steps
+from labkit.results import _alike, _rows, _runs, _steps
 from labkit.results._cases import label
-from labkit.results._file import StoreFile, of_suite
+from labkit.results._file import ORDER, StoreFile, of_suite
 from labkit.results._rows import Row
 
 AXES = ("time", "commit")  # that it can be plotted against
 _KEYS = ["suite", "device", "case", "metric", "variant"]
 _POINT = ["run", "measured_at", "status", "median_s", "low_s", "high_s", "code_hash", "cache"]
+_RECORDED = ["params", "settings"]  # as JSON
 _STEP = [
     "suite", "case", "variant", "device", "change", "before_s", "after_s", "measured_at", "run",
     "commit_before", "commit", "changed",
@@ -37,6 +38,7 @@ class Series(NamedTuple):
     variant: str
     status: str  # of the latest result
     params: str  # as JSON
+    settings: str  # those that tell it from other series of its case and variant
     start: int  # its stretch of the points
     stop: int
     latest_s: float
@@ -45,11 +47,11 @@ class Series(NamedTuple):
 
     @property
     def label(self) -> str:
-        return label(json.loads(self.params))
+        return " · ".join(filter(None, [label(json.loads(self.params)), self.settings]))
 
     @property
     def is_failing(self) -> bool:
-        return self.status not in ("ok", "unchecked")
+        return self.status not in _rows.TIMED
 
 
 class History:
@@ -76,13 +78,19 @@ class History:
             for case in cases:
                 _require("case", case, case in known, known)
             table = table[table["case"].isin(cases)]
-        # A case that was measured again within a run counts once, or a blip would make a level.
         whole = table["run"].map({run: run[: _runs.ID_CHARS] for run in self._runs})
         table = table.assign(series=table.groupby(_KEYS, sort=False).ngroup(), whole=whole)
-        table = table.drop_duplicates(["series", "whole"], keep="last")
+        with store._parsing():
+            table["apart"] = self._apart(table)
+        table["series"] = table.groupby(["series", "apart"], sort=False).ngroup()
+        # A case that was measured again within a run counts once, or a blip would make a level.
+        # If it was wrong in any of those measurements, it counts as wrong.
+        has_failed = table["status"].isin(_rows.FAILED)
+        by_status = table.iloc[np.argsort(has_failed.to_numpy(), kind="stable")]
+        table = table[~by_status.duplicated(["series", "whole"], keep="last").loc[table.index]]
         table = table.sort_values("series", kind="stable")
         self._latest = table.drop_duplicates("series", keep="last")
-        timed = table["status"].isin(["ok", "unchecked"]) & table["median_s"].between(1e-300, 1e300)
+        timed = table["status"].isin(_rows.TIMED) & table["median_s"].between(1e-300, 1e300)
         self.points = table[timed].reset_index(drop=True)
 
         numbers = self.points["series"].to_numpy()
@@ -101,7 +109,8 @@ class History:
         column = self._columns
         last_step = dict(zip(column["series"][self._places], self._places.tolist(), strict=True))
         latest = zip(
-            *(self._latest[key].tolist() for key in (*_KEYS, "status", "params")), strict=True
+            *(self._latest[key].tolist() for key in (*_KEYS, "status", "params", "apart")),
+            strict=True,
         )
         bounds, found = self._bounds.tolist(), []
         for number, keys in enumerate(latest):
@@ -134,6 +143,33 @@ class History:
     def times_s(self, series: Series) -> np.ndarray:
         return self._columns["median_s"][series.start : series.stop]
 
+    def _apart(self, table: pd.DataFrame) -> pd.Series:
+        """For each result, the settings that keep it from others of its series. Mostly none."""
+        threads = {run: self._environment(run).get("threads") for run in table["run"].unique()}
+        told = table["run"].map(threads).astype(str) + table["cache"]
+        kinds = table.assign(kind=table["settings"].where(table["settings"] != "{}").fillna(told))
+        firsts = kinds.drop_duplicates(["series", "kind"])
+        mixed = firsts[firsts.duplicated("series", keep=False)]
+        parse = functools.cache(json.loads)
+        by_series: dict[int, dict[str, _alike.Settings]] = {}
+        for series, kind, text, cache, run in zip(
+            *(mixed[name] for name in ("series", "kind", "settings", "cache", "run")), strict=True
+        ):
+            row = {"settings": parse(text or "{}"), "cache": cache}
+            settings = _alike.settings_of(row | {"environment": {"threads": threads[run]}})
+            by_series.setdefault(series, {})[kind] = settings
+        names = {
+            (series, kind): name
+            for series, found in by_series.items()
+            for kind, name in zip(found, _alike.groups(list(found.values())), strict=True)
+            if name
+        }
+        places = zip(kinds["series"], kinds["kind"], strict=True)
+        return pd.Series([names.get(each, "") for each in places] if names else "", table.index)
+
+    def _environment(self, run: str) -> Row:
+        return dict(json.loads(self._runs[run][2]))
+
     def _change(self, at: int) -> float:
         return float(self._columns["level_s"][at] / self._columns["level_s"][at - 1] - 1)
 
@@ -150,7 +186,9 @@ class History:
             "commit_before": before.get("commit", ""),
             "commit": after.get("commit", ""),
             "changed": self._changed(at),
-            "label": label(json.loads(column["params"][at])),
+            "label": " · ".join(
+                filter(None, [label(json.loads(column["params"][at])), column["apart"][at]])
+            ),
         }
 
     def _changed(self, at: int) -> list[str]:
@@ -160,7 +198,8 @@ class History:
         high = min(at + _NEAR_RUNS + 1, self._bounds[number + 1])
         facts = {
             place: self.facts(column["run"][place])
-            | {"code": column["code_hash"][place], "cache": column["cache"][place]}
+            | {"code": column["code_hash"][place]}
+            | {"inputs code": json.loads(column["settings"][place] or "{}").get("inputs code")}
             for place in range(low - 1, high)
         }
         texts = []
@@ -182,43 +221,42 @@ class History:
 
     def _facts(self, run: str) -> dict[str, str]:
         """What a run's environment says, by name. A commit with uncommitted changes ends in +."""
-        _, note, text = self._runs[run]
         with self.store._parsing():
-            environment = dict(json.loads(text))
+            environment = self._environment(run)
             commit = environment.get("commit")
             facts = {
                 "commit": commit and f"{commit}{'+' * bool(environment.get('dirty'))}",
                 **(environment.get("versions") or {}),
                 **{key: value for key, value in environment.items() if key not in _UNSHOWN},
-                "note": note,
+                "note": self._runs[run][1],
             }
         return {name: str(value) for name, value in facts.items() if value}
 
 
 def shown(name: str, value: str) -> str:
-    if name in ("commit", "code"):
+    if name in ("commit", "code", "inputs code"):
         return value.removesuffix("+")[:_SHOWN_HASH_CHARS] + "+" * value.endswith("+")
     return shortened(value, _MAX_VALUE_CHARS)
 
 
 def _read(store: StoreFile, suite: str | None) -> tuple[pd.DataFrame, dict[str, tuple[Any, ...]]]:
     where, values = of_suite(suite)
-    names = [name for name in (*_KEYS, *_POINT, "params") if name != "device"]
+    names = [name for name in (*_KEYS, *_POINT, *_RECORDED) if name != "device"]
     rows, runs = [], {}
     with store._reading() as db:
         if db is not None:
             db.row_factory = None
             columns = ", ".join(f'"{name}"' for name in names)
             results = f"FROM results NOT INDEXED WHERE {where} AND status != 'skipped'"
-            rows = db.execute(f"SELECT {columns} {results}", values).fetchall()
+            rows = db.execute(f"SELECT {columns}, {ORDER} {results}", values).fetchall()
             every = db.execute("SELECT id, device, note, environment FROM runs")
             runs = {run[0]: run[1:] for run in every}
     with store._parsing():
         # As objects: turning a million strings into Arrow's and back takes longer than the rest.
-        table = pd.DataFrame(rows, columns=names, dtype=object)
+        table = pd.DataFrame(rows, columns=[*names, "ordered"], dtype=object)
         table = table.astype(dict.fromkeys(("median_s", "low_s", "high_s"), float))
         table["device"] = pd.Series([runs.get(run, "?")[0] for run in table["run"]], dtype=object)
-        return table.sort_values("measured_at", kind="stable"), runs
+        return table.sort_values("ordered", kind="stable"), runs
 
 
 def _require(what: str, name: str, found: object, known: list[str]) -> None:

@@ -17,7 +17,8 @@ _COLUMNS = {
     "profiles": ("id", "result", "profiled_at", "environment", "warnings", "tree"),
     "pins": ("name", "run", "pinned_at"),
 }
-_OBJECTS = ("params", "environment", "tree")
+_MAY_BE_NULL = ("settings", "ordered_at")
+_OBJECTS = ("params", "settings", "environment", "tree")
 
 
 def merge(store: StoreFile, path: Path) -> int:
@@ -45,11 +46,15 @@ def merge(store: StoreFile, path: Path) -> int:
 def _read(source: sqlite3.Connection, table: str) -> Sequence[sqlite3.Row]:
     """A damaged row is refused here, or it would make the other store unreadable too."""
     columns = _COLUMNS[table]
-    sound = " AND ".join(_soundness(table, name) for name in columns)
+    sound = " AND ".join(
+        f"({_soundness(table, name)}{f' OR {name} IS NULL' * (name in _MAY_BE_NULL)})"
+        for name in columns
+    )
     if source.execute(f"SELECT 1 FROM {table} WHERE NOT ({sound})").fetchone():
         raise sqlite3.DatabaseError(f"a row in its table {json.dumps(table)} is damaged")
     names = ", ".join(f'{table}."{name}"' for name in columns)
-    return source.execute(f"SELECT {names} FROM {table} ORDER BY rowid").fetchall()
+    order = "seq" if table == "results" else "rowid"
+    return source.execute(f"SELECT {names} FROM {table} ORDER BY {order}").fetchall()
 
 
 def _soundness(table: str, name: str) -> str:

@@ -17,10 +17,12 @@ TEXT = (
 )  # fmt: skip
 NUMBERS = (
     "median_s", "low_s", "high_s", "mean_s", "min_s", "max_s", "std_s", "wall_s", "first_call_s",
-    "floor_s", "error", "peak_bytes",
+    "kernel_s", "kernels", "floor_s", "error", "peak_bytes",
 )  # fmt: skip
 COUNTS = ("n", "calls_per_sample")
-NESTED = ("params", "warnings")
+NESTED = ("params", "settings", "warnings")
+FAILED = ("wrong", "error")  # the statuses that fail a run, whatever it is held against
+TIMED = ("ok", "unchecked")
 SAMPLES = ("samples_s", "wall_samples_s", "clocks", "flags", "rounds")
 FROM_RUN = ("device", "note", "environment")
 # Under a schedule this variable names the report, and so does its runs' environment.
@@ -37,6 +39,7 @@ def blank() -> Row:
         **dict.fromkeys(NUMBERS, math.nan),
         **dict.fromkeys(COUNTS, 0),
         **{name: [] for name in ("warnings", *SAMPLES)},
+        "settings": {},
     }
 
 
@@ -52,6 +55,9 @@ def timed(timing: Timing) -> Row:
         "std_s": timing.std,
         "wall_s": timing.wall,
         "first_call_s": timing.first_call,
+        "kernel_s": math.nan if timing.kernel_time is None else timing.kernel_time,
+        "kernels": math.nan if timing.kernels is None else float(timing.kernels),
+        "metric": timing.metric,
         "n": timing.n,
         "calls_per_sample": timing.calls_per_sample,
         "regime": timing.regime,

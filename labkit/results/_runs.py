@@ -9,7 +9,7 @@ import pandas as pd
 
 from labkit._errors import InputError, shortened
 from labkit.results import _rows
-from labkit.results._file import StoreFile, is_store, of_suite
+from labkit.results._file import ORDER, StoreFile, is_store, of_suite
 from labkit.results._rows import Row
 
 DEFAULT_PIN = "baseline"
@@ -34,7 +34,7 @@ def part_of(run: str) -> str:
 
 def runs(store: StoreFile, suite: str | None) -> pd.DataFrame:
     whole = _by_id(store, suite)
-    for (name, _, _), run in _pinned(store, whole).items():
+    for (name, *_), run in _pinned(store, suite).items():
         whole[run]["pins"] = sorted({*whole[run]["pins"], name})
     return pd.DataFrame(list(whole.values()), columns=list(_COLUMNS))
 
@@ -43,14 +43,15 @@ def _by_id(store: StoreFile, suite: str | None) -> dict[str, Row]:
     """Oldest first."""
     where, values = of_suite(suite)
     parts = store._query(
-        f"""SELECT {_ID} AS run, min(measured_at) AS started_at, min(seq) AS seq, suite, device,
+        f"""SELECT {_ID} AS run, min(measured_at) AS started_at, min({ORDER}) AS ordered,
+            min(seq) AS seq, suite, device,
             json_extract(environment, '$.commit') AS "commit", count(*) AS results,
-            sum(status NOT IN ('ok', 'skipped')) AS failed
+            sum(status NOT IN ('ok', 'unchecked', 'skipped')) AS failed
         FROM results JOIN runs ON runs.id = results.run WHERE {where} GROUP BY results.run""",
         values,
     )
     whole: dict[str, Row] = {}
-    for part in sorted(parts, key=lambda part: (part["started_at"], part["seq"])):
+    for part in sorted(parts, key=lambda part: (part["ordered"], part["seq"])):
         run = whole.setdefault(
             part["run"], part | {"devices": [], "pins": [], "results": 0, "failed": 0}
         )
@@ -61,15 +62,20 @@ def _by_id(store: StoreFile, suite: str | None) -> dict[str, Row]:
     return whole
 
 
-def _pinned(store: StoreFile, whole: dict[str, Row]) -> dict[tuple[str, str, str], str]:
-    """The run's id, by name, suite and device: a name moves only where a later pin has results."""
+def _pinned(store: StoreFile, suite: str | None) -> dict[tuple[str, ...], str]:
+    """The run's id, by name, suite, device and case: a later pin moves only the cases it has."""
+    where, values = of_suite(suite)
+    cases: dict[str, list[tuple[str, ...]]] = {}
+    for row in store._query(
+        f"""SELECT DISTINCT {_ID} AS run, suite, device, "case"
+        FROM results JOIN runs ON runs.id = results.run
+        WHERE {_ID} IN (SELECT pins.run FROM pins) AND {where}""",
+        values,
+        needs="pins",
+    ):
+        cases.setdefault(row["run"], []).append((row["suite"], row["device"], row["case"]))
     pins = store._query("SELECT name, run FROM pins ORDER BY seq", needs="pins")
-    return {
-        (pin["name"], run["suite"], device): pin["run"]
-        for pin in pins
-        if (run := whole.get(pin["run"], {}))
-        for device in run["devices"]
-    }
+    return {(pin["name"], *case): pin["run"] for pin in pins for case in cases.get(pin["run"], [])}
 
 
 def pin(store: StoreFile, name: str, run: str | None, suite: str | None) -> str:
@@ -86,16 +92,17 @@ def pin(store: StoreFile, name: str, run: str | None, suite: str | None) -> str:
 
 def baseline(store: StoreFile, name: str, suite: str) -> list[Row]:
     """A suite's results under a pin's name, a run's id, or another store's path. Oldest first."""
-    known = _by_id(store, None)
-    pinned = _pinned(store, known)
-    pins = sorted({pin for pin, _, _ in pinned})
+    pinned = _pinned(store, None)
+    pins = sorted({pin for pin, *_ in pinned})
     if name in pins:
-        held = {place[2]: run for place, run in pinned.items() if place[:2] == (name, suite)}
-        rows = results_of(store, *held.values())
-        found = [row for row in rows if held.get(row["device"]) == row["run"][:ID_CHARS]]
+        held = {place[2:]: run for place, run in pinned.items() if place[:2] == (name, suite)}
+        rows = results_of(store, *set(held.values()))
+        found = [
+            row for row in rows if held.get((row["device"], row["case"])) == row["run"][:ID_CHARS]
+        ]
     elif is_store(path := Path(name).expanduser()):
         found = StoreFile(path)._select(*of_suite(suite))
-    elif run := _typed(name, list(known)):
+    elif run := _typed(name, list(_by_id(store, None))):
         found = [row for row in results_of(store, run) if row["suite"] == suite]
     else:
         names = shortened(", ".join(pins), _MAX_LISTED_CHARS)
@@ -125,6 +132,12 @@ def interrupted(store: StoreFile, fingerprint: str, cases: int) -> tuple[str, li
         if 0 < len({row["case"] for row in rows}) < cases:
             return found["run"], rows
     return None
+
+
+def latest_sweep(store: StoreFile, suite: str) -> list[Row]:
+    """The results of this suite's last run from the command line."""
+    swept = {row["run"] for row in store._query("SELECT run FROM sweeps", needs="sweeps")}
+    return results_of(store, *[run for run in _by_id(store, suite) if run in swept][-1:])
 
 
 def _typed(start: str, ids: list[str]) -> str | None:

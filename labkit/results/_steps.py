@@ -13,6 +13,7 @@ from labkit.results._verdict import MAD_TO_DEVIATION
 
 LEAST_STEP = 1.02  # twice what the layout of code and data alone does to a time
 _LEAST_RUNS = 2  # on a level: one run alone is a blip
+_LEAST_FIRST_STEP = 1.2  # after a single run, which tells nothing of its level's scatter
 _LEAST_NOISE = 0.002  # a clock's resolution can make reruns agree exactly
 _BLIP_DEVIATIONS = 5
 # The first pass leaves too many steps on purpose. Each is then moved to where it fits best, which
@@ -51,7 +52,10 @@ class _Fit:
         jumps = np.abs(np.diff(logs, prepend=0)) * ~self._is_first
         middle = _medians(jumps, series_starts, skip=1)
         self._noise = np.maximum(MAD_TO_DEVIATION * middle / np.sqrt(2), _LEAST_NOISE)
-        logs = self._without_blips(logs)
+        cleaned = self._without_blips(logs)
+        # Noise makes a run slower, and never far faster. So a fast first run is a level of its own.
+        self._is_fast_start = self._is_first & (logs < cleaned - np.log(_LEAST_FIRST_STEP))
+        logs = np.where(self._is_fast_start, logs, cleaned)
         self._sums = np.concatenate([[0], logs.cumsum()])
         self._squares = np.add.reduceat(logs**2, series_starts)
 
@@ -92,7 +96,8 @@ class _Fit:
         if final:
             strength = gap * weight / self._margins(starts, highs)[series]
             too_slight = gap < np.log(LEAST_STEP)
-            too_slight |= np.minimum(starts - lows, highs - starts) < _LEAST_RUNS
+            too_slight |= (starts - lows < _LEAST_RUNS) & ~self._is_fast_start[lows]
+            too_slight |= highs - starts < _LEAST_RUNS
             strength = np.where(too_slight, strength / (1 + strength), strength)
         else:
             strength = gap * weight / (_FIRST_PASS_DEVIATIONS * self._noise[series])

@@ -15,7 +15,7 @@ from labkit._errors import InputError, one_line
 from labkit.profiles._profile import Profile
 from labkit.profiles._tree import Tree
 from labkit.results import _dump, _imported, _merge, _rows, _runs
-from labkit.results._file import StoreFile, of_suite
+from labkit.results._file import ORDER, StoreFile, of_suite
 from labkit.results._history import History
 from labkit.results._rows import Row
 from labkit.results._verdict import with_speedups
@@ -43,7 +43,9 @@ class Store(StoreFile):
     def profiles(self, suite: str | None = None) -> pd.DataFrame:
         """A row for each stored `profile`, oldest first. `result` is the `id` of its result."""
         where, values = of_suite(suite)
-        rows = sorted(self._profiles(where, values), key=lambda r: (r["profiled_at"], r["seq"]))
+        rows = sorted(
+            self._profiles(where, values), key=lambda row: (row["profiled_at"], row["seq"])
+        )
         return pd.DataFrame(rows, columns=list(_PROFILE_COLUMNS))
 
     def runs(self, suite: str | None = None) -> pd.DataFrame:
@@ -91,9 +93,9 @@ class Store(StoreFile):
 
     def _recent(self, suite: str, device: str, baseline: str) -> pd.DataFrame:
         """Each case's latest measurement, and without its samples the one before."""
-        newest_first = """
+        newest_first = f"""
             SELECT json_group_array(seq) AS seqs, row_number() OVER (
-                PARTITION BY "case" ORDER BY max(measured_at) DESC, max(seq) DESC) AS place
+                PARTITION BY "case" ORDER BY max({ORDER}) DESC, max(seq) DESC) AS place
             FROM results NOT INDEXED JOIN runs ON runs.id = run
             WHERE (suite, device, baseline) = (?, ?, ?) GROUP BY "case", measurement"""
         wanted = f"seq IN (SELECT value FROM ({newest_first}), json_each(seqs) WHERE place = ?)"
@@ -104,7 +106,7 @@ class Store(StoreFile):
     def _record(self, rows: Sequence[Row]) -> None:
         """One case's rows. If the disk has filled, they are kept on another, where there is one."""
         try:
-            self._append_new(rows)
+            self._append_new(rows, are_latest=True)
         except InputError as error:
             for folder in (platformdirs.user_cache_path("labkit"), None, "/dev/shm"):
                 if spare := _kept_in(folder, rows):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from labkit.results import _alike
 from labkit.results._cases import Case
 from labkit.results._rows import Row
 from labkit.timing._statistics import ratio_interval, round_medians
@@ -31,10 +32,12 @@ class Pair(NamedTuple):
     params: Case
     old: Row
     new: Row
+    outdated: str = ""  # why these are not of the code and the settings that count
 
 
 def judge_pair(pair: Pair, baseline: str, candidate: str) -> Row:
     reason = _why_unfit(baseline, pair.old) or _why_unfit(candidate, pair.new)
+    reason = pair.outdated or reason or _why_unlike(pair.old, pair.new)
     return {
         **pair.keys,
         "baseline_s": pair.old.get("median_s", math.nan),
@@ -62,10 +65,20 @@ def with_speedups(table: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([table.iloc[:, :at], judged, table.iloc[:, at:]], axis=1)
 
 
+def is_taken_on_trust(row: Row) -> bool:
+    """Whoever turns the check off still wants the speed-up."""
+    return row.get("status") == "unchecked" and _alike.settings_of(row).get("check") == "off"
+
+
+def _why_unlike(old: Row, new: Row) -> str:
+    words = ", ".join(_alike.differences(_alike.settings_of(old), _alike.settings_of(new)))
+    return words and f"the two sides have other settings ({words})"
+
+
 def _why_unfit(name: str, row: Row) -> str:
     if not row:
         return f"{name} was not measured"
-    if row.get("status", "ok") != "ok":
+    if row.get("status", "ok") != "ok" and not is_taken_on_trust(row):
         return f"{name} has the status {row['status']}"
     return "" if 0 < row["median_s"] < math.inf else f"{name} has no positive time"
 

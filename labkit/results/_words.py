@@ -30,6 +30,15 @@ def roofline(row: Row) -> str:
     return _units.percent(row["floor_s"] / row["median_s"] if row["median_s"] else 0.0)
 
 
+def kernels(row: Row) -> str:
+    return _units.kernels(row["kernels"], row["kernel_s"])
+
+
+def has_become_wall_time(row: Row) -> bool:
+    """Whether its suite asked for device time, which would not have covered the work."""
+    return row["metric"] == "wall" and row["settings"].get("metric") == "device"
+
+
 def remarks(rows: list[Row]) -> list[str]:
     """The rows' reasons and warnings. What holds for several variants is said once."""
     variants: dict[str, dict[str, None]] = {}
@@ -54,7 +63,8 @@ def conditions(row: Row) -> str:
         environment["driver"] and f"driver {environment['driver']}",
         environment["commit"]
         and f"commit {environment['commit'][:7]}{'+' * bool(environment['dirty'])}",
-        f"{row['metric']} time per call",
+        f"{row['settings'].get('metric', row['metric'])} time per call"
+        + " unless marked" * has_become_wall_time(row),
     ]
     return " · ".join(filter(None, parts))
 

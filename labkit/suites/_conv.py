@@ -88,7 +88,7 @@ class ConvSuite(Suite):
         super().__init__(
             "conv",
             cases,
-            lambda **case: _Job(problem_of(case, device)),
+            lambda **case: _Job(problem_of(case, device), torch.initial_seed()),
             {solver.name: _variant(solver) for solver in solvers},
             _BASELINE,
             reference=_reference,

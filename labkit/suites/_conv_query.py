@@ -93,4 +93,4 @@ def _whole_s(problem: Problem, database: Database, mode: str) -> float:
         _select.immediate(stated, database)
         convolve()
 
-    return _timer.measure(call, problem.device, max_time_s=0.1).wall
+    return _timer.alone(call, problem.device, _timer.Settings(max_time_s=0.1), wall=True).median

@@ -23,6 +23,7 @@ def find(name: str, *, quick: bool, isolate: bool = False, timeout_s: float | No
     if is_file(name):
         suite, name = _from_file(Path(name)), os.path.abspath(name)
         suite = quickened(suite) if quick else copy.copy(suite)
+        suite._folder = Path(name).resolve().parent
     else:
         suite = getattr(suites, name)(quick=quick)
     suite._set_isolation(isolate, timeout_s)

@@ -9,11 +9,13 @@ from collections.abc import Callable
 
 import torch
 
+from labkit import _device
 from labkit.timing._probe import Pace, Reading
 
 _CALIBRATION_TURNS = 10_000  # about 0.1 ms: short enough to seldom be preempted
 _FLUSH_BYTES = 2**27  # more than the last-level cache that one core can reach
 _OMP_PAUSE_SOFT = 1
+_IDLE_GPU_S = 50e-6  # asking an idle GPU whether it is done takes less
 
 
 class CpuProbe:
@@ -22,6 +24,7 @@ class CpuProbe:
     clock_unit = "loops/µs"
     clock_tolerance = 0.10
     asynchronous = False
+    sees_all_streams = True
 
     def __init__(self) -> None:
         generator = torch.Generator().manual_seed(0)
@@ -31,30 +34,45 @@ class CpuProbe:
         return time.perf_counter()
 
     def synchronize(self) -> None:
-        pass
+        _device.synchronize_gpus()
 
     def time_wall(self, fn: Callable[[], object], pace: Pace) -> Reading:
         # Unstabilized, the function must meet the core as it was left, not warmed by a reading.
         clocks = [] if pace.filler == "none" else [_clock()]
         self._fill(pace)
         total_s = 0.0
-        for calls in [1] * pace.calls if pace.cache == "cold" else [pace.calls]:
+        for calls in [1] * pace.calls if pace.is_spaced else [pace.calls]:
+            if pace.reset is not None:
+                pace.reset()
+                self.synchronize()
             if pace.cache == "cold":
                 self._flush_buffer().add_(1)  # reads too: a plain fill may bypass the cache
             start_s = time.perf_counter()
             for _ in itertools.repeat(None, calls):
                 fn()
-            total_s += time.perf_counter() - start_s
+            total_s += time.perf_counter() - start_s + self._gpu_wait_s()
         clocks.append(_clock())
         return Reading(total_s / pace.calls, sum(clocks) / len(clocks))
 
     time_device = time_wall
+
+    def activity(self, fn: Callable[[], object], pace: Pace) -> None:
+        return None
 
     def reference_work(self) -> object:
         return self._matrix @ self._matrix
 
     def throttle_reasons(self) -> tuple[str, ...]:
         return ()
+
+    def _gpu_wait_s(self) -> float:
+        """Work that a function starts on a GPU counts on the CPU's clock too."""
+        if not torch.cuda.is_initialized():
+            return 0.0
+        start_s = time.perf_counter()
+        self.synchronize()
+        wait_s = time.perf_counter() - start_s
+        return wait_s if wait_s > _IDLE_GPU_S else 0.0
 
     def _fill(self, pace: Pace) -> None:
         until_s = time.perf_counter() + (0 if pace.filler == "none" else pace.lead_s)

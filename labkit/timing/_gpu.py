@@ -6,19 +6,27 @@ synchronizes or compiles cannot deadlock it.
 """
 
 import math
+import random
+import statistics
 import time
 from collections.abc import Callable
 
 import torch
 
 from labkit import _device
+from labkit.timing import _kernels
 from labkit.timing._card import open_card
-from labkit.timing._probe import Pace, Reading
+from labkit.timing._probe import Activity, Pace, Reading
+from labkit.timing._streams import open_streams
 
 _HEAVY_SIDE = 4096  # enough tiles to fill every multiprocessor
 _REFERENCE_SIDE = 1024
 _SIZING_CALLS = 8
 _MIN_FLUSH_BYTES = 2**27  # AMD cards report their L2, but not the larger cache behind it
+# An event on all streams fires up to 6 µs after one on the current stream, even if the others idle.
+_IDLE_STREAMS_MS = 20e-3
+_MOST_SPACERS = 3
+_PAIR_COST_CALLS, _PAIR_COST_TRIALS = 16, 5
 
 
 class GpuProbe:
@@ -37,6 +45,10 @@ class GpuProbe:
 
             self._stamps = Stamps(device)
         self._events: list[torch.cuda.Event] = []
+        self._streams = open_streams()
+        self.sees_all_streams = self._streams is not None
+        self._random = random.Random(0)
+        self._marker = torch.zeros(1, dtype=torch.int16, device=device)
         generator = torch.Generator(device).manual_seed(0)
         self._matrix = torch.randn(
             _HEAVY_SIDE, _HEAVY_SIDE, generator=generator, device=device, dtype=torch.float16
@@ -44,41 +56,56 @@ class GpuProbe:
         self._corner = self._matrix[:_REFERENCE_SIDE, :_REFERENCE_SIDE]
         self._heavy_s = self._seconds(self._heavy)
         self._spin_hz = 2**22 / self._seconds(lambda: torch.cuda._sleep(2**22))
+        self._pair_cost_s: float | None = None
 
     def now_s(self) -> float:
         return time.perf_counter()
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self._device)
+        _device.synchronize_gpus()
 
     def time_device(self, fn: Callable[[], object], pace: Pace) -> Reading:
-        cold = pace.cache == "cold"
-        spans, calls = (pace.calls, 1) if cold else (1, pace.calls)
+        if pace.reset is None or pace.cache == "cold" or pace.filler == "none":
+            return self._time_spans(fn, pace)
+        # A call that works in place must not look slower than one that needs no reset.
+        if self._pair_cost_s is None:
+            self._pair_cost_s = self._measure_pair_cost_s()
+        reading = self._time_spans(fn, pace)
+        return reading._replace(time_s=max(reading.time_s - self._pair_cost_s, reading.time_s / 4))
+
+    def _time_spans(self, fn: Callable[[], object], pace: Pace) -> Reading:
+        spans, calls = (pace.calls, 1) if pace.is_spaced else (1, pace.calls)
         events = self._take_events(2 * spans + 1)
         opened, pairs = events[-1], list(zip(events[:-1:2], events[1::2], strict=True))
-        flush = self._flush_buffer() if cold else None
+        prepare, streams = self._preparation(pace), self._streams
+        outputs = []
         self.synchronize()
         start_s = time.perf_counter()
         self._fill(pace)
         opened.record()
         self._stamp(0)
         for start, end in pairs:
-            if flush is not None:
-                flush.zero_()
+            prepare()
             start.record()
+            if streams is not None:
+                streams.wait(start)  # or other streams would work during the filler
             for _ in range(calls):
-                fn()
+                # A cold time depends on where the output lies, so each call gets another place.
+                outputs.append(fn()) if pace.cache == "cold" else fn()
+                self._join(pace)
             end.record()
+        finished = end if streams is None else streams.finished()
         self._stamp(1)
         late, launch_s = opened.query(), time.perf_counter() - start_s
         clock = self._clock()
         total_ms = sum(start.elapsed_time(end) for start, end in pairs)
+        if (elsewhere_ms := end.elapsed_time(finished)) > _IDLE_STREAMS_MS:
+            total_ms += elsewhere_ms
         return Reading(total_ms / 1e3 / pace.calls, clock, late, launch_s)
 
     def time_wall(self, fn: Callable[[], object], pace: Pace) -> Reading:
         self._fill(pace)
-        if pace.cache == "cold":
-            self._flush_buffer().zero_()
+        self._preparation(pace)()
         self._stamp(0)
         self.synchronize()
         start_s = time.perf_counter()
@@ -87,6 +114,23 @@ class GpuProbe:
         time_s = time.perf_counter() - start_s
         self._stamp(1)
         return Reading(time_s, self._clock())
+
+    def activity(self, fn: Callable[[], object], pace: Pace) -> Activity | None:
+        prepare = self._preparation(pace)
+
+        def queue() -> None:
+            self._fill(pace)
+            for _ in range(pace.calls):
+                prepare()
+                self._mark()
+                self._join(pace)
+                fn()
+                self._join(pace)
+                self._mark()
+
+        self._mark()  # loads it now
+        self.synchronize()
+        return _kernels.activity(_kernels.trace(queue), pace.calls)
 
     def reference_work(self) -> object:
         return self._corner @ self._corner
@@ -100,6 +144,40 @@ class GpuProbe:
         elif pace.filler == "heavy":
             for _ in range(math.ceil(pace.lead_s / self._heavy_s)):
                 self._heavy()
+
+    def _preparation(self, pace: Pace) -> Callable[[], None]:
+        """What is queued before each span."""
+        flush = self._flush_buffer() if pace.cache == "cold" else None
+
+        def prepare() -> None:
+            # A cold launch takes 0.4 µs more at every other place in the driver's queue. With a
+            # fixed number of launches between them, all the timed ones would get the same kind.
+            for _ in range(self._random.randint(0, _MOST_SPACERS) if pace.is_spaced else 0):
+                torch.cuda._sleep(0)
+            if pace.reset is not None:
+                pace.reset()
+            if flush is not None:
+                flush.zero_()
+
+        return prepare
+
+    def _join(self, pace: Pace) -> None:
+        if pace.joins and self._streams is not None:
+            self._streams.join()
+
+    def _mark(self) -> None:
+        """A kernel that nobody else is likely to run."""
+        self._marker.heaviside_(self._marker)
+
+    def _measure_pair_cost_s(self) -> float:
+        """How much longer a kernel reads between events of its own than in a row of its kind."""
+        in_a_row = Pace("spin", calls=4 * _PAIR_COST_CALLS, lead_s=4e-3)
+        spaced = in_a_row._replace(calls=_PAIR_COST_CALLS, reset=self._mark)
+        return statistics.median(
+            self._time_spans(self._mark, spaced).time_s
+            - self._time_spans(self._mark, in_a_row).time_s
+            for _ in range(_PAIR_COST_TRIALS)
+        )
 
     def _heavy(self) -> torch.Tensor:
         return torch.mm(self._matrix, self._matrix)

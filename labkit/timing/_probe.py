@@ -14,6 +14,13 @@ class Pace(NamedTuple):
     cache: str = "warm"
     calls: int = 1
     lead_s: float = 1e-3  # how long the filler runs first
+    reset: Callable[[], object] | None = None  # undoes a call's changes before the next, untimed
+    joins: bool = False  # all streams are joined after each call
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether untimed work lies between the calls, so that each is timed on its own."""
+        return self.cache == "cold" or self.reset is not None
 
 
 class Reading(NamedTuple):
@@ -23,10 +30,21 @@ class Reading(NamedTuple):
     launch_s: float = 0.0  # the host's time to queue all the calls
 
 
+class Activity(NamedTuple):
+    """What one call runs on a GPU. Copies and fills count as kernels."""
+
+    kernels: int
+    kernel_s: float  # their own times, summed
+    streams: int = 1  # over several calls
+    unjoined: bool = False  # some of it is not ordered with the current stream
+    on_other_gpu: bool = False
+
+
 class Probe(Protocol):
     clock_unit: str
     clock_tolerance: float  # how far a clock may stray before it counts as changed
     asynchronous: bool  # whether device time and wall time differ
+    sees_all_streams: bool
 
     def now_s(self) -> float: ...
 
@@ -35,6 +53,9 @@ class Probe(Protocol):
     def time_device(self, fn: Callable[[], object], pace: Pace) -> Reading: ...
 
     def time_wall(self, fn: Callable[[], object], pace: Pace) -> Reading: ...
+
+    def activity(self, fn: Callable[[], object], pace: Pace) -> Activity | None:
+        """None if the profiler cannot tell."""
 
     def reference_work(self) -> object:
         """A short fixed job, whose time shows what a filler does to this device."""

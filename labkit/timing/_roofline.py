@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from labkit.timing._timer import measure
+from labkit.timing._timer import Settings, alone
 
 _MATMUL_SIDES = {"cuda": (4096, 8192), "cpu": (256, 512, 1024)}
 _UNCACHED_BYTES = {"cuda": 2**30, "cpu": 2**28}  # far more than any cache holds
@@ -48,7 +48,7 @@ def _bytes_per_s(device: torch.device, size_bytes: int) -> float:
 
 def _best_s(fn: Callable[[], object], device: torch.device) -> float:
     """A ceiling is the best that was seen, not the usual."""
-    return measure(fn, device, max_time_s=_MAX_TIME_S).min
+    return alone(fn, device, Settings(max_time_s=_MAX_TIME_S), trusted=True).min
 
 
 def _random(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

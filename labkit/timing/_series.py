@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from labkit import _units
-from labkit.timing._probe import Pace, Probe, Reading
+from labkit.timing._probe import Activity, Pace, Probe, Reading
 from labkit.timing._statistics import interval, round_medians
 from labkit.timing._timing import Timing
 
@@ -15,7 +15,7 @@ from labkit.timing._timing import Timing
 _SPAN_S = 200e-6
 # Drivers queue about a thousand launches, and then block the host.
 _MAX_GPU_CALLS = 64
-_MAX_COLD_CALLS = 16  # each pays for a flush
+_MAX_SPACED_CALLS = 16  # each pays for a flush or a reset
 _MIN_LEAD_S = 1e-3
 _MAX_LEAD_S = 0.25
 # Rest this many times the work's length between samples, up to a limit, so that a GPU's power draw
@@ -24,7 +24,10 @@ _REST_RATIO, _MAX_REST_S = 8, 0.03
 _ROUND_S, _MAX_ROUND_SAMPLES = 0.03, 8
 _SLOW_CALL_S = 0.1  # long enough to be its own warm-up
 _OUTLIER_IQRS, _OUTLIER_MIN_SHARE = 3, 0.05
-_SHORT_COLD_S = 20e-6  # below this, an event pair's wander is over 2%
+_SHORT_COLD_S = 20e-6  # below this, an event pair's own cost is over a tenth
+_PROFILED_S, _MAX_PROFILED_CALLS = 0.01, 9
+# No launch takes the host this long. A call that does, for so little on the GPU, computes there.
+_MOST_LAUNCH_S, _MOST_LAUNCH_RATIO = 2e-3, 10
 _WARN_FLAGGED_SHARE = 0.2
 _WARN_HALF_WIDTH = 0.05
 
@@ -36,41 +39,80 @@ class _Sample(NamedTuple):
 
 
 class Series:
-    """Creating one makes the function's first call."""
+    """Creating one makes the function's first call.
 
-    def __init__(self, fn: Callable[[], object], probe: Probe, *, wall: bool = False) -> None:
-        self._fn, self._probe = fn, probe
+    A `trusted` function is labkit's own, and known to work on the current stream alone. It is not
+    profiled, which saves a tuning run much time.
+    """
+
+    def __init__(
+        self, fn: Callable[[], object], probe: Probe, *, wall: bool = False, trusted: bool = False
+    ) -> None:
+        self._fn, self._probe, self._trusted = fn, probe, trusted
         self._gated = probe.asynchronous and not wall
         self._pace = Pace("none")
-        self._round_samples = 1
+        self._wall_s = math.nan
         self._waits = False
+        self._activity: Activity | None = None
         self._samples: list[_Sample] = []
+        self.why_wall = ""  # why device time would not cover its work
         probe.synchronize()
         start_s = probe.now_s()
         self.first_output = fn()
         probe.synchronize()
         self._first_call_s = probe.now_s() - start_s
 
-    def warm(self, filler: str, cache: str) -> None:
+    def warm(self, filler: str, cache: str, reset: Callable[[], object] | None = None) -> None:
         """Call until compiling and capturing are over, and find the pace of a sample."""
         self.first_output = None
-        probe, idle = self._probe, Pace("none")
+        probe, idle = self._probe, Pace("none", reset=reset)
         wall_s = probe.time_wall(self._fn, idle).time_s
         if wall_s < _SLOW_CALL_S or probe.asynchronous:
             wall_s = min(probe.time_wall(self._fn, idle).time_s for _ in range(3))
-        self._pace = Pace(filler, cache)
+        self._pace, self._wall_s = Pace(filler, cache, reset=reset), wall_s
         if self._gated:
-            self._find_gate(wall_s)
+            if not self._trusted:
+                self._profile()
+            self._find_gate()
         elif probe.asynchronous:
             self._pace = self._pace._replace(lead_s=_rest_s(wall_s))
         elif cache == "warm":
-            self._pace = self._pace._replace(calls=math.ceil(_SPAN_S / max(wall_s, 1e-7)))
-        sample_s = self._pace.lead_s + wall_s * self._pace.calls
-        self._round_samples = max(1, min(_MAX_ROUND_SAMPLES, int(_ROUND_S / sample_s)))
+            calls = math.ceil(_SPAN_S / max(wall_s, 1e-7))
+            self._pace = self._pace._replace(calls=min(calls, self._most_calls(calls)))
 
-    def _find_gate(self, wall_s: float) -> None:
+    def use_wall_time(self, reason: str) -> None:
+        if self._gated:
+            self._gated, self.why_wall = False, self.why_wall or reason
+            self._pace = self._pace._replace(calls=1, lead_s=_rest_s(self._wall_s))
+
+    def _most_calls(self, in_a_row: int) -> int:
+        return _MAX_SPACED_CALLS if self._pace.is_spaced else in_a_row
+
+    def _profile(self) -> None:
+        """Find where the function works, and so whether device time can cover it."""
+        calls = max(2, min(_MAX_PROFILED_CALLS, int(_PROFILED_S / self._wall_s)))
+        lead_s = min(_MAX_LEAD_S, _MIN_LEAD_S + 3 * calls * self._wall_s)
+        pace = self._pace._replace(filler="spin", calls=calls, lead_s=lead_s)
+        # Now and then a trace loses records.
+        seen = self._probe.activity(self._fn, pace) or self._probe.activity(self._fn, pace)
+        self._activity = seen
+        if seen is None:
+            self.why_wall = "the profiler could not show where the call works"
+        elif not seen.kernels:
+            self.why_wall = "the call runs nothing on the GPU"
+        elif seen.on_other_gpu:
+            self.why_wall = "the call uses another GPU"
+        elif seen.unjoined and not self._probe.sees_all_streams:
+            self.why_wall = "the call leaves work on a stream that this driver cannot time"
+        elif seen.unjoined:
+            # In that trace its kernels ran beside the filler, which slowed them.
+            self._activity = self._probe.activity(self._fn, pace._replace(joins=True)) or seen
+            # Calls on one stream follow each other without any help.
+            self._pace = self._pace._replace(joins=seen.streams > 1 or pace.is_spaced)
+
+    def _find_gate(self) -> None:
         """Choose the calls of a sample, and a filler long enough to queue them behind."""
-        pace = self._pace
+        pace, wall_s = self._pace, self._wall_s
         if pace.filler == "none":
             return
         # Whatever the host needs, it needs less than the wall time. If the device still gets there
@@ -78,7 +120,9 @@ class Series:
         trial = pace._replace(filler="spin", lead_s=min(_MAX_LEAD_S, _MIN_LEAD_S + 3 * wall_s))
         best = self._best_of_three(trial)
         self._waits = best.late
-        most = 1 if best.late else _MAX_COLD_CALLS if pace.cache == "cold" else _MAX_GPU_CALLS
+        if self._activity is not None:
+            self.why_wall = self.why_wall or _why_host_bound(best, self._activity.kernels)
+        most = 1 if best.late or self.why_wall else self._most_calls(_MAX_GPU_CALLS)
         # A power of two, so that reruns choose alike, and share the events' own cost alike.
         calls = min(
             most, 2 ** max(0, math.floor(math.log2(_SPAN_S / max(best.time_s, 1e-7)) + 0.5))
@@ -100,11 +144,15 @@ class Series:
         return best._replace(launch_s=min(reading.launch_s for reading in readings))
 
     def take_round(self, index: int) -> None:
-        for _ in range(self._round_samples):
+        sample_s = self._pace.lead_s + self._wall_s * self._pace.calls
+        for _ in range(max(1, min(_MAX_ROUND_SAMPLES, int(_ROUND_S / sample_s)))):
             judged = wall = self._probe.time_wall(self._fn, self._pace)
             if self._gated:
                 judged = self._probe.time_device(self._fn, self._pace)
             self._samples.append(_Sample(index, judged, wall.time_s))
+
+    def forget_samples(self) -> None:
+        self._samples.clear()
 
     @property
     def loaded_s(self) -> float:
@@ -132,6 +180,9 @@ class Series:
             flags=flags,
             rounds=rounds,
             first_call=self._first_call_s,
+            metric="device" if self._gated else "wall",
+            kernels=None if self._activity is None else self._activity.kernels,
+            kernel_time=None if self._activity is None else self._activity.kernel_s,
             calls_per_sample=self._pace.calls,
             clock_unit=self._probe.clock_unit,
             filler=self._pace.filler,
@@ -160,18 +211,15 @@ class Series:
 
     def _warnings(self, flags: tuple[str, ...]) -> list[str]:
         warnings = []
-        if self._waits:
-            warnings.append(
-                "The function waits for the device, or launches more than the driver can queue, "
-                "so its device time may include host time. Judge it by wall time."
-            )
+        if self.why_wall:
+            warnings.append(f"This is wall time, because {self.why_wall}.")
         elif self._gated and self._pace.filler == "none":
             warnings.append("Without a filler, device time includes launch cost.")
         median_s = statistics.median(sample.judged.time_s for sample in self._samples)
         if self._gated and self._pace.cache == "cold" and median_s < _SHORT_COLD_S:
             warnings.append(
-                "With a cold cache each call has its own event pair, which adds about 2.5 µs and "
-                "wanders by 0.5 µs between runs. Reruns will differ by more than the interval."
+                "With a cold cache each call has its own event pair, which adds about 2.5 µs. "
+                "The kernels' own time does not include that."
             )
         flagged = [flag for flag in flags if flag]
         if len(flagged) > _WARN_FLAGGED_SHARE * len(flags):
@@ -187,6 +235,14 @@ class Series:
         if not any(_units.known(sample.judged.clock) for sample in self._samples):
             warnings.append("The device's clock could not be read. On ROCm, install amdsmi.")
         return warnings
+
+
+def _why_host_bound(reading: Reading, kernels: int) -> str:
+    if reading.late:
+        return "the call waits for the GPU, or launches more than the driver can queue"
+    if reading.launch_s > max(kernels * _MOST_LAUNCH_S, _MOST_LAUNCH_RATIO * reading.time_s):
+        return "the call does most of its work on the host"
+    return ""
 
 
 def _rest_s(work_s: float) -> float:

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from labkit import _device
-from labkit._errors import InputError, require_choice
+from labkit._errors import FAILURES, InputError, require_choice
 from labkit.timing._cpu import CpuProbe
 from labkit.timing._gpu import GpuProbe
 from labkit.timing._probe import CACHES, FILLERS, Probe
@@ -57,7 +57,8 @@ def measure(
 
     `filler` is the work that holds the clock between samples: "auto", "spin", "heavy" or "none".
     `cache` is "warm", or "cold" to flush it before each call. Sampling stops when the median is
-    known to ±0.25%, or after `max_time_s`.
+    known to ±0.25%, or after `max_time_s`. The time covers work on any stream. Where device time
+    cannot, as for work on the host, it is wall time, and `metric` says so.
     """
     if not callable(fn):
         raise InputError(f"measure takes a function of no arguments, not {type(fn).__name__}")
@@ -66,10 +67,11 @@ def measure(
 
 
 def alone(
-    fn: Callable[[], object], device: torch.device, settings: Settings, *, wall: bool = False
+    fn: Callable[[], object], device: torch.device, settings: Settings, **options: bool
 ) -> Timing:
+    """The options are those of `Series`."""
     with exclusive(device) as probe:
-        series = Series(fn, probe, wall=wall)
+        series = Series(fn, probe, **options)
         series.warm(resolve_filler(probe, settings), settings.cache)
         return alternate([series], probe, settings)[series]
 
@@ -91,13 +93,16 @@ def alternate(
     settings: Settings,
     *,
     between: Callable[[Series], None] = lambda series: None,
-    on_error: Callable[[Series, Exception], None] | None = None,
+    on_error: Callable[[Series, BaseException], None] | None = None,
 ) -> dict[Series, Timing]:
     """Sample warmed series in turn, so that drift falls on all alike.
 
-    `between` is told whose turn it is, and may raise to stop. With `on_error`, a series that
-    raises is reported and left out.
+    `between` is told whose turn it is. With `on_error`, a series that raises is reported and left
+    out.
     """
+    if any(series.why_wall for series in candidates):
+        for series in candidates:
+            series.use_wall_time("another variant's work shows only in wall time")
     steady = settle(probe, resolve_filler(probe, settings))
     warnings = [] if steady else ["The clock did not settle before sampling began."]
     if torch.autograd._profiler_enabled():
@@ -106,10 +111,10 @@ def alternate(
     start_s, rounds = probe.now_s(), 0
     while active and not _done(active, rounds, probe.now_s() - start_s, settings):
         for series in in_turn(active, rounds):
-            between(series)
             try:
+                between(series)
                 series.take_round(rounds)
-            except Exception as error:
+            except FAILURES as error:
                 if on_error is None:
                     raise
                 on_error(series, error)

@@ -9,7 +9,7 @@ from labkit.timing._statistics import interval, round_medians
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Timing:
-    """Seconds for one call: device time on a GPU, wall time on the CPU.
+    """Seconds for one call: device time or wall time, as `metric` says.
 
     `samples`, `wall_samples`, `clocks`, `flags` and `rounds` run in step, in the order taken. Every
     figure is over all samples, the flagged ones too.
@@ -21,6 +21,9 @@ class Timing:
     flags: tuple[str, ...]  # "", or why the sample was disturbed: "clock", "launch", "outlier"
     rounds: tuple[int, ...]
     first_call: float
+    metric: str  # "device" or "wall"
+    kernels: int | None  # of one call, with its copies and fills; None if it was not profiled
+    kernel_time: float | None  # their own times, summed
     calls_per_sample: int
     clock_unit: str
     filler: str
@@ -65,9 +68,11 @@ class Timing:
     def __repr__(self) -> str:
         time = _units.seconds
         low, high = self.interval
+        kernels = _units.kernels(self.kernels, self.kernel_time)
         return "\n".join([
-            f"{time(self.median)} (95%: {time(low)} to {time(high)}), wall {time(self.wall)}, "
-            f"first call {time(self.first_call)}",
+            f"{time(self.median)} {self.metric} time (95%: {time(low)} to {time(high)}), "
+            f"wall {time(self.wall)}, first call {time(self.first_call)}",
+            *[kernels] * bool(kernels),
             f"n={self.n}, mean {time(self.mean)}, min {time(self.min)}, max {time(self.max)}, "
             f"std {time(self.std)}",
             f"{self.regime}, {self.cache} cache, {self.filler} filler",

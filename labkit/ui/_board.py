@@ -7,6 +7,8 @@ import pandas as pd
 
 from labkit.bench._code_hash import code_hash
 from labkit.bench._definition import Definition
+from labkit.bench._settings import settings_of
+from labkit.results import _alike
 from labkit.results._cases import Case, case_id, label
 from labkit.results._compare import Comparison, of_pairs
 from labkit.results._rows import Row
@@ -21,7 +23,14 @@ class Entry:
     case: Case
     latest: dict[str, Row] = field(default_factory=dict)  # by variant
     earlier: dict[str, Row] = field(default_factory=dict)
-    problem: str = ""  # why `latest` is not what a rerun would give
+    failure: str = ""  # of the last attempt to measure or profile it
+    outdated: dict[str, str] = field(default_factory=dict)  # by variant: why a rerun would differ
+
+    @property
+    def problem(self) -> str:
+        reasons = dict.fromkeys(self.outdated.values())
+        notes = [f"{text[0].upper()}{text[1:]} since this was measured." for text in reasons]
+        return " ".join(filter(None, [self.failure, *notes]))
 
 
 @dataclass
@@ -47,14 +56,17 @@ class Board:
         return len(self.entries) > _MOST_ROWS and not self.contest
 
     def follow(self, suite: Definition) -> None:
-        """Take a suite's variants and cases, and mark the results of other code."""
+        """Take a suite's variants and cases, and mark the results of other code or settings."""
         self.variants, self.baseline, self.note = list(suite.variants), suite.baseline, suite._note
         self.add_cases(suite.cases)
         hashes = {name: code_hash(fn) for name, fn in suite.variants.items()}
+        settings = settings_of(suite)
         for entry in self.entries.values():
-            rows = entry.latest.items()
-            if any(row["code_hash"] != hashes.get(name, row["code_hash"]) for name, row in rows):
-                entry.problem = "The code has changed since this was measured."
+            entry.outdated = {
+                name: reason
+                for name, row in entry.latest.items()
+                if name in hashes and (reason := _alike.why_outdated(row, hashes[name], settings))
+            }
 
     def add_cases(self, cases: Iterable[Case]) -> None:
         self._comparisons = None
@@ -67,10 +79,10 @@ class Board:
         for row in table[table["case"].isin(self.entries)].to_dict("records"):
             entry = self.entries[row["case"]]
             if any(other["measurement"] != row["measurement"] for other in entry.latest.values()):
-                entry.earlier, entry.latest, entry.problem = entry.latest, {}, ""
+                entry.earlier, entry.latest = entry.latest, {}
+                entry.failure, entry.outdated = "", {}
             entry.latest[row["variant"]] = row
-            if self.newest is None or row["measured_at"] >= self.newest["measured_at"]:
-                self.newest = row
+            self.newest = row
 
     def timed(self, entry: Entry) -> list[Row]:
         rows = (entry.latest.get(variant) for variant in self.variants)
@@ -88,6 +100,13 @@ class Board:
     def _pairs(self, candidate: str) -> list[Pair]:
         sides = self.baseline, candidate
         return [
-            Pair({"case": key}, label(e.case), e.case, *(e.latest.get(name, {}) for name in sides))
-            for key, e in self.entries.items()
+            Pair(
+                {"case": key},
+                label(entry.case),
+                entry.case,
+                entry.latest.get(self.baseline, {}),
+                entry.latest.get(candidate, {}),
+                next((entry.outdated[name] for name in sides if name in entry.outdated), ""),
+            )
+            for key, entry in self.entries.items()
         ]

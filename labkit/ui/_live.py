@@ -127,7 +127,7 @@ class Live(Browser):
             self._show_progress(f"Stopped after {self._done} of {total}", total)
             return
         except BaseException as error:  # such as a full disk, or a variant that calls exit()
-            entry.problem = one_line(error)
+            entry.failure = one_line(error)
         self._waiting.popleft()
         self._done += 1
         if self._waiting:
@@ -146,11 +146,11 @@ class Live(Browser):
         if action == _RERUN or entry.problem or set(self._suite.variants) - set(entry.latest):
             rows = run.measure(entry.case, self._check_stop)
             self._board.add_results(self._suite._extended(table(rows)))
-            entry.problem = ""
+            entry.failure = ""
         if action == _PROFILE:
             rows = self._board.timed(entry)
             failures = run.profile(rows, self._check_stop) if rows else ["Nothing ran to profile."]
-            entry.problem = " ".join(failures)
+            entry.failure = " ".join(failures)
 
     def _begin_run(self) -> Run:
         self._suite = self._edits.latest()

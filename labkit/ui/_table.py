@@ -5,7 +5,7 @@ from html import escape
 import pandas as pd
 
 from labkit import _units
-from labkit.results import _words
+from labkit.results import _alike, _words
 from labkit.results._cases import label, shape_hint
 from labkit.results._rows import Row
 from labkit.ui import _contest, _summary
@@ -85,13 +85,16 @@ def details(board: Board, entry: Entry) -> str:
     more: tuple[str, ...] = ()
     if board.contest:  # its cells have no room for these
         times, more = ("median", "min", "wall", "first_call"), ("error", "peak memory")
+    kernels = ["kernels' own time"] * any(map(_words.kernels, rows))
+    headings = [name.replace("_", " ") for name in times]
     figures = grid(
-        ["", "n", *(name.replace("_", " ") for name in times), "speed-up, 95%", *more, "taken as"],
+        ["", "n", *headings, *kernels, "speed-up, 95%", *more, "taken as"],
         (
             [
                 _variant(board, row["variant"]),
                 str(row["n"]),
                 *(_units.seconds(row[f"{name}_s"]) for name in times),
+                *[_words.kernels(row) or _units.MISSING] * len(kernels),
                 _words.speedup_spread(row) or _units.MISSING,
                 *(_units.error(row["error"]), _units.size(row["peak_bytes"]))[: len(more)],
                 escape(f"{row['regime']} · {row['cache']} cache · {row['filler']} filler"),
@@ -144,10 +147,11 @@ def _compact(board: Board) -> str:
 
 
 def _badge(row: Row) -> str:
-    if row["status"] != "ok":
-        return tag(_words.STATUS.get(row["status"], "failed"), "bad")
     verdict = row["verdict"]
-    return verdict and tag(f"{_units.times(row['speedup'])} {verdict}", verdict)
+    tags = [verdict and tag(f"{_units.times(row['speedup'])} {verdict}", verdict)]
+    if row["status"] != "ok":
+        tags.append(tag(_words.STATUS.get(row["status"], "failed"), "bad"))
+    return " ".join(filter(None, tags))
 
 
 def _delegated(row: Row) -> str:
@@ -171,6 +175,8 @@ def _cell(row: Row | None, earlier: Row | None, slowest_s: float, bar_colour: st
         f"error {_units.error(row['error'])}",
         _units.size(row["peak_bytes"]),
         f"{_words.roofline(row)} of roofline",
+        _words.kernels(row) or _units.MISSING,
+        "wall time" if _words.has_become_wall_time(row) else _units.MISSING,
     ]
     facts = [
         fact.replace(" ", "\N{NO-BREAK SPACE}") for fact in facts if _units.MISSING not in fact
@@ -191,7 +197,12 @@ def _earlier(row: Row, earlier: Row | None) -> str:
     if not earlier["n"]:
         return f"<div>{soft('earlier: ' + _words.STATUS.get(earlier['status'], ''))}</div>"
     text = f"earlier {_units.seconds(earlier['median_s'])}"
-    if row["n"] and earlier["median_s"]:
+    unlike = _alike.differences(*map(_alike.settings_of, (earlier, row)))
+    if row["n"] and earlier["metric"] != row["metric"]:
+        unlike = unlike or [f"{earlier['metric']} time"]
+    if unlike:
+        text += f", not comparable: {', '.join(unlike)}"
+    elif row["n"] and earlier["median_s"]:
         text += f", now {row['median_s'] / earlier['median_s'] - 1:+.1%}"
     if earlier["code_hash"] != row["code_hash"]:
         text += ", code changed"

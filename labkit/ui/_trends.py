@@ -25,9 +25,8 @@ def groups(history: History) -> list[Group]:
     """What needs a look comes first."""
     found: dict[tuple[str, ...], Group] = {}
     for series in history.series:
-        found.setdefault((series.suite, series.device, series.case, series.metric), []).append(
-            series
-        )
+        key = series.suite, series.device, series.case, series.metric, series.settings
+        found.setdefault(key, []).append(series)
     return [sorted(group, key=lambda series: series.number) for group in found.values()]
 
 

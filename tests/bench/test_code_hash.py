@@ -1,6 +1,8 @@
 import functools
 
+import pytest
 import torch
+from helpers import small_suite
 
 from labkit.bench._code_hash import code_hash
 
@@ -16,8 +18,60 @@ def test_comments_and_position_do_not_count():
 
 
 def test_data_counters_and_unrelated_names_do_not_count():
-    source = "n = calls = %d\nseen = [n]\ndef f(x):\n global calls\n calls += 1\n return x.n, seen"
+    source = "n = calls = %d\ndef f(x):\n global calls\n calls += 1\n return x.n"
     assert defined(source % 1) == defined(source % 2)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "seen = []\ndef f(x): seen.append(len(seen)); return x",
+        "cache = {'a': {}}\ndef f(x): return cache['a'].setdefault(len(x), lambda y: y)(x)",
+        "def make(n):\n def f(x):\n  nonlocal n\n  n += 1\n  return x\n return f\nf = make(0)",
+        "class C:\n def __call__(s, x): s.n = getattr(s, 'n', 0) + 1; return x\nf = C()",
+    ],
+)
+def test_what_a_variant_fills_as_it_runs_does_not_count(source):
+    exec(source, names := {"__name__": "cell"})
+    suite = small_suite({"f": names["f"]}, max_time_s=0.001)
+    hashes = {*suite.run(profile=True)["code_hash"], *suite.run()["code_hash"]}
+    assert hashes == {code_hash(names["f"])} == {defined(source)}
+
+
+def test_a_setting_beside_a_cache_is_edited_in_place():
+    source = "S = {'block': 64}\ndef f(x): S['calls'] = S.get('calls', 0) + 1; return x"
+    exec(source, names := {"__name__": "cell"})
+    small_suite({"f": names["f"]}, max_time_s=0.001).run()
+    names["S"]["block"] = 128
+    assert code_hash(names["f"]) != defined(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "values"),
+    [
+        ("def f(x, dtype=%s): return x.to(dtype)", "torch.float16 torch.bfloat16"),
+        ("DTYPE = %s\ndef f(x): return x.to(DTYPE)", "torch.float16 torch.bfloat16"),
+        ("f = lambda x, *, to=torch.%s: x.to(memory_format=to)", "channels_last preserve_format"),
+        ("CONFIG = {'BLOCK': %s}\ndef f(x): return g(x, **CONFIG)", "64 128"),
+        ("CONFIG = {'a': [{'b': %s}]}\ndef f(x): return CONFIG", "64 128"),
+        ("f = (lambda blocks: lambda x: blocks[0])([%s])", "64 128"),
+        ("KINDS = {%s}\ndef f(x): return x in KINDS", "'a' 'b'"),
+        ("import types\nc = types.SimpleNamespace(block=%s)\ndef f(x): return c.block", "64 128"),
+        ("class C:\n block = %s\ndef f(x): return C.block", "64 128"),
+        ("class C:\n def run(s): return %s\nc = C()\ndef f(x): return c.run()", "64 128"),
+        ("class C:\n def run(s, x): return s.n\nc = C()\nc.n = %s\nf = c.run", "64 128"),
+        ("KERNELS = {'a': lambda x: x * %s}\ndef f(x): return KERNELS['a'](x)", "2 3"),
+        ("ACT = %s\ndef f(x): return ACT(x)", "torch.relu torch.tanh"),
+        ("f = torch.nn.Dropout(%s)", "0.1 0.2"),
+    ],
+)  # fmt: skip
+def test_an_edited_setting_changes_the_hash(source, values):
+    old, new = (f"import torch\n{source % value}" for value in values.split())
+    assert defined(old) == defined(old) != defined(new)
+
+
+def test_a_container_that_holds_itself():
+    assert defined("a = [1]\na.append(a)\nf = lambda: a") != defined("a = [2]\nf = lambda: a")
 
 
 def test_a_long_chain_of_helpers():

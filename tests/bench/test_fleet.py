@@ -117,7 +117,8 @@ def test_a_worker_and_then_the_driver_are_killed(project, address):
 
     done = run("run", "mine.py", "--ray", address, cwd=project)
     assert done.returncode == 0 and "5 of 6 cases already" in done.stderr, done.stderr
-    assert [len(began(project, n)) for n in range(1, 7)] == [2, 1, 1, 1, 2, 1]
+    # Twice for each case that was finished, the second time for the fresh data.
+    assert [len(began(project, n)) for n in range(1, 7)] == [3, 2, 2, 2, 3, 2]
     results = labkit.Store().results()
     assert recorded() == [1, 2, 3, 4, 5, 6] and list(results["status"]) == ["ok"] * 12
     assert set(results.groupby("case")["device"].nunique()) == {1}

@@ -45,7 +45,7 @@ def scorecard(tmp_path, text=PLAN, **variants):
 
 def results(card, times_s, noise=0.02, rounds=400):
     """Made-up samples, so that the right verdicts are known."""
-    draw, environment = random.Random(0), _environment.describe(card._suite._device)
+    draw, environment = random.Random(0), _environment.describe(card._suite._device, None)
     rows = []
     for case in ("a", "b"):
         for variant, time_s in zip(card._variants, times_s, strict=True):

@@ -153,6 +153,15 @@ def test_failures_show_and_the_others_go_on(command, tmp_path):
     assert "<img" not in index
 
 
+def test_a_report_whose_results_failed_has_failed(command, tmp_path):
+    write_notebook(tmp_path / "records.ipynb", "", RECORDS)
+    write_schedule(tmp_path / "s.toml", {"notebook": "records.ipynb"})
+    (tmp_path / "row.json").write_text(json.dumps(result(0, status="wrong", reason="it differs")))
+    assert command("schedule run s.toml")[0] == 1
+    (record,) = records(tmp_path / "reports")
+    assert (record.status, record.failing) == ("failed", 1) and "it differs" in record.reason
+
+
 def test_a_run_waits_for_its_device_and_does_not_pile_up(command, tmp_path):
     path = write_schedule(tmp_path / "s.toml", {"notebook": "matmul"})
     with _locks.device("cuda:1", {}), subprocess.Popen([*LABKIT, "schedule", "run", path]) as first:

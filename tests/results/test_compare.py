@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import result
+import torch
+from helpers import result, small_suite
 
 import labkit
 
@@ -91,3 +92,28 @@ def test_unlike_devices_are_never_averaged():
     assert pd.isna([both.geomean, both.median, both.total_ratio]).all() and both.worst == 2
     assert list(both.by("device")["geomean"]) == pytest.approx([2, 8])
     assert "| A | 1 | 2.00× |" in both.to_markdown() and "4.00" not in both.to_markdown()
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        ({"variants": {"add": lambda x: x + x, "mul": lambda x: x * 2.0}}, "the code has changed"),
+        ({"tolerance": 0.5}, "tolerance was edited"),
+        ({"inputs": lambda n: torch.rand(n)}, "inputs was edited"),
+        ({"cache": "cold"}, "cache warm → cold"),
+    ],
+)
+def test_results_from_before_an_edit_are_left_out(edit, cause):
+    small_suite().run()
+    small_suite(cases=[{"n": 8}], **edit).run()
+    comparison = labkit.compare(labkit.Store().path, "add", "mul")
+    new, old = comparison.cases.to_dict("records")
+    assert comparison.geomean == pytest.approx(new["speedup"]) and cause in old["reason"]
+    assert cause in comparison.warnings[0]
+
+
+def test_two_sides_of_other_settings_have_no_ratio():
+    small_suite({"add": lambda x: x + x}).run()
+    small_suite({"mul": lambda x: 2 * x}, inputs=lambda n: torch.randn(n, n)).run()
+    cases = labkit.compare(labkit.Store().path, "add", "mul").cases
+    assert cases["speedup"].isna().all() and "float32[8, 8]" in cases["reason"][0]

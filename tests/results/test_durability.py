@@ -89,10 +89,8 @@ def small_disk(tmp_path):
 def test_a_full_disk_loses_no_finished_case(small_disk, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "labkit").mkdir()
-    begun, path = [], small_disk / "s.sqlite"
-    suite = small_suite(
-        cases=[{"n": n} for n in range(1, 500)], inputs=lambda n: begun.append(n) or n
-    )
+    begun, path = set(), small_disk / "s.sqlite"
+    suite = small_suite(cases=[{"n": n} for n in range(1, 500)], inputs=lambda n: begun.add(n) or n)
     with pytest.raises(ValueError, match="disk is full") as refusal:
         suite.run(store=path)
     assert len(whole_cases(path)) == len(begun) - 1 > 0

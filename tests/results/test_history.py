@@ -39,6 +39,9 @@ def test_simulated_histories(runs, blips):
         ("12", []),
         ("1122", [2]),
         ("9111111", []),
+        ("1999", [1]),
+        ("19999999", [1]),
+        ("9991999", []),
         ("1119111", []),
         ("1119191111", []),
         ("1111119", []),
@@ -102,6 +105,32 @@ def test_a_case_measured_thrice_in_one_run_is_one_point():
     store = labkit.Store()
     store._append([result(1.0, day) for day in range(8)] + [result(2.0, 8) for _ in range(3)])
     assert store.steps().empty
+
+
+def test_one_fast_run_and_then_three_slow_ones_is_a_step():
+    store = labkit.Store()
+    store._append([result(time_s, day) for day, time_s in enumerate([1.0, 20.5, 19.0, 21.5])])
+    assert list(store.steps()["change"]) == [pytest.approx(19.5)]
+
+
+def test_other_settings_make_a_series_of_their_own(command):
+    def measured(day):
+        if day < 4:  # before results recorded their settings
+            return result(1.0, day, cache="warm", environment={"threads": 2})
+        threads = 1 + day % 2
+        settings = {"cache": "warm", "threads": threads, "data": str(day), "inputs code": "a"}
+        return result(
+            2 / threads * (1.5 if day > 11 and threads == 2 else 1), day, settings=settings
+        )
+
+    labkit.Store()._append(list(map(measured, range(20))))
+    facts = json.loads(command("history --json")[1])
+    assert {each["settings"]: each["runs"] for each in facts["series"]} == {
+        "threads 2": 12,
+        "threads 1": 8,
+    }
+    assert [step["change"] for step in facts["steps"]] == [0.5]
+    assert "n=1 · threads 1" in command("history")[1]
 
 
 def test_the_command(store, command):

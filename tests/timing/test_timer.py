@@ -7,7 +7,8 @@ from collections import Counter
 
 import pytest
 
-from labkit.timing._probe import Reading
+from labkit.timing._kernels import Kernel, activity
+from labkit.timing._probe import Activity, Reading
 from labkit.timing._series import Series
 from labkit.timing._stabilize import choose_filler, settle
 from labkit.timing._timer import Settings, alternate, in_turn, resolve_filler
@@ -17,6 +18,7 @@ class FakeGpu:
     """A function returns its true time at 2000 MHz."""
 
     clock_unit, clock_tolerance, asynchronous = "MHz", 0.03, True
+    sees_all_streams, seen = True, Activity(kernels=2, kernel_s=3e-6)
 
     def __init__(self, mhz=lambda filler: 2000, launch_s=20e-6, waits=False, queue=math.inf):
         self.mhz, self.launch_s, self.waits, self.queue = mhz, launch_s, waits, queue
@@ -28,6 +30,9 @@ class FakeGpu:
     def synchronize(self):
         pass
 
+    def activity(self, fn, pace):
+        return self.seen
+
     def reference_work(self):
         return 10e-6
 
@@ -35,6 +40,7 @@ class FakeGpu:
         return self.throttles
 
     def time_device(self, fn, pace):
+        self.pace = pace
         lead_s = 0 if pace.filler == "none" else pace.lead_s
         launch_s, mhz = self.launch_s * pace.calls, self.mhz(pace.filler)
         late = self.waits or launch_s > lead_s or pace.calls > self.queue
@@ -63,6 +69,8 @@ def test_launch_cost_is_in_wall_time_only(launch_s):
     timing = timed(FakeGpu(launch_s=launch_s), lambda: 4e-6)
     assert timing.median == pytest.approx(4e-6) and timing.wall == pytest.approx(4e-6 + launch_s)
     assert timing.calls_per_sample > 1 and not timing.warnings
+    assert (timing.metric, timing.kernels, timing.kernel_time) == ("device", 2, 3e-6)
+    assert "3.00 µs in 2 kernels" in repr(timing)
 
 
 def test_a_full_launch_queue_means_fewer_calls():
@@ -74,9 +82,53 @@ def test_the_wall_metric():
     assert timed(FakeGpu(), lambda: 1e-3, wall=True).median == pytest.approx(1.02e-3)
 
 
-def test_a_function_that_waits_is_timed_with_a_warning():
-    timing = timed(FakeGpu(waits=True), lambda: 1e-4)
-    assert timing.n and not any(timing.flags) and "waits for the device" in timing.warnings[0]
+@pytest.mark.parametrize(
+    ("traits", "cause"),
+    [
+        ({"waits": True}, "waits for the GPU"),
+        ({"launch_s": 0.05}, "most of its work on the host"),
+        ({"seen": Activity(0, 0)}, "nothing on the GPU"),
+        ({"seen": None}, "profiler could not"),
+        ({"seen": Activity(1, 1e-4, on_other_gpu=True)}, "another GPU"),
+        ({"seen": Activity(1, 1e-4, unjoined=True), "sees_all_streams": False}, "cannot time"),
+    ],
+)
+def test_work_that_device_time_would_miss_gets_wall_time_and_says_so(traits, cause):
+    vars(probe := FakeGpu()).update(traits)
+    timing = timed(probe, lambda: 1e-4)
+    assert timing.metric == "wall" and timing.median == pytest.approx(1e-4 + probe.launch_s)
+    assert cause in timing.warnings[0] and "wall time" in repr(timing) and not any(timing.flags)
+
+
+def test_variants_share_one_kind_of_time():
+    probe = FakeGpu()
+    probe.activity = lambda fn, pace: Activity(int(fn() > 0), fn())
+    on_gpu, on_host = timed(probe, lambda: 1e-4, lambda: 0)
+    assert on_gpu.metric == on_host.metric == "wall" and "another variant" in on_gpu.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("streams", "unjoined", "cache", "joins"),
+    [(1, True, "warm", False), (2, True, "warm", True), (1, True, "cold", True),
+     (2, False, "cold", False)],
+)  # fmt: skip
+def test_calls_that_could_overlap_are_joined(streams, unjoined, cache, joins):
+    (probe := FakeGpu()).seen = Activity(1, 4e-6, streams, unjoined)
+    assert timed(probe, lambda: 4e-6, cache=cache).metric == "device" and probe.pace.joins == joins
+
+
+def test_a_trace_is_split_into_calls_at_its_markers():
+    def trace(*kernels):
+        """Times are within a call, whose markers run from 0 to 1 and from 10 to 11."""
+        call = [("mark", 0, 7, 0, 1), *kernels, ("mark", 0, 7, 10, 11)]
+        return [Kernel("filler", 0, 7, -9, -1)] + [Kernel(*each) for each in call] * 2
+
+    assert activity(trace(), 2) == Activity(0, 0, streams=0)
+    assert activity(trace(("a", 0, 7, 2, 4), ("b", 0, 9, 3, 9)), 2) == Activity(2, 8e-9, 2)
+    assert activity(trace(("late", 0, 9, 2, 12)), 2).unjoined
+    assert activity(trace(("early", 0, 9, -5, -3)), 2).unjoined
+    assert activity(trace(("abroad", 1, 7, 2, 4)), 2).on_other_gpu
+    assert activity(trace()[:-1], 2) is None and activity([], 2) is None
 
 
 def test_without_a_filler_launch_cost_is_declared():

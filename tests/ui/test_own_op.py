@@ -83,6 +83,35 @@ def test_rerun_after_a_cell_was_edited(shell, cell, variant):
     assert_follows(opened(shell.user_ns["suite"]), lambda: shell.cell(cell % 3))
 
 
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        ("def mine(x): return x + x", "the code has changed"),
+        ("CONFIG['by'] = 2.0", "the code has changed"),
+        ("def inputs(n): return torch.rand(n)", "inputs was edited"),
+    ],
+)
+def test_the_summary_counts_only_the_current_code(shell, edit, cause):
+    first = "CONFIG = {'by': 2}\ndef mine(x): return x * CONFIG['by']\n"
+    shell.cell(first := first + "def inputs(n): return torch.randn(n)")
+    shell.cell(
+        "suite = labkit.Suite('s', [{'n': 4}, {'n': 8}], inputs, {'a': lambda x: 2 * x, 'b': mine},"
+        "device='cpu', filler='none', max_time_s=0.002)"
+    )
+    live = opened(shell.user_ns["suite"])
+    click(live, "Run all")
+    finish(live)
+    shell.cell(edit)
+    new = rerun(live)
+    (comparison,) = live._board.comparisons().values()
+    assert comparison.geomean == pytest.approx(new["speedup"]) and cause in text(live)
+    assert "Left out 1 of 2 cases" in comparison.to_markdown()
+    assert ("not comparable" in text(live)) == ("inputs" in edit)
+    shell.cell(first)
+    rerun(live)
+    assert "has changed" not in text(live) and "Left out" not in text(live)
+
+
 def test_a_version_that_was_kept_stays_and_one_that_is_held_is_named(shell):
     shell.cell("def f(x): return x * 2\nold = f\ndef f(x): return x + x")
     shell.cell(SUITE % "f, 'old': old, 'held': torch.no_grad()(f)")

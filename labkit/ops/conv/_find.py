@@ -58,7 +58,7 @@ def _race(problem: Problem, solvers: list[Solver], database: Database, limit_byt
             else:
                 entrants[outcome] = solver
 
-        def drop(series: Series, error: Exception) -> None:
+        def drop(series: Series, error: BaseException) -> None:
             found.rejected[entrants[series].name] = one_line(error)
 
         timings = _timer.alternate(list(entrants), probe, _SETTINGS, on_error=drop)
@@ -73,7 +73,7 @@ def _qualify(solver: Solver, operands: Operands, probe: Probe, limit_bytes: floa
     """The solver, checked and warm; or why it may not run."""
     # A buffer may still hold another solver's answer, which must not pass for this one's.
     operands.redraw()
-    series = Series(operands.bind(solver), probe)
+    series = Series(operands.bind(solver), probe, trusted=True)
     if reason := Verifier(operands).why_wrong(series.first_output):  # type: ignore[arg-type]
         return reason
     series.warm(_timer.resolve_filler(probe, _SETTINGS), _SETTINGS.cache)

@@ -21,9 +21,9 @@ EPS = 1e-6
 class Operands:
     """Scaled so that the output's variance is near 1."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, seed: int = 0) -> None:
         self.problem = problem
-        self._generator = generator = torch.Generator(problem.device).manual_seed(0)
+        self._generator = generator = torch.Generator(problem.device).manual_seed(seed)
 
         def random(tensor: Tensor, std: float = 1.0) -> Tensor:
             return tensor.normal_(0, std, generator=generator)

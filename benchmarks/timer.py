@@ -1,0 +1,85 @@
+"""Does the timer see other streams, and do its reruns agree? On a GPU, with nvbench beside it.
+
+python benchmarks/timer.py [--reruns 10]    # nvbench is the cuda-bench wheel
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+import labkit
+from labkit import _units
+
+SIDES = 64, 512, 1024
+MAX_TIME_S = 2.0  # labkit's default, and so nvbench's limit
+
+
+def matmul(side: int, stream: torch.cuda.Stream | None = None) -> Callable[[], torch.Tensor]:
+    a, b = torch.randn(2, side, side, device="cuda", dtype=torch.bfloat16)
+    torch.cuda.synchronize()
+
+    def call() -> torch.Tensor:
+        with torch.cuda.stream(stream):
+            return a @ b
+
+    return call
+
+
+def run_nvbench(reruns: int, report: str) -> None:
+    from cuda import bench
+
+    def cold(state: bench.State) -> None:
+        stream = torch.cuda.ExternalStream(state.get_stream().addressof())
+        call = matmul(state.get_int64("side"), stream)
+        call()  # cuBLAS allocates on a new stream, which would wait behind nvbench's blocking kernel
+        state.exec(lambda _: call(), batched=False)
+
+    benchmark = bench.register(cold)
+    benchmark.add_int64_axis("side", SIDES)
+    benchmark.add_int64_axis("rerun", range(reruns))
+    bench.run_all_benchmarks(["nvbench", "--quiet", "--timeout", str(MAX_TIME_S), "--json", report])
+
+
+def by_nvbench(reruns: int) -> dict[int, list[float]]:
+    """In a process of its own, since it resets the device when it ends."""
+    with tempfile.TemporaryDirectory() as folder:
+        report, store = Path(folder, "nvbench.json"), labkit.Store(Path(folder, "store.sqlite"))
+        command = [sys.executable, __file__, f"--reruns={reruns}", f"--nvbench={report}"]
+        subprocess.run(command, check=True)
+        store.import_json(report)
+        rows = store.results().to_dict("records")
+    return {n: [row["median_s"] for row in rows if row["params"]["side"] == n] for n in SIDES}
+
+
+def spread(times_s: list[float]) -> str:
+    middle_s = statistics.median(times_s)
+    return f"{_units.seconds(middle_s)}, {(max(times_s) - min(times_s)) / middle_s:.2%}"
+
+
+def main(reruns: int) -> None:
+    print(torch.cuda.get_device_name(), "- the median, and the range of the reruns")
+    for side in SIDES:
+        for cache in ("warm", "cold"):
+            timings = [labkit.measure(matmul(side), cache=cache) for _ in range(reruns)]
+            own = spread([each.kernel_time for each in timings])
+            print(f"{side}², {cache}: {spread([t.median for t in timings])}; its kernels {own}")
+    for side in (*SIDES, 4096):
+        here, aside = (labkit.measure(matmul(side, s)).median for s in (None, torch.cuda.Stream()))
+        times = f"{_units.seconds(aside)} against {_units.seconds(here)}"
+        print(f"{side}² on a side stream, not joined: {times}, {aside / here - 1:+.1%}", flush=True)
+    for side, times_s in by_nvbench(reruns).items():
+        print(f"{side}², cold, by nvbench: {spread(times_s)}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--reruns", type=int, default=10)
+    parser.add_argument("--nvbench", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    run_nvbench(options.reruns, options.nvbench) if options.nvbench else main(options.reruns)

@@ -1,0 +1,74 @@
+"""All that one call produced: its output, what it changed, and the gradients that it left."""
+
+import contextlib
+import copy
+import numbers
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from labkit.bench.check._arguments import Arguments
+from labkit.bench.check._state import Change
+from labkit.bench.check._walk import shared_tensor, walk
+
+OUTPUT = "its output"
+
+
+class Part(NamedTuple):
+    value: Any  # a tensor, if it is made of numbers
+    before: Any = None  # what was there before the call, if it took something's place
+    is_array: bool = True  # and not a counter or a flag
+    is_gradient: bool = False
+    is_given: bool = True  # among the arguments, and not in a closure or a global
+    owner: Any = None  # its module or optimizer
+
+
+class Product(NamedTuple):
+    outputs: dict[str, Part]  # by name, such as "its output[0]['sample']"
+    changes: dict[str, Part]
+    whole_output: Any  # as it was returned
+
+
+def product_of(output: object, arguments: Arguments, *, whole: bool = False) -> Product:
+    """All are copies, since the next call may reuse the memory. So is the output, if `whole`."""
+    state, outputs, copies = arguments.state, {}, {}
+    changes = {name: _changed(change, arguments) for name, change in state.changes().items()}
+    for node in walk({OUTPUT: output}, once=False):
+        if not node.is_leaf or (node.owner is not None and not isinstance(node.value, Tensor)):
+            continue
+        tensor = shared_tensor(node.value)
+        memory = state.memory_of(tensor) if tensor is not None and tensor.numel() else None
+        before = memory.before(tensor) if memory and tensor is not None else None
+        outputs[node.name] = part = Part(_copied(node.value), before)
+        if isinstance(node.value, Tensor):
+            copies[id(node.value)] = part.value
+    return Product(outputs, changes, copy.deepcopy(output, copies) if whole else None)
+
+
+def _changed(change: Change, arguments: Arguments) -> Part:
+    is_array = isinstance(change.value, Tensor | np.ndarray | list | deque | bytearray)
+    before = change.before if isinstance(change.before, Tensor) else _copied(change.before)
+    node = change.node
+    return Part(
+        _copied(change.value), before, is_array, change.is_gradient, arguments.is_given(node),
+        node.owner,
+    )  # fmt: skip
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        value = value.detach()
+        if value.is_nested:
+            return torch.nested.to_padded_tensor(value, 0)
+        return value.dequantize() if value.is_quantized else value.to_dense().clone()
+    if isinstance(value, numbers.Number | np.ndarray | np.generic | tuple | list | deque):
+        array = np.array(value, order="C")
+        with contextlib.suppress(TypeError, ValueError):  # words, objects or huge integers
+            return torch.from_numpy(array)
+        return array
+    if type(value).__eq__ is object.__eq__:
+        return value
+    return copy.deepcopy(value)
