@@ -37,7 +37,7 @@ def run_nvbench(reruns: int, report: str) -> None:
     def cold(state: bench.State) -> None:
         stream = torch.cuda.ExternalStream(state.get_stream().addressof())
         call = matmul(state.get_int64("side"), stream)
-        call()  # cuBLAS allocates on a new stream, which would wait behind nvbench's blocking kernel
+        call()  # cuBLAS allocates for a new stream, and must not do so behind a blocking kernel
         state.exec(lambda _: call(), batched=False)
 
     benchmark = bench.register(cold)

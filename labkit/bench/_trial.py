@@ -177,8 +177,6 @@ class _Trial:
         )
         if self._turns.were_kept_apart():
             return {ready[series]: timing for series, timing in timings.items()}
-        for series in timings:
-            series.forget_samples()
         return self._time({series: ready[series] for series in timings})
 
     def _fail(self, name: str, error: BaseException) -> None:

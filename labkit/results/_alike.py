@@ -17,11 +17,11 @@ _INPUTS_CODE = "inputs" + _CODE
 
 
 def settings_of(row: Row) -> Settings:
-    """A row without settings of its own still tells its cache and its threads."""
+    """A row without settings of its own still tells its cache, and for wall time its threads."""
     if isinstance(settings := row.get("settings"), dict) and settings:
         return settings
     environment, cache = row.get("environment"), row.get("cache")
-    known = environment if isinstance(environment, dict) else {}
+    known = environment if isinstance(environment, dict) and row.get("metric") != "device" else {}
     told = {"cache": cache if isinstance(cache, str) else None, "threads": known.get("threads")}
     return {name: value for name, value in told.items() if value}
 

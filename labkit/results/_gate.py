@@ -39,10 +39,11 @@ class Change(NamedTuple):
     @property
     def words(self) -> str:
         before, row = _units.seconds(self.earlier_s), self.row
-        if row["status"] != "ok" and not (row["status"] in TIMED and self.share > 0):
-            now = f"{_words.STATUS.get(row['status'], 'failed')}: {row['reason']}"
-            return f"{before} → {now}" if _units.known(self.earlier_s) else now
-        return f"{before} → {_units.seconds(row['median_s'])} ({self.share:+.1%})"
+        status = f"{_words.STATUS.get(row['status'], 'failed')}: {row['reason']}"
+        if row["status"] not in TIMED:
+            return f"{before} → {status}" if _units.known(self.earlier_s) else status
+        times = f"{before} → {_units.seconds(row['median_s'])} ({self.share:+.1%})"
+        return times if row["status"] == "ok" else f"{times}, {status}"
 
 
 class Gate:

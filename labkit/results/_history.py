@@ -22,7 +22,7 @@ _POINT = ["run", "measured_at", "status", "median_s", "low_s", "high_s", "code_h
 _RECORDED = ["params", "settings"]  # as JSON
 _STEP = [
     "suite", "case", "variant", "device", "change", "before_s", "after_s", "measured_at", "run",
-    "commit_before", "commit", "changed",
+    "commit_before", "commit", "changed", "settings",
 ]  # fmt: skip
 _NEAR_RUNS = 2  # how far noise may have moved a step from its cause
 _SHOWN_HASH_CHARS, _MAX_VALUE_CHARS, _MAX_LISTED_CHARS = 7, 60, 300
@@ -47,7 +47,7 @@ class Series(NamedTuple):
 
     @property
     def label(self) -> str:
-        return " · ".join(filter(None, [label(json.loads(self.params)), self.settings]))
+        return _label(self.params, self.settings)
 
     @property
     def is_failing(self) -> bool:
@@ -152,12 +152,12 @@ class History:
         mixed = firsts[firsts.duplicated("series", keep=False)]
         parse = functools.cache(json.loads)
         by_series: dict[int, dict[str, _alike.Settings]] = {}
-        for series, kind, text, cache, run in zip(
-            *(mixed[name] for name in ("series", "kind", "settings", "cache", "run")), strict=True
+        for row in mixed[["series", "kind", "settings", "cache", "metric", "run"]].to_dict(
+            "records"
         ):
-            row = {"settings": parse(text or "{}"), "cache": cache}
-            settings = _alike.settings_of(row | {"environment": {"threads": threads[run]}})
-            by_series.setdefault(series, {})[kind] = settings
+            row["settings"] = parse(row["settings"] or "{}")
+            row["environment"] = {"threads": threads[row["run"]]}
+            by_series.setdefault(row["series"], {})[row["kind"]] = _alike.settings_of(row)
         names = {
             (series, kind): name
             for series, found in by_series.items()
@@ -186,9 +186,8 @@ class History:
             "commit_before": before.get("commit", ""),
             "commit": after.get("commit", ""),
             "changed": self._changed(at),
-            "label": " · ".join(
-                filter(None, [label(json.loads(column["params"][at])), column["apart"][at]])
-            ),
+            "settings": column["apart"][at],
+            "label": _label(column["params"][at], column["apart"][at]),
         }
 
     def _changed(self, at: int) -> list[str]:
@@ -231,6 +230,10 @@ class History:
                 "note": self._runs[run][1],
             }
         return {name: str(value) for name, value in facts.items() if value}
+
+
+def _label(params: str, settings: str) -> str:
+    return " · ".join(filter(None, [label(json.loads(params)), settings]))
 
 
 def shown(name: str, value: str) -> str:

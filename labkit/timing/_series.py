@@ -63,13 +63,19 @@ class Series:
         self._first_call_s = probe.now_s() - start_s
 
     def warm(self, filler: str, cache: str, reset: Callable[[], object] | None = None) -> None:
-        """Call until compiling and capturing are over, and find the pace of a sample."""
+        """Call until compiling and capturing are over."""
         self.first_output = None
         probe, idle = self._probe, Pace("none", reset=reset)
         wall_s = probe.time_wall(self._fn, idle).time_s
         if wall_s < _SLOW_CALL_S or probe.asynchronous:
             wall_s = min(probe.time_wall(self._fn, idle).time_s for _ in range(3))
         self._pace, self._wall_s = Pace(filler, cache, reset=reset), wall_s
+
+    def find_pace(self) -> None:
+        """Once it is warm and the clock has settled. It starts a new set of samples."""
+        probe, wall_s, cache = self._probe, self._wall_s, self._pace.cache
+        self._pace = self._pace._replace(calls=1, joins=False)
+        self._samples.clear()
         if self._gated:
             if not self._trusted:
                 self._profile()
@@ -92,7 +98,8 @@ class Series:
         """Find where the function works, and so whether device time can cover it."""
         calls = max(2, min(_MAX_PROFILED_CALLS, int(_PROFILED_S / self._wall_s)))
         lead_s = min(_MAX_LEAD_S, _MIN_LEAD_S + 3 * calls * self._wall_s)
-        pace = self._pace._replace(filler="spin", calls=calls, lead_s=lead_s)
+        filler = "heavy" if self._pace.filler == "heavy" else "spin"
+        pace = self._pace._replace(filler=filler, calls=calls, lead_s=lead_s)
         # Now and then a trace loses records.
         seen = self._probe.activity(self._fn, pace) or self._probe.activity(self._fn, pace)
         self._activity = seen
@@ -150,9 +157,6 @@ class Series:
             if self._gated:
                 judged = self._probe.time_device(self._fn, self._pace)
             self._samples.append(_Sample(index, judged, wall.time_s))
-
-    def forget_samples(self) -> None:
-        self._samples.clear()
 
     @property
     def loaded_s(self) -> float:

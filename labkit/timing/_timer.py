@@ -100,25 +100,30 @@ def alternate(
     `between` is told whose turn it is. With `on_error`, a series that raises is reported and left
     out.
     """
-    if any(series.why_wall for series in candidates):
-        for series in candidates:
-            series.use_wall_time("another variant's work shows only in wall time")
     steady = settle(probe, resolve_filler(probe, settings))
     warnings = [] if steady else ["The clock did not settle before sampling began."]
     if torch.autograd._profiler_enabled():
         warnings.append("A profiler was running, and slows every op.")
     active, throttles = list(candidates), set[str]()
-    start_s, rounds = probe.now_s(), 0
-    while active and not _done(active, rounds, probe.now_s() - start_s, settings):
-        for series in in_turn(active, rounds):
+
+    def take_turns(order: list[Series], step: Callable[[Series], None]) -> None:
+        for series in order:
             try:
                 between(series)
-                series.take_round(rounds)
+                step(series)
             except FAILURES as error:
                 if on_error is None:
                     raise
                 on_error(series, error)
                 active.remove(series)
+
+    take_turns(list(active), Series.find_pace)
+    if any(series.why_wall for series in active):
+        for series in active:
+            series.use_wall_time("another variant's work shows only in wall time")
+    start_s, rounds = probe.now_s(), 0
+    while active and not _done(active, rounds, probe.now_s() - start_s, settings):
+        take_turns(in_turn(active, rounds), functools.partial(Series.take_round, index=rounds))
         throttles.update(probe.throttle_reasons())
         rounds += 1
 

@@ -116,11 +116,14 @@ def test_one_fast_run_and_then_three_slow_ones_is_a_step():
 def test_other_settings_make_a_series_of_their_own(command):
     def measured(day):
         if day < 4:  # before results recorded their settings
-            return result(1.0, day, cache="warm", environment={"threads": 2})
+            return result(1.0, day, cache="warm", metric="wall", environment={"threads": 2})
         threads = 1 + day % 2
         settings = {"cache": "warm", "threads": threads, "data": str(day), "inputs code": "a"}
         return result(
-            2 / threads * (1.5 if day > 11 and threads == 2 else 1), day, settings=settings
+            2 / threads * (1.5 if day > 11 and threads == 2 else 1),
+            day,
+            metric="wall",
+            settings=settings,
         )
 
     labkit.Store()._append(list(map(measured, range(20))))

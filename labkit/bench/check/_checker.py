@@ -15,7 +15,7 @@ from labkit._errors import FAILURES, is_out_of_memory, one_line
 from labkit.bench._definition import INPUTS, REFERENCE, Definition, Step
 from labkit.bench.check import _fresh
 from labkit.bench.check._arguments import Arguments, seeded
-from labkit.bench.check._judge import Finding, Traits, judge, judge_by, movements
+from labkit.bench.check._judge import Finding, Noise, Traits, judge, judge_by, noise_of
 from labkit.bench.check._poison import poisoned
 from labkit.bench.check._product import Product, product_of
 from labkit.results._cases import Case
@@ -41,12 +41,12 @@ class _Expected:
         self._unchanged = [memory for memory in state.memories.values() if memory not in changed]
         self.traits = Traits(functools.cache(self._noise), functools.cache(self._reads))
 
-    def _noise(self) -> Mapping[str, float]:
+    def _noise(self) -> Mapping[str, Noise]:
         rounded = _fresh.rounded(self._unchanged)
         with contextlib.suppress(*FAILURES):
             if not judge(self._again(), self.product, None).wrong:  # or it is random, and no noise
                 with self._arguments.loaded(rounded):
-                    return movements(self._again(), self.product)
+                    return noise_of(self._again(), self.product)
         return {}
 
     def _reads(self, name: str) -> bool:

@@ -21,6 +21,8 @@ TOLERANCES = {
 # is forty times the tolerance or more.
 ELEMENT_FACTOR = 8
 _NEIGHBOURS = 64  # an element that is small by chance has the rounding of the large ones beside it
+# A deep network has spots that magnify any rounding. They get up to this many times the room.
+_MOST_SENSITIVITY = 4
 _ELEMENT_ROUNDINGS = 4  # of a tensor that is updated in place, in a few steps
 # These bound the float64 copies. On a CPU they then stay in the cache.
 _CHUNK_ELEMENTS, _CPU_CHUNK_ELEMENTS = 2**22, 2**15
@@ -54,17 +56,31 @@ class _Norms(NamedTuple):
     has_other_nans: bool
 
 
-def distance(got: Tensor, want: Tensor, before: Tensor | None = None) -> Distance:
+def distance(
+    got: Tensor, want: Tensor, before: Tensor | None, room: Tensor | None = None
+) -> Distance:
     """If `want` is an update of `before`, errors count against the update: beside a large weight,
-    a small step in the wrong direction would look right.
+    a small step in the wrong direction would look right. `room` is from `sensitivity`.
     """
     before = _if_nearer_than_zero(before, want)
     norms, worst, at = _norms(got, want, before), 0.0, 0
     for chunk, errors in _errors(got, want, before, norms.typical):
+        if room is not None:
+            rows = _blocks(errors)
+            own = room[chunk.start // _NEIGHBOURS :][: len(rows), None]
+            errors = (rows / own).flatten()[: len(errors)]
         if (error := errors.max().item()) > worst:
             worst, at = error, chunk.start + int(errors.argmax())
     gap = max(0.0, norms.gap - norms.rounding)
     return Distance(gap / norms.size if norms.size else gap, worst, at, norms.has_other_nans)
+
+
+def sensitivity(nudged: Tensor, want: Tensor, before: Tensor | None) -> Tensor:
+    """For each block of neighbours: how much more than is usual it moved when the inputs did."""
+    before = _if_nearer_than_zero(before, want)
+    chunks = _errors(nudged, want, before, _norms(nudged, want, before).typical)
+    moved = torch.cat([_blocks(errors).amax(1) for _, errors in chunks]).nan_to_num(0, 0)
+    return (moved / moved.mean()).nan_to_num(1).clamp(1, _MOST_SENSITIVITY)
 
 
 def extent(got: Tensor, want: Tensor, before: Tensor | None, tolerance: float) -> str:
@@ -119,11 +135,15 @@ def _errors(
     got: Tensor, want: Tensor, before: Tensor | None, typical: float
 ) -> Iterator[tuple[_Chunk, Tensor]]:
     for chunk in _chunks(got, want, before):
-        blocks = F.pad(chunk.size, (0, -len(chunk.size) % _NEIGHBOURS)).view(-1, _NEIGHBOURS)
+        blocks = _blocks(chunk.size)
         nearby = (blocks.norm(dim=1, keepdim=True) / _NEIGHBOURS**0.5).clamp(min=typical)
         scale = (blocks + nearby).flatten()[: len(chunk.size)]
         errors = (chunk.gap - _ELEMENT_ROUNDINGS * chunk.rounding).clamp(min=0) / scale
         yield chunk, errors.masked_fill(chunk.has_other_nans, math.inf)
+
+
+def _blocks(flat: Tensor) -> Tensor:
+    return F.pad(flat, (0, -len(flat) % _NEIGHBOURS)).view(-1, _NEIGHBOURS)
 
 
 def _chunks(got: Tensor, want: Tensor, before: Tensor | None) -> Iterator[_Chunk]:

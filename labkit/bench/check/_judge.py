@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from labkit._errors import InputError, one_line
-from labkit.bench.check._distance import ELEMENT_FACTOR, TOLERANCES, distance, extent, is_inexact
+from labkit.bench.check._distance import (
+    ELEMENT_FACTOR,
+    TOLERANCES,
+    distance,
+    extent,
+    is_inexact,
+    sensitivity,
+)
 from labkit.bench.check._product import OUTPUT, Part, Product
 from labkit.bench.check._state import is_identical
 
@@ -38,11 +45,17 @@ class _Pair(NamedTuple):
     before: Tensor | None = None
 
 
+class Noise(NamedTuple):
+    """How one part of the reference's product moves when the inputs move by one rounding."""
+
+    whole: float = 0.0
+    by_place: Tensor | None = None
+
+
 class Traits(NamedTuple):
     """Of the reference. Each costs a call, so they are asked for only to excuse a difference."""
 
-    # By name, how far its parts move when its inputs are rounded.
-    noise: Callable[[], Mapping[str, float]] = dict
+    noise: Callable[[], Mapping[str, Noise]] = dict  # by the part's name
     reads: Callable[[str], bool] = lambda name: True  # whether it uses that argument's contents
 
 
@@ -59,9 +72,12 @@ def judge(
     for pair in pairs:
         if isinstance(pair.got, Tensor) and isinstance(pair.want, Tensor):
             error, wrong = _numbers(pair, tolerance)
+            moved, by_place = traits.noise().get(pair.name, Noise()) if wrong else Noise()
+            if by_place is not None:
+                error, wrong = _numbers(pair, tolerance, by_place)
             # Only by default: a tolerance that a user has set is the last word.
-            moved = traits.noise().get(pair.name, 0.0) if wrong and tolerance is None else 0.0
-            if moved >= _NOISE_SHARE and error <= _NOISE_ROOM * moved:
+            is_noise = moved >= _NOISE_SHARE and error <= _NOISE_ROOM * moved
+            if wrong and is_noise and tolerance is None:
                 unproven = _NOISY
                 continue
             if wrong:
@@ -104,13 +120,14 @@ def judge_by(
     return Finding("", unchecked, "" if pairs else NOTHING, float("nan"))
 
 
-def movements(nudged: Product, want: Product) -> dict[str, float]:
-    """The relative error of each floating-point part."""
+def noise_of(nudged: Product, want: Product) -> dict[str, Noise]:
     others, found = nudged.outputs | nudged.changes, {}
-    for name, (value, before, *_) in (want.outputs | want.changes).items():
-        other = others[name].value if name in others else None
-        if isinstance(value, Tensor) and isinstance(other, Tensor) and other.shape == value.shape:
-            found[name] = distance(other, value, _tensor(before)).whole * is_inexact(value)
+    for name, part in (want.outputs | want.changes).items():
+        value, other = part.value, _tensor(others[name].value) if name in others else None
+        is_floating = isinstance(value, Tensor) and is_inexact(value) and value.numel()
+        if is_floating and other is not None and other.shape == value.shape:
+            operands = other, value, _tensor(part.before)
+            found[name] = Noise(distance(*operands).whole, sensitivity(*operands))
     return found
 
 
@@ -185,7 +202,7 @@ def _one_sided(product: Product, other: Product) -> dict[str, Part]:
     }
 
 
-def _numbers(pair: _Pair, tolerance: float | None) -> tuple[float, str]:
+def _numbers(pair: _Pair, tolerance: float | None, room: Tensor | None = None) -> tuple[float, str]:
     """The relative error, and what is wrong."""
     name, got, want, before = pair
     if got.shape != want.shape:
@@ -194,7 +211,7 @@ def _numbers(pair: _Pair, tolerance: float | None) -> tuple[float, str]:
     allowed = TOLERANCES.get(want.dtype, 0.0) if tolerance is None else tolerance
     if is_identical(got, want):
         return 0.0, ""
-    far = distance(got, want, before)
+    far = distance(got, want, before, room)
     if far.is_within(allowed):
         return far.whole, ""
     if far.has_other_nans:

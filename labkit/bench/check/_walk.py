@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from labkit.bench._values import is_plain_value, is_record
 
@@ -81,14 +82,15 @@ def shared_tensor(value: object) -> Tensor | None:
 
 
 def _children(value: Any, seen: Mapping[int, Node]) -> Iterable[tuple[str, object]] | None:
-    if isinstance(value, Tensor | type) or _is_flat(value):
+    # A lazy module turns into another class on its first call, which cannot be undone.
+    if isinstance(value, Tensor | type | LazyModuleMixin) or _is_flat(value):
         return None
     if isinstance(value, Mapping):
         return ((f"[{_key(key, at, seen)}]", item) for at, (key, item) in enumerate(value.items()))
     if isinstance(value, _SEQUENCES):
         return ((f"[{index}]", item) for index, item in enumerate(value))
     if isinstance(value, torch.nn.Module):
-        tables = (entry for name in _MODULE_TABLES for entry in vars(value)[name].items())
+        tables = (entry for name in _MODULE_TABLES for entry in vars(value).get(name, {}).items())
         others = (entry for entry in vars(value).items() if entry[0] not in _MODULE_TABLES)
         return ((f".{key}", item) for key, item in (*tables, *others))
     if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
@@ -100,10 +102,13 @@ def _children(value: Any, seen: Mapping[int, Node]) -> Iterable[tuple[str, objec
 
 def tables_of(value: object) -> list[Any]:
     """The mutable containers that hold its contents."""
+    if isinstance(value, LazyModuleMixin):
+        return []
     if isinstance(value, dict | list | deque | set | bytearray):
         return [value]
     if isinstance(value, torch.nn.Module):
-        return [vars(value), *(vars(value)[name] for name in _MODULE_TABLES)]
+        tables = map(vars(value).get, _MODULE_TABLES)
+        return [vars(value), *(each for each in tables if isinstance(each, dict))]  # not a script's
     return [vars(value)] if keeps_state(value) or is_record(value) else []
 
 

@@ -122,3 +122,22 @@ def test_right_ways_pass_and_faults_do_not(judged, op, dtype):
         faulty = faults(second, f"{op} {dtype} {first is OPS[op][0]}")
         table = judged({"first": first, "second": second, **faulty}, inputs)
         assert list(table["status"]) == ["ok", "ok", *["wrong"] * 3], list(table["reason"])
+
+
+def test_a_spot_that_magnifies_any_rounding_gets_more_room(judged):
+    def steep_at_one_spot(x):
+        y = x.float().clone()
+        y[:64] = (40 * y[:64]).sin()
+        return y.bfloat16()
+
+    def off_at(index):
+        def variant(x):
+            y = steep_at_one_spot(x)
+            y[index] += 0.25 * (1 + y[index].abs())
+            return y
+
+        return variant
+
+    variants = {"base": steep_at_one_spot, "steep": off_at(5), "flat": off_at(5000)}
+    table = judged(variants, lambda: torch.randn(2**14).bfloat16())
+    assert list(table["status"]) == ["ok", "ok", "wrong"]
