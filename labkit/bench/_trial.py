@@ -15,6 +15,7 @@ from labkit.bench._definition import INPUTS, OWN, REFERENCE, Definition, NotAppl
 from labkit.bench._turns import Turns
 from labkit.bench.check._arguments import Arguments
 from labkit.bench.check._checker import Checker
+from labkit.bench.check._recheck import Recheck
 from labkit.profiles._capture import profile
 from labkit.profiles._profile import Profile
 from labkit.results import _rows
@@ -133,7 +134,7 @@ class _Trial:
                     if series := self._prepare(name, filler):
                         ready[series] = name
         timings = self._time(ready)
-        checker.check_again(list(timings), self._fail)
+        Recheck(checker, list(timings), self._fail).run()
         for name, outcome in self._outcomes.items():
             if not outcome["status"]:
                 outcome.update(checker.outcome(name))
