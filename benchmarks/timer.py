@@ -4,6 +4,7 @@ python benchmarks/timer.py [--reruns 10]    # nvbench is the cuda-bench wheel
 """
 
 import argparse
+import functools
 import statistics
 import subprocess
 import sys
@@ -17,11 +18,17 @@ import labkit
 from labkit import _units
 
 SIDES = 64, 512, 1024
+SIDE_STREAMS = 4  # they are spread over the GPU's hardware queues, which do not behave alike
 MAX_TIME_S = 2.0  # labkit's default, and so nvbench's limit
 
 
+@functools.cache
+def operands(side: int) -> torch.Tensor:
+    return torch.randn(2, side, side, device="cuda", dtype=torch.bfloat16)
+
+
 def matmul(side: int, stream: torch.cuda.Stream | None = None) -> Callable[[], torch.Tensor]:
-    a, b = torch.randn(2, side, side, device="cuda", dtype=torch.bfloat16)
+    a, b = operands(side)
     torch.cuda.synchronize()
 
     def call() -> torch.Tensor:
@@ -69,10 +76,15 @@ def main(reruns: int) -> None:
             timings = [labkit.measure(matmul(side), cache=cache) for _ in range(reruns)]
             own = spread([each.kernel_time for each in timings])
             print(f"{side}², {cache}: {spread([t.median for t in timings])}; its kernels {own}")
+    copies = [operands(SIDES[-1]).clone() for _ in range(reruns)]
+    moved_s = [labkit.measure(functools.partial(torch.mm, *pair)).median for pair in copies]
+    print(f"{SIDES[-1]}², warm, each time at another address: {spread(moved_s)}")
+    streams = [torch.cuda.Stream() for _ in range(SIDE_STREAMS)]
     for side in (*SIDES, 4096):
-        here, aside = (labkit.measure(matmul(side, s)).median for s in (None, torch.cuda.Stream()))
-        times = f"{_units.seconds(aside)} against {_units.seconds(here)}"
-        print(f"{side}² on a side stream, not joined: {times}, {aside / here - 1:+.1%}", flush=True)
+        aside_s = [labkit.measure(matmul(side, stream)).median for stream in streams]
+        here_s = labkit.measure(matmul(side)).median
+        shares = " ".join(f"{time_s / here_s - 1:+.1%}" for time_s in aside_s)
+        print(f"{side}², {_units.seconds(here_s)}; unjoined on side streams: {shares}", flush=True)
     for side, times_s in by_nvbench(reruns).items():
         print(f"{side}², cold, by nvbench: {spread(times_s)}")
 

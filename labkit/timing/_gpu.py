@@ -94,9 +94,11 @@ class GpuProbe:
                 outputs.append(fn()) if pace.cache == "cold" else fn()
                 self._join(pace)
             end.record()
+        if is_held := pace.hold_s > 0 and not opened.query():
+            _wait_past(opened, pace.hold_s)
         finished = end if streams is None else streams.finished()
         self._stamp(1)
-        late, launch_s = opened.query(), time.perf_counter() - start_s
+        late, launch_s = not is_held and opened.query(), time.perf_counter() - start_s
         clock = self._clock()
         total_ms = sum(start.elapsed_time(end) for start, end in pairs)
         if (elsewhere_ms := end.elapsed_time(finished)) > _IDLE_STREAMS_MS:
@@ -216,3 +218,10 @@ class GpuProbe:
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / 1e3 / _SIZING_CALLS
+
+
+def _wait_past(event: torch.cuda.Event, time_s: float) -> None:
+    event.synchronize()
+    until_s = time.perf_counter() + time_s
+    while time.perf_counter() < until_s:  # a sleep would overshoot by more than this lasts
+        pass

@@ -16,6 +16,7 @@ class Pace(NamedTuple):
     lead_s: float = 1e-3  # how long the filler runs first
     reset: Callable[[], object] | None = None  # undoes a call's changes before the next, untimed
     joins: bool = False  # all streams are joined after each call
+    hold_s: float = 0.0  # how far into the work the host asks for the event that ends it
 
     @property
     def is_spaced(self) -> bool:

@@ -28,6 +28,8 @@ _SHORT_COLD_S = 20e-6  # below this, an event pair's own cost is over a tenth
 _PROFILED_S, _MAX_PROFILED_CALLS = 0.01, 9
 # No launch takes the host this long. A call that does, for so little on the GPU, computes there.
 _MOST_LAUNCH_S, _MOST_LAUNCH_RATIO = 2e-3, 10
+_SHORT_KERNEL_S = 50e-6  # longer ones hardly notice a microsecond more for each launch
+_HOLD_SHARES = (0.0, *(percent / 100 for percent in range(44, 100, 4)))
 _WARN_FLAGGED_SHARE = 0.2
 _WARN_HALF_WIDTH = 0.05
 
@@ -74,7 +76,7 @@ class Series:
     def find_pace(self) -> None:
         """Once it is warm and the clock has settled. It starts a new set of samples."""
         probe, wall_s, cache = self._probe, self._wall_s, self._pace.cache
-        self._pace = self._pace._replace(calls=1, joins=False)
+        self._pace = self._pace._replace(calls=1, joins=False, hold_s=0.0)
         self._samples.clear()
         if self._gated:
             if not self._trusted:
@@ -113,7 +115,8 @@ class Series:
             self.why_wall = "the call leaves work on a stream that this driver cannot time"
         elif seen.unjoined:
             # In that trace its kernels ran beside the filler, which slowed them.
-            self._activity = self._probe.activity(self._fn, pace._replace(joins=True)) or seen
+            joined = self._probe.activity(self._fn, pace._replace(joins=True)) or seen
+            self._activity = seen._replace(kernel_s=joined.kernel_s)
             # Calls on one stream follow each other without any help.
             self._pace = self._pace._replace(joins=seen.streams > 1 or pace.is_spaced)
 
@@ -144,6 +147,24 @@ class Series:
         queue_s = 0 if best.late else 2 * best.launch_s
         lead_s = min(_MAX_LEAD_S, max(queue_s, _rest_s(calls * best.time_s)))
         self._pace = pace._replace(calls=calls, lead_s=lead_s)
+        seen = self._activity or Activity(0, 0)
+        has_short_kernels = best.time_s < seen.kernels * _SHORT_KERNEL_S
+        if seen.unjoined and has_short_kernels and not (pace.joins or self.why_wall):
+            self._find_hold(calls * best.time_s)
+
+    def _find_hold(self, span_s: float) -> None:
+        """While the closing event waits, each launch on some side streams takes 1.4 µs longer.
+
+        So it is asked for when the work is nearly over. It can never fire before the work ends,
+        which makes the shortest reading the truest.
+        """
+        paces = [self._pace._replace(hold_s=share * span_s) for share in _HOLD_SHARES]
+        self._pace = min(
+            paces,
+            key=lambda pace: statistics.median(
+                self._probe.time_device(self._fn, pace).time_s for _ in range(3)
+            ),
+        )
 
     def _best_of_three(self, pace: Pace) -> Reading:
         readings = [self._probe.time_device(self._fn, pace) for _ in range(3)]

@@ -84,7 +84,7 @@ def test_a_matmul_on_the_host_is_wall_time():
 @pytest.mark.gpu
 @pytest.mark.parametrize("cache", ["warm", "cold"])
 @pytest.mark.parametrize("streams", [1, 4])
-@pytest.mark.parametrize("cycles", [40_000, 1_000_000])
+@pytest.mark.parametrize("cycles", [4_000, 40_000, 1_000_000])
 def test_unjoined_work_on_other_streams_is_timed(cache, streams, cycles):
     sides = itertools.cycle([torch.cuda.Stream() for _ in range(streams)])
 

@@ -117,6 +117,19 @@ def test_calls_that_could_overlap_are_joined(streams, unjoined, cache, joins):
     assert timed(probe, lambda: 4e-6, cache=cache).metric == "device" and probe.pace.joins == joins
 
 
+@pytest.mark.parametrize("kernel_s", [3e-6, 4.4e-6, 12e-6])
+def test_the_closing_event_does_not_slow_short_kernels_on_a_side_stream(kernel_s):
+    class SlowedWhileAnEventWaits(FakeGpu):
+        seen = Activity(1, kernel_s, unjoined=True)
+
+        def time_device(self, fn, pace):
+            slowed_calls = max(0, pace.calls - pace.hold_s / kernel_s)
+            span_s = max(pace.hold_s, pace.calls * kernel_s + slowed_calls * 1.4e-6)
+            return super().time_device(lambda: span_s / pace.calls, pace)
+
+    assert kernel_s <= timed(SlowedWhileAnEventWaits(), lambda: kernel_s).median < kernel_s * 1.03
+
+
 def test_a_trace_is_split_into_calls_at_its_markers():
     def trace(*kernels):
         """Times are within a call, whose markers run from 0 to 1 and from 10 to 11."""
