@@ -1,6 +1,8 @@
 """Does the timer see other streams, and do its reruns agree? On a GPU, with nvbench beside it.
 
-python benchmarks/timer.py [--reruns 10]    # nvbench is the cuda-bench wheel
+python benchmarks/timer.py [--reruns 10] [--only warm|cold|streams]
+
+nvbench is the cuda-bench wheel.
 """
 
 import argparse
@@ -69,29 +71,46 @@ def spread(times_s: list[float]) -> str:
     return f"{_units.seconds(middle_s)}, {(max(times_s) - min(times_s)) / middle_s:.2%}"
 
 
-def main(reruns: int) -> None:
-    print(torch.cuda.get_device_name(), "- the median, and the range of the reruns")
+def rerun(cache: str, reruns: int) -> None:
     for side in SIDES:
-        for cache in ("warm", "cold"):
-            timings = [labkit.measure(matmul(side), cache=cache) for _ in range(reruns)]
-            own = spread([each.kernel_time for each in timings])
-            print(f"{side}², {cache}: {spread([t.median for t in timings])}; its kernels {own}")
+        timings = [labkit.measure(matmul(side), cache=cache) for _ in range(reruns)]
+        times_s, own = [t.median for t in timings], spread([t.kernel_time for t in timings])
+        each = " ".join(f"{time_s * 1e6:.2f}" for time_s in times_s)
+        print(f"{side}², {cache}: {spread(times_s)}; its kernels {own}; in µs {each}", flush=True)
+
+
+def warm(reruns: int) -> None:
+    rerun("warm", reruns)
     copies = [operands(SIDES[-1]).clone() for _ in range(reruns)]
     moved_s = [labkit.measure(functools.partial(torch.mm, *pair)).median for pair in copies]
     print(f"{SIDES[-1]}², warm, each time at another address: {spread(moved_s)}")
-    streams = [torch.cuda.Stream() for _ in range(SIDE_STREAMS)]
-    for side in (*SIDES, 4096):
-        aside_s = [labkit.measure(matmul(side, stream)).median for stream in streams]
-        here_s = labkit.measure(matmul(side)).median
-        shares = " ".join(f"{time_s / here_s - 1:+.1%}" for time_s in aside_s)
-        print(f"{side}², {_units.seconds(here_s)}; unjoined on side streams: {shares}", flush=True)
+
+
+def cold(reruns: int) -> None:
+    rerun("cold", reruns)
     for side, times_s in by_nvbench(reruns).items():
         print(f"{side}², cold, by nvbench: {spread(times_s)}")
 
 
+def streams(_: int) -> None:
+    others = [torch.cuda.Stream() for _ in range(SIDE_STREAMS)]
+    for side in (*SIDES, 4096):
+        aside_s = [labkit.measure(matmul(side, stream)).median for stream in others]
+        here_s = labkit.measure(matmul(side)).median
+        shares = " ".join(f"{time_s / here_s - 1:+.1%}" for time_s in aside_s)
+        print(f"{side}², {_units.seconds(here_s)}; unjoined on side streams: {shares}", flush=True)
+
+
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (warm, cold, streams)}
     parser = argparse.ArgumentParser()
     parser.add_argument("--reruns", type=int, default=10)
+    parser.add_argument("--only", choices=parts)
     parser.add_argument("--nvbench", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    run_nvbench(options.reruns, options.nvbench) if options.nvbench else main(options.reruns)
+    if options.nvbench:
+        run_nvbench(options.reruns, options.nvbench)
+    else:
+        print(torch.cuda.get_device_name(), "- the median, and the range of the reruns")
+        for name in [options.only] if options.only else parts:
+            parts[name](options.reruns)

@@ -136,5 +136,6 @@ suite = labkit.Suite("op", [{"n": 8}, {"n": 9}], lambda n: torch.randn(n, device
 """
     )
     command = [sys.executable, "-m", "labkit", "run", tmp_path / "op.py", "--json"]
-    rows = json.loads(subprocess.check_output(command))
-    assert ["--isolate" in row["reason"] for row in rows] == [True] * 6
+    done = subprocess.run(command, stdout=subprocess.PIPE)
+    assert ["--isolate" in row["reason"] for row in json.loads(done.stdout)] == [True] * 6
+    assert done.returncode == 1

@@ -118,7 +118,7 @@ def remembering(key, give=lambda y: y):
 
     def cached(x):
         if (found := key(x)) not in results:
-            time.sleep(0.002)  # as if it were much work
+            time.sleep(0.02)  # as if it were much work, even beside a busy neighbour
             results[found] = x.exp()
         return give(results[found])
 
