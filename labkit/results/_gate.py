@@ -27,6 +27,7 @@ class Change(NamedTuple):
     regressed: bool = False
     doubtful: bool = False  # its median is slower, but the machine may be the cause
     unlike: str = ""  # the settings that kept it from being compared
+    earlier_kernels: str = ""  # in words, where only the kernels show the regression
 
     @property
     def share(self) -> float:
@@ -43,6 +44,8 @@ class Change(NamedTuple):
         if row["status"] not in TIMED:
             return f"{before} → {status}" if _units.known(self.earlier_s) else status
         times = f"{before} → {_units.seconds(row['median_s'])} ({self.share:+.1%})"
+        if self.earlier_kernels:
+            times += f"; {self.earlier_kernels} → {_words.kernels(row)}"
         return times if row["status"] == "ok" else f"{times}, {status}"
 
 
@@ -79,7 +82,9 @@ class Gate:
         moved = _with_gaps_of(old, row)
         limit_s = self._factor * old["median_s"]
         regressed = moved["median_s"] > limit_s and not self._may_be_the_machine(old, moved)
-        return Change(row, old["median_s"], regressed, row["median_s"] > limit_s and not regressed)
+        is_slower = row["median_s"] > limit_s
+        kernels = _words.kernels(old) if regressed and not is_slower else ""
+        return Change(row, old["median_s"], regressed, is_slower and not regressed, "", kernels)
 
     def _latest_alike(self, row: Row) -> tuple[Row | None, str]:
         """Or else how the latest differs."""

@@ -34,7 +34,7 @@ _DIRECTIONS, _LAYOUTS = ("forward", "backward"), ("contiguous", "channels-last")
 _SCALES = {"0.5": 0.5, "1.5": 1.5, "2": 2}
 _QUICK = {"modes": "bilinear bicubic", "dtypes": "fp32", "layouts": "contiguous", "scales": "2"}
 _TOLERANCES = {"fp32": 1e-4, "fp16": 1e-3, "bf16": 8e-3}  # a rounding or two
-_MAX_TIME_S = 0.2  # so that the 1,080 cases take a quarter of an hour on a GPU
+_MAX_TIME_S = 0.2  # so that the 1,080 cases take minutes on a GPU, and not hours
 _SECTOR_BYTES = 32  # the least that a GPU reads from memory
 _FUNCTIONS = {"PyTorch": F.interpolate, "labkit": _functional.interpolate}
 

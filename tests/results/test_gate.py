@@ -49,6 +49,13 @@ def test_a_launch_bound_case_is_judged_apart_from_its_processs_gaps(old, new, ex
     assert regressed(*rows) == expected
 
 
+def test_a_regression_that_the_gaps_hide_is_shown_by_its_kernels():
+    old = result(25.2e-6, kernel_s=14.1e-6, kernels=10)
+    change = Gate([old]).judge(result(25.1e-6, kernel_s=15.5e-6, kernels=11))
+    assert change.regressed
+    assert change.words.endswith("(-0.4%); 14.1 µs in 10 kernels → 15.5 µs in 11 kernels")
+
+
 @pytest.mark.parametrize(("wall_s", "expected"), [(2.0, False), (3.0, True)])
 def test_a_variant_that_begins_to_wait_is_held_to_its_wall_time(wall_s, expected):
     old = result(1.0, wall_s=2.0, wall_samples_s=[2.0] * 9)
