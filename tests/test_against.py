@@ -205,7 +205,7 @@ def test_out_of_memory_fails_only_where_the_baseline_ran(real, command):
 def test_other_settings_are_named_and_not_compared(real, command, changes, words):
     assert real()[0] == command("history pin main")[0] == 0
     status, printed = real(LENIENT, **changes)
-    assert status == 2 and words in printed
+    assert status == 2 and words in printed and "first call" in printed  # with its table
 
 
 def test_a_rewritten_inputs_that_gives_the_same_data_is_compared(real, command):

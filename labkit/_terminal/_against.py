@@ -61,7 +61,9 @@ class Against:
                 regressed=_key(change.row) in suspects
             )
         self._suspects = list(suspects.values())
-        if not suspects and all(math.isnan(each.earlier_s) for each in self._changes.values()):
+
+    def require_a_comparison(self) -> None:
+        if all(math.isnan(each.earlier_s) for each in self._changes.values()):
             why = "".join(f": {unlike}. Pin a new one" for unlike in list(self._unlike())[:1])
             raise InputError(f"no result could be compared with the baseline {self._name!r}{why}")
 

@@ -110,6 +110,8 @@ def run_suite(name: str, options: Options) -> None:
         f"{_words.plural(count, 'result')} {what}" for what, count in counts.items() if count
     ]:
         raise Failure(", and ".join(found))
+    if against is not None:
+        against.require_a_comparison()  # only now, so that what was measured is shown
 
 
 @contextlib.contextmanager
