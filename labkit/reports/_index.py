@@ -96,7 +96,7 @@ def _regressions(latest: list[Record]) -> str:
     if not (compared := sum(record.compared for record in latest)):
         return _html.soft("There is nothing to compare until a report has recorded results twice.")
     if not rows:
-        return _html.soft(f"None of {compared:,} results {rule}.")
+        return _html.soft(f"None of the {compared:,} results with an earlier time {rule}.")
     text = f"{len(rows):,} of {compared:,} results {rule}. One run may be a blip: a step is not."
     head = ["case", "time", "report"]
     more = _html.folded("The rest", _html.worded(head, rows[_MOST_REGRESSIONS:]))
