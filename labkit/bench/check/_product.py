@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import numbers
 from collections import deque
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor
 
 from labkit.bench.check._arguments import Arguments
-from labkit.bench.check._state import Change
+from labkit.bench.check._state import Change, is_identical
 from labkit.bench.check._walk import shared_tensor, walk
 
 OUTPUT = "its output"
+_GLANCED_ELEMENTS = 1024  # of each tensor: few enough to read before a thread gets far
 
 
 class Part(NamedTuple):
@@ -35,8 +37,12 @@ class Product(NamedTuple):
 def product_of(output: object, arguments: Arguments, *, whole: bool = False) -> Product:
     """All are copies, since the next call may reuse the memory. So is the output, if `whole`."""
     state, outputs, copies = arguments.state, {}, {}
+    nodes = list(walk({OUTPUT: output}, once=False))
+    written = [tensor for node in nodes if (tensor := shared_tensor(node.value)) is not None]
+    samples = [_sample(each) for each in (*written, *(m.live for m in state.memories.values()))]
+    on_return = [sample.clone() for sample in samples]
     changes = {name: _changed(change, arguments) for name, change in state.changes().items()}
-    for node in walk({OUTPUT: output}, once=False):
+    for node in nodes:
         if not node.is_leaf or (node.owner is not None and not isinstance(node.value, Tensor)):
             continue
         tensor = shared_tensor(node.value)
@@ -45,7 +51,16 @@ def product_of(output: object, arguments: Arguments, *, whole: bool = False) -> 
         outputs[node.name] = part = Part(_copied(node.value), before)
         if isinstance(node.value, Tensor):
             copies[id(node.value)] = part.value
+    # No timer can wait for a thread of the user's, so its work must be done when the call returns.
+    if not all(map(is_identical, samples, on_return)):
+        raise RuntimeError("it is still writing after it has returned: wait for its threads")
     return Product(outputs, changes, copy.deepcopy(output, copies) if whole else None)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """A view of elements that are spread over all of it."""
+    along = _GLANCED_ELEMENTS ** (1 / max(1, tensor.ndim))
+    return tensor[tuple(slice(None, None, math.ceil(side / along) or 1) for side in tensor.shape)]
 
 
 def _changed(change: Change, arguments: Arguments) -> Part:

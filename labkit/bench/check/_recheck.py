@@ -1,7 +1,7 @@
 """The checks after timing: on the data that was timed, and then on data that is new."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from labkit import _units
 from labkit._errors import FAILURES, is_out_of_memory, one_line
@@ -66,9 +66,13 @@ class Recheck:
                         name, self._call(name, self._unseen_s), new, _SAME_BUFFERS
                     )
                 )
-        self._each(
-            lambda name: checker.judge(name, checker.call(name, other), new, "on fresh data")
-        )
+
+        def check_in_other_buffers(name: str) -> None:
+            product = checker.call(name, other)
+            self._unseen_s.setdefault(name, checker.took_s)
+            checker.judge(name, product, new, "on fresh data")
+
+        self._each(check_in_other_buffers)
 
     def _on_altered_data(self, old: Product, *, has_twin: bool) -> None:
         """For `inputs` that give the same data again, or hold some where it cannot be replaced.
@@ -109,9 +113,10 @@ class Recheck:
 
     def _look_for_a_cache(self, name: str) -> None:
         """A cache that looks at contents or versions gives right results, and a false time."""
-        checker, arguments = self._checker, self._arguments
+        checker = self._checker
         seen_s, unseen_s = self._seen_s[name], self._unseen_s.get(name, 0.0)
         trials: list[list[float]] = []
+        kept: list[Arguments] = []  # or the next ones would get their addresses
         while unseen_s > _CACHE_RATIO * seen_s + _CACHE_LEAST_S:
             if len(trials) == _CACHE_TRIALS:
                 ratio = _units.times(unseen_s / seen_s)
@@ -120,13 +125,24 @@ class Recheck:
                 return
             trials.append([])
             try:
-                with arguments.loaded(_fresh.altered(arguments.data(), 1 + len(trials))):
+                with self._unseen(seed=1 + len(trials)) as arguments:
+                    kept.append(arguments)
                     for _ in range(2):
                         checker.call(name, arguments)
                         trials[-1].append(checker.took_s)
             except FAILURES:  # altered data need not be valid
                 return
             unseen_s, seen_s = map(min, zip(*trials, strict=True))
+
+    @contextlib.contextmanager
+    def _unseen(self, seed: int) -> Iterator[Arguments]:
+        """Altered data; or other buffers, where all is integers and cannot be altered."""
+        if contents := _fresh.altered(self._arguments.data(), seed):
+            with self._arguments.loaded(contents):
+                yield self._arguments
+        else:
+            with self._other_arguments() as other:
+                yield other
 
     def _other_arguments(self) -> contextlib.closing[Arguments]:
         checker = self._checker

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from labkit.bench._switches import read_switches, set_switches
 from labkit.bench.check._walk import GENERATORS, Node, is_data, shared_tensor, tables_of, walk
 from labkit.memory._free import free_bytes
 
@@ -60,7 +61,7 @@ class _Leaf(NamedTuple):
 
 class State:
     def __init__(self, roots: Mapping[str, object]) -> None:
-        self._roots = roots
+        self._roots, self._switches = roots, read_switches()
         self.leaves: dict[str, _Leaf] = {}
         self.memories: dict[_Key, Memory] = {}
         self.opaque: list[Node] = []  # such as a closure or a CUDA graph, which hides what it holds
@@ -107,7 +108,7 @@ class State:
         is_restructured = any(
             self._stale_keys(*entry) for entry in self._tables if isinstance(entry[0], dict)
         )
-        return is_restructured or bool(self.changes())
+        return is_restructured or read_switches() != self._switches or bool(self.changes())
 
     def changes(self) -> dict[str, Change]:
         found, changed = {}, set(self.changed_memories())
@@ -141,6 +142,7 @@ class State:
 
     def restore(self) -> bool:
         """True if there was more to undo than gradients and the contents of tensors."""
+        set_switches(self._switches)
         undone = [self._restore_table(*entry) for entry in self._tables]
         for tensor, requires_grad, gradient in self._gradients:
             if tensor.requires_grad != requires_grad:

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 
+from labkit.bench.check._state import State
+
 
 def statuses(table):
     return dict(table["status"])
@@ -156,6 +158,52 @@ def test_a_cache_that_gives_right_results_earns_no_speedup(judged, key):
     row = judged({"base": torch.exp, "kept": remembering(key)}).loc["kept"]
     assert row["status"] == "unchecked" and "data that it has seen" in row["reason"]
     assert math.isnan(row["speedup"])
+
+
+def test_a_result_kept_for_constant_integers_earns_no_speedup(judged):
+    variants = {"base": torch.exp, "kept": remembering(torch.Tensor.data_ptr)}
+    table = judged(variants, lambda: torch.arange(8))
+    assert statuses(table) == {"base": "ok", "kept": "unchecked"}
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_work_that_goes_on_after_the_call_is_refused(judged, monkeypatch, in_place):
+    """It ends while the check reads the arguments, as a thread's might, and is then right."""
+    pending, changes = [], State.changes
+
+    def finish(state):
+        while pending:
+            pending.pop()()
+        return changes(state)
+
+    def later(x):
+        y = x if in_place else torch.empty_like(x)
+        pending.append(lambda: torch.neg(x, out=y))
+        return None if in_place else y
+
+    def at_once(x):
+        y = torch.neg(x, out=x if in_place else None)
+        return None if in_place else y
+
+    monkeypatch.setattr(State, "changes", finish)
+    monkeypatch.setattr(State, "is_changed", lambda state: False)
+    row = judged({"base": at_once, "later": later}).loc["later"]
+    assert row["status"] == "error" and "still writing" in row["reason"]
+
+
+def test_no_variant_meets_a_switch_that_another_set(judged):
+    seen, before = set(), torch.backends.cudnn.benchmark
+
+    def base(x):
+        seen.add(torch.backends.cudnn.benchmark)
+        return x.exp()
+
+    def switching(x):
+        torch.backends.cudnn.benchmark = not before
+        return x.exp()
+
+    assert set(judged({"base": base, "switching": switching})["status"]) == {"ok"}
+    assert seen == {before} and torch.backends.cudnn.benchmark == before
 
 
 def test_a_result_that_inputs_computed_earns_no_speedup(judged):
