@@ -64,7 +64,8 @@ class Against:
 
     def require_a_comparison(self) -> None:
         if all(math.isnan(each.earlier_s) for each in self._changes.values()):
-            why = "".join(f": {unlike}. Pin a new one" for unlike in list(self._unlike())[:1])
+            unlike = next(iter(self._unlike()), "")
+            why = f": {unlike}. Pin a new one" if unlike else ""
             raise InputError(f"no result could be compared with the baseline {self._name!r}{why}")
 
     def regressions(self) -> int:

@@ -102,10 +102,8 @@ def _judge(record: Record, store: Store, tag: str, output: Path) -> tuple[str, s
     rows = [row for row in _runs.results_of(store, *record.runs) if row["status"] != "skipped"]
     changes = [gate.judge(row) for row in rows]
     record.suites = list(dict.fromkeys(row["suite"] for row in rows))
-    record.results, record.failing = (
-        len(rows),
-        sum(row["status"] not in _rows.TIMED for row in rows),
-    )
+    record.results = len(rows)
+    record.failing = sum(row["status"] not in _rows.TIMED for row in rows)
     record.compared = sum(change.earlier_s > 0 for change in changes)
     record.regressions = [
         [f"{change.row['suite']}: {change.subject}", change.row["device"], change.words]

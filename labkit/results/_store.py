@@ -43,9 +43,7 @@ class Store(StoreFile):
     def profiles(self, suite: str | None = None) -> pd.DataFrame:
         """A row for each stored `profile`, oldest first. `result` is the `id` of its result."""
         where, values = of_suite(suite)
-        rows = sorted(
-            self._profiles(where, values), key=lambda row: (row["profiled_at"], row["seq"])
-        )
+        rows = sorted(self._profiles(where, values), key=lambda r: (r["profiled_at"], r["seq"]))
         return pd.DataFrame(rows, columns=list(_PROFILE_COLUMNS))
 
     def runs(self, suite: str | None = None) -> pd.DataFrame:

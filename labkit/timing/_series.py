@@ -86,15 +86,15 @@ class Series:
             self._pace = self._pace._replace(lead_s=_rest_s(wall_s))
         elif cache == "warm":
             calls = math.ceil(_SPAN_S / max(wall_s, 1e-7))
-            self._pace = self._pace._replace(calls=min(calls, self._most_calls(calls)))
+            self._pace = self._pace._replace(calls=self._capped(calls))
 
     def use_wall_time(self, reason: str) -> None:
         if self._gated:
             self._gated, self.why_wall = False, self.why_wall or reason
             self._pace = self._pace._replace(calls=1, lead_s=_rest_s(self._wall_s))
 
-    def _most_calls(self, in_a_row: int) -> int:
-        return _MAX_SPACED_CALLS if self._pace.is_spaced else in_a_row
+    def _capped(self, calls: int) -> int:
+        return min(calls, _MAX_SPACED_CALLS) if self._pace.is_spaced else calls
 
     def _profile(self) -> None:
         """Find where the function works, and so whether device time can cover it."""
@@ -132,7 +132,7 @@ class Series:
         self._waits = best.late
         if self._activity is not None:
             self.why_wall = self.why_wall or _why_host_bound(best, self._activity.kernels)
-        most = 1 if best.late or self.why_wall else self._most_calls(_MAX_GPU_CALLS)
+        most = 1 if best.late or self.why_wall else self._capped(_MAX_GPU_CALLS)
         # A power of two, so that reruns choose alike, and share the events' own cost alike.
         calls = min(
             most, 2 ** max(0, math.floor(math.log2(_SPAN_S / max(best.time_s, 1e-7)) + 0.5))
