@@ -64,6 +64,12 @@ class Arguments:
         )
         return list(dict.fromkeys(filter(None, found)))
 
+    def is_all_integers(self) -> bool:
+        """With no object among them, which a variant may rightly prepare when it first meets it."""
+        memories = self.state.memories.values()
+        is_exact = not any(m.dtype.is_floating_point or m.dtype.is_complex for m in memories)
+        return is_exact and bool(self.data()) and not self.hidden()
+
     def hidden(self) -> list[Node]:
         """The arguments that may hold data of their own, which labkit cannot see."""
         return [node for node in self.state.opaque if self.is_given(node)]

@@ -69,7 +69,8 @@ class Recheck:
 
         def check_in_other_buffers(name: str) -> None:
             product = checker.call(name, other)
-            self._unseen_s.setdefault(name, checker.took_s)
+            if arguments.is_all_integers():
+                self._unseen_s.setdefault(name, checker.took_s)
             checker.judge(name, product, new, "on fresh data")
 
         self._each(check_in_other_buffers)
@@ -137,12 +138,12 @@ class Recheck:
     @contextlib.contextmanager
     def _unseen(self, seed: int) -> Iterator[Arguments]:
         """Altered data; or other buffers, where all is integers and cannot be altered."""
-        if contents := _fresh.altered(self._arguments.data(), seed):
-            with self._arguments.loaded(contents):
-                yield self._arguments
-        else:
+        if self._arguments.is_all_integers():
             with self._other_arguments() as other:
                 yield other
+        else:
+            with self._arguments.loaded(_fresh.altered(self._arguments.data(), seed)):
+                yield self._arguments
 
     def _other_arguments(self) -> contextlib.closing[Arguments]:
         checker = self._checker

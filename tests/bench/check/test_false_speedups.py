@@ -166,6 +166,20 @@ def test_a_result_kept_for_constant_integers_earns_no_speedup(judged):
     assert statuses(table) == {"base": "ok", "kept": "unchecked"}
 
 
+def test_preparing_an_object_on_its_first_call_is_no_fault(judged):
+    prepare = remembering(id)
+
+    def lazy(make):
+        return prepare(make()) + 0
+
+    def inputs():
+        x = torch.arange(8)
+        return lambda: x
+
+    table = judged({"base": lambda make: make().exp(), "lazy": lazy}, inputs)
+    assert statuses(table) == {"base": "ok", "lazy": "ok"}
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_work_that_goes_on_after_the_call_is_refused(judged, monkeypatch, in_place):
     """It ends while the check reads the arguments, as a thread's might, and is then right."""
