@@ -178,6 +178,19 @@ def _decode(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="A .png or an .mp4. Several are numbered.")
     ],
+    scaling: Annotated[
+        str | None,
+        typer.Option(
+            help="What the latent was saved with: none, the VAE's config, or that of sd, sdxl, "
+            "sd3, flux or wan."
+        ),
+    ] = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="WIDTHxHEIGHT", help="A packed latent's picture.")
+    ] = None,
+    config: Annotated[
+        str | None, typer.Option(help="For a VAE's single file: a config.json, folder or hub id.")
+    ] = None,
     precision: Annotated[str, typer.Option(help="auto is fp32. bf16 is faster on a GPU.")] = "auto",
     memory_budget: Annotated[str | None, typer.Option(help="Such as 2GiB.")] = None,
     device: Annotated[str | None, typer.Option(help="By default the GPU, if any.")] = None,
@@ -188,7 +201,7 @@ def _decode(
     from labkit._terminal._decode import decode
 
     decode(
-        latent, vae, output,
+        latent, vae, output, scaling=scaling, size=size, config=config,
         precision=precision, memory_budget=memory_budget, device=device, fps=fps, force=force,
     )  # fmt: skip
 

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from labkit import _device, _text
-from labkit._errors import InputError, is_out_of_memory, one_line
+from labkit._errors import InputError, is_out_of_memory, one_line, require_choice
 from labkit._terminal._console import printable
-from labkit._terminal._outputs import Outputs, write_mp4, write_png
+from labkit._terminal._outputs import Outputs, check_channels, write_mp4, write_png
+from labkit.decode import _latent_scaling, _latent_tokens
 from labkit.decode._decoder import Decoder
 from labkit.decode._latent_file import for_vae, read_latent
 from labkit.decode._models import load_vae
@@ -28,6 +29,9 @@ def decode(
     vae_name: str,
     output: Path,
     *,
+    scaling: str | None,
+    size: str | None,
+    config: str | None,
     precision: str,
     memory_budget: str | None,
     device: str | None,
@@ -39,15 +43,20 @@ def decode(
         raise InputError(f"the output is a .png or an .mp4 file, not {output.name or output}")
     if fps is not None and not _FPS_RANGE[0] <= fps <= _FPS_RANGE[1]:
         raise InputError(f"--fps is from {_FPS_RANGE[0]} to {_FPS_RANGE[1]}, not {fps}")
+    if scaling is not None:
+        require_choice("--scaling", scaling, _latent_scaling.CHOICES)
+    size_px = None if size is None else _latent_tokens.parse_size(size)
     os.environ.setdefault(
         "DIFFUSERS_VERBOSITY", "critical"
     )  # its errors reach the user through ours
 
     with warnings.catch_warnings(record=True) as notices:
-        where, latent = _device.resolve(device), read_latent(source)
-        vae = load_vae(vae_name)
-        latent = for_vae(latent, vae)
-        decoder = Decoder(vae.to(where), precision, memory_budget)
+        warnings.filterwarnings("ignore", module="huggingface_hub")  # about diffusers' calls to it
+        where, saved = _device.resolve(device), read_latent(source)
+        vae = load_vae(vae_name, config=config).to(where)
+        decoder = Decoder(vae, precision, memory_budget)
+        latent = for_vae(saved, vae, scaling=scaling, size=size_px)
+        del saved  # a long clip's latent may take gigabytes
         clips = latent.split(1) if latent.ndim == 5 else [latent]
         pictures = latent.shape[0] * (latent.shape[2] if latent.ndim == 5 else 1)
         is_many = (len(clips) if ending == ".mp4" else pictures) > 1
@@ -55,7 +64,7 @@ def decode(
         outputs.check()
         with outputs.writing():
             for clip in clips:
-                with contextlib.closing(_frames(decoder, clip)) as frames:
+                with contextlib.closing(_frames(decoder, clip, ending)) as frames:
                     if ending == ".mp4":
                         rate = fps or _FPS_BY_CHANNELS.get(latent.shape[1], _FPS)
                         write_mp4(outputs.new(), frames, rate)
@@ -68,9 +77,10 @@ def decode(
     print(printable(f"Wrote {first}" + (f" to {others[-1].name}" if others else "")))
 
 
-def _frames(decoder: Decoder, latent: Tensor) -> Generator[Any, None, None]:
+def _frames(decoder: Decoder, latent: Tensor, ending: str) -> Generator[Any, None, None]:
     """Bytes as [height, width, colours], of a batch of images or of one clip."""
     for piece in _pieces(decoder, latent):
+        check_channels(ending, piece.shape[1])
         for frame in piece[0].transpose(0, 1) if piece.ndim == 5 else piece:
             if not frame.isfinite().all():
                 raise InputError("the picture holds NaN or infinity: check the VAE's weights")

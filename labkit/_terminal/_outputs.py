@@ -14,6 +14,7 @@ from labkit._process import exiting_on_sigterm
 # H.264 plays everywhere. Builds of FFmpeg without GPL code lack the first encoder.
 _CODECS = {"libx264": {"crf": "17"}, "libopenh264": {"b": "20M"}, "mpeg4": {"b": "20M"}}
 _BT709 = 1  # FFmpeg's number for its primaries, transfer and matrix alike
+_CHANNELS = {".png": {1: "grey", 3: "RGB", 4: "RGBA"}, ".mp4": {1: "grey", 3: "RGB"}}
 
 
 class Outputs:
@@ -61,6 +62,13 @@ class Outputs:
         return self._path.with_name(f".labkit-{self._tag}-{number}.part")
 
 
+def check_channels(ending: str, channels: int) -> None:
+    if channels not in (held := _CHANNELS[ending]):
+        kinds = " or ".join(f"{count} ({name})" for count, name in held.items())
+        way = "write a .png" if channels in _CHANNELS[".png"] else "labkit.Decoder gives them all"
+        raise InputError(f"this VAE gives {channels} channels, and {ending} holds {kinds}; {way}")
+
+
 def write_png(path: Path, pixels: Any) -> None:
     """From bytes as [height, width, colours]."""
     from PIL import Image
@@ -79,7 +87,7 @@ def write_mp4(path: Path, frames: Iterable[Any], fps: float) -> None:
             stream: Any = None
             for pixels in frames:
                 stream = stream or _stream(container, codec, fps, *pixels.shape[:2])
-                colours = pixels[..., [0, 1, 2] if pixels.shape[2] > 2 else [0, 0, 0]]
+                colours = pixels[..., [0, 1, 2] if pixels.shape[2] == 3 else [0, 0, 0]]
                 frame = av.VideoFrame.from_ndarray(colours, "rgb24")
                 container.mux(
                     stream.encode(frame.reformat(format=stream.pix_fmt, dst_colorspace="ITU709"))

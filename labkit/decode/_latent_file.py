@@ -3,23 +3,28 @@
 import math
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from labkit import _text
 from labkit._errors import InputError
-from labkit.decode import _latents, _tensor_file
+from labkit.decode import _latent_scaling, _latent_tokens, _latents, _tensor_file
+from labkit.decode._latent_tokens import Size
 
 _COMFY_NAME, _COMFY_MARKER = "latent_tensor", "latent_format_version_0"
 _NAMES = (_COMFY_NAME, "samples", "latents", "latent")
-_SD_SCALE = 0.18215  # ComfyUI's first files still had it applied
 _MAX_ELEMENTS = 2**30  # over half an hour of Wan 2.1 at 480p
 _MAX_SHOWN = 3
 
 
-def read_latent(path: Path) -> Tensor:
-    """In fp32, as the VAE takes it, except for its shape: see `for_vae`."""
+class SavedLatent(NamedTuple):
+    values: Tensor  # in fp32
+    scaling: str | None = None  # one of `_latent_scaling.CHOICES`, if the file's format tells
+
+
+def read_latent(path: Path) -> SavedLatent:
     with _tensor_file.opened(path) as entries:
         name = _choose([name for name in entries if name != _COMFY_MARKER])
         if math.prod(entries[name].shape) > _MAX_ELEMENTS:
@@ -27,23 +32,62 @@ def read_latent(path: Path) -> Tensor:
         latent = entries[name].floats("the latent")
         if latent.numel() and not all(map(math.isfinite, latent.aminmax())):
             raise InputError("the latent holds NaN or infinity, so its picture would be black")
-    if name != _COMFY_NAME or _COMFY_MARKER in entries:
+    if name == _COMFY_NAME and _COMFY_MARKER in entries:
+        return SavedLatent(latent, "none")
+    # ComfyUI's first files had no marker, and were all SD's, with its scaling still applied.
+    if name == _COMFY_NAME and path.suffix.lower() == ".latent" and latent.shape[-3:-2] == (4,):
+        return SavedLatent(latent, "sd")
+    return SavedLatent(latent)
+
+
+def for_vae(
+    saved: SavedLatent, vae: Any, *, scaling: str | None = None, size: Size | None = None
+) -> Tensor:
+    """As `vae.decode` takes it. A scaling that labkit had to work out is named in a warning."""
+    latent, is_packed = _shaped(saved.values, vae, size)
+    channels = latent.shape[1]
+    if scaling is None and type(vae).__name__ == "AutoencoderTiny":
+        # TAESD alone decodes the scaled latent, and its config does not give that scaling.
+        if saved.scaling == "none" or _latent_scaling.is_scaled(latent, vae, None) is False:
+            raise InputError(
+                "TAESD takes scaled latents, and this one is not scaled; give the full VAE, or "
+                "--scaling none to decode it as it is"
+            )
         return latent
-    if path.suffix.lower() == ".latent":
-        return latent.div_(_SD_SCALE)
-    warnings.warn(
-        f"{path} is taken as it is. If an old ComfyUI saved it, name it .latent, to have its scale "
-        "undone",
-        stacklevel=1,
-    )
-    return latent
+    if choice := scaling or saved.scaling:
+        return _latent_scaling.named(choice, vae, channels).undo(latent)
+    own = _latent_scaling.of_vae(vae, channels)
+    if own is not None and own.changes_nothing:
+        return latent
+    if is_packed:  # only a denoiser works on tokens, and it works on scaled ones
+        own = _latent_scaling.named("config", vae, channels)
+        warnings.warn(
+            "the latent is packed, so it is taken as scaled (--scaling config)", stacklevel=1
+        )
+        return own.undo(latent)
+    is_scaled = _latent_scaling.is_scaled(latent, vae, own)
+    spread = f"the latent's spread of {_latent_scaling.spread(latent):.2f}"
+    if is_scaled is None:
+        raise InputError(
+            f"{spread} does not tell its scaling; {_latent_scaling.flags(vae, channels)}"
+        )
+    choice, reading = ("config", "scaled") if is_scaled else ("none", "not scaled")
+    warnings.warn(f"by {spread}, it is taken as {reading} (--scaling {choice})", stacklevel=1)
+    return _latent_scaling.named(choice, vae, channels).undo(latent)
 
 
-def for_vae(latent: Tensor, vae: Any) -> Tensor:
-    """With the axes that people leave out, and checked."""
+def _shaped(latent: Tensor, vae: Any, size: Size | None) -> tuple[Tensor, bool]:
+    """With the axes that the VAE takes, and checked. Also says whether it was packed."""
     channels = vae.config.get("latent_channels") or vae.config.get("z_dim")
     is_causal = any(isinstance(module, nn.Conv3d) for module in vae.modules())
-    if latent.ndim == 3:
+    bn = getattr(vae, "bn", None)  # Flux.2's scaling, which applies to patches
+    is_packed = channels is not None and _latent_tokens.is_packed(latent, vae, channels, size)
+    if is_packed:
+        latent = _latent_tokens.as_grid(latent, vae, size)
+        if bn is None:
+            latent = F.pixel_shuffle(latent, 2)
+            latent = latent[:, :, None] if is_causal else latent
+    elif latent.ndim == 3:
         latent = latent[None, :, None] if is_causal else latent[None]
     elif latent.ndim == 4 and is_causal:
         items, second, *_ = shape = list(latent.shape)
@@ -53,7 +97,6 @@ def for_vae(latent: Tensor, vae: Any) -> Tensor:
                 "[batch, channels, frames, height, width]"
             )
         latent = latent[None] if items == channels else latent[:, :, None]
-    bn = getattr(vae, "bn", None)
     if (
         bn is not None
         and latent.ndim == 4
@@ -61,9 +104,10 @@ def for_vae(latent: Tensor, vae: Any) -> Tensor:
         and latent.numel()
     ):
         latent = _latents.unpacked(latent, bn)
-    if channels is not None:
-        _latents.check_sides(latent, channels, is_causal=is_causal)
-    return latent
+    if channels is None:  # a few configs do not name them
+        channels = latent.shape[1] if latent.ndim > 1 else 0
+    _latents.check_sides(latent, channels, is_causal=is_causal)
+    return latent, is_packed
 
 
 def _choose(names: list[str]) -> str:

@@ -6,6 +6,7 @@ import torch
 from helpers import MakesFolder, relative_error, small_vae
 
 import labkit
+from labkit.decode._models import load_vae
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -39,8 +40,9 @@ def drop_a_weight(path):
         (lambda path: path.unlink(), "cannot load a VAE"),
         (drop_a_weight, "lacks 1 of the VAE's weights, such as decoder.conv_in.bias"),
         (lambda path: path.with_name("config.json").write_text("{}"), "not a VAE"),
-        (lambda path: path.with_name("config.json").write_text("[]"), "no _class_name"),
+        (lambda path: path.with_name("config.json").write_text("[]"), "not a JSON object"),
         (configured(_class_name="Auto\nencoder"), r"holds 'Auto\\nencoder', which is not a VAE"),
+        (configured(use_post_quant_conv=False), "post_quant_conv.*its config has no place for"),
         (configured(latent_channels=4.0), "a value in its config.json"),
         (configured(norm_num_groups="4"), "a value in its config.json"),
         (configured(norm_num_groups=0), "a value in its config.json"),
@@ -51,6 +53,20 @@ def test_damaged_folders(tmp_path, damage, cause):
     damage(tmp_path / WEIGHTS)
     with pytest.raises(ValueError, match=cause):
         labkit.Decoder(tmp_path)
+
+
+def test_a_folder_without_the_encoders_weights_gets_no_random_encoder(tmp_path):
+    vae, latent = small_vae(), torch.randn(1, 4, 2, 2)
+    vae.save_config(tmp_path)
+    weights = {k: w for k, w in vae.state_dict().items() if not k.startswith("encoder.")}
+    safetensors.torch.save_file(weights, tmp_path / WEIGHTS)
+    assert load_vae(tmp_path).encoder is None
+    assert relative_error(labkit.Decoder(tmp_path)(latent), vae.decode(latent).sample) < 1e-4
+
+
+def test_a_folder_takes_no_second_config(tmp_path):
+    with pytest.raises(ValueError, match="a config goes with a VAE's single file"):
+        load_vae(tmp_path, config={"norm_num_groups": 16})
 
 
 def test_paths_that_are_no_folder(tmp_path):
