@@ -1,12 +1,12 @@
 """Users' text files: read however they were saved, and written whole or not at all."""
 
-import codecs
 import contextlib
 import gzip
 import io
+import json
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -36,9 +36,27 @@ def as_path(path: object) -> Path:
 
 @contextlib.contextmanager
 def reading(path: Path, max_bytes: int) -> Iterator[Text]:
-    """Gzipped or not."""
+    """As a stream, gzipped or not, in UTF-8 or UTF-16."""
     with opened(path) as file:
         yield _text(file, max_bytes)
+
+
+@contextlib.contextmanager
+def whole(path: Path, max_bytes: int) -> Iterator[bytes]:
+    """All at once, gzipped or not."""
+    with opened(path) as file:
+        from_start, cut_off = _unpacked(file, max_bytes)
+        if cut_off:
+            raise InputError("the archive is cut off")
+        yield from_start().read()
+
+
+def decoded(content: bytes) -> str:
+    """PowerShell's `>` writes UTF-16, and Excel's plain CSV is in the Windows code page."""
+    from bs4 import UnicodeDammit  # here, since ComfyUI's nodes import this module without it
+
+    encodings = [json.detect_encoding(content), "cp1252"]
+    return UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
 
 
 @contextlib.contextmanager
@@ -92,7 +110,10 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
-def _text(file: io.BufferedReader, max_bytes: int) -> Text:
+def _unpacked(
+    file: io.BufferedReader, max_bytes: int
+) -> tuple[Callable[[], io.BufferedReader], bool]:
+    """What opens the content at its start, and whether an archive is cut off."""
     gzipped = file.peek().startswith(_GZIP_MAGIC)
     size_bytes, cut_off = file.seek(0, os.SEEK_END), False
     file.seek(0)
@@ -110,25 +131,20 @@ def _text(file: io.BufferedReader, max_bytes: int) -> Text:
         file.seek(0)
         return io.BufferedReader(_Unpacked(file)) if gzipped else file
 
+    return from_start, cut_off
+
+
+def _text(file: io.BufferedReader, max_bytes: int) -> Text:
+    from_start, cut_off = _unpacked(file, max_bytes)
     start = from_start().read(_HEAD_BYTES)
-    encoding = _encoding(start)
+    encoding = json.detect_encoding(start)  # which needs only the first bytes of any text
     head = start.decode(encoding, "ignore")
     if "\0" in head.rstrip("\0"):
         raise InputError("it is not a text file")
-    if not head.strip() and size_bytes <= _HEAD_BYTES:
+    if not head.strip() and len(start) < _HEAD_BYTES:
         raise InputError("it is empty")
     # A byte that is not UTF-8 stays visible, and names that differ in it stay apart.
     return Text(io.TextIOWrapper(from_start(), encoding, "backslashreplace"), head, cut_off)
-
-
-def _encoding(start: bytes) -> str:
-    """PowerShell's `>` writes UTF-16, and Notepad a byte order mark."""
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    zeros = [byte == 0 for byte in start[:4]]
-    if zeros in ([False, True] * 2, [True, False] * 2):
-        return "utf-16-be" if zeros[0] else "utf-16-le"
-    return "utf-8-sig"
 
 
 class _Unpacked(io.RawIOBase):

@@ -9,6 +9,7 @@ import typer
 
 from labkit._errors import Failure, InputError, one_line
 from labkit._terminal import _history_commands, _schedule_commands
+from labkit._terminal._console import say
 
 __all__: list[str] = []
 
@@ -102,12 +103,12 @@ def _report(
     failure = report(notebook, parameters, output)
     if failure is not None:
         raise Failure(f"a cell failed: {failure} (see {output})")
-    typer.echo(f"Wrote {output}")
+    say(f"Wrote {output}")
 
 
 @_app.command("compare")
 def _compare(
-    file: Annotated[Path, typer.Argument(help="Timings as CSV, TSV or JSON, or a store.")],
+    file: Annotated[Path, typer.Argument(help="Times or rates as CSV, xlsx or JSON, or a store.")],
     baseline: Annotated[str, typer.Option(metavar="NAME", help="A column, or a variant's name.")],
     candidate: Annotated[str, typer.Option(metavar="NAME", help="Likewise.")],
     by: Annotated[
@@ -116,9 +117,21 @@ def _compare(
     ] = None,
     suite: Annotated[str | None, typer.Option(help="Of a store, only this suite.")] = None,
     time: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="A long table's times.")
+        str | None, typer.Option(metavar="COLUMN", help="A long table's times or rates.")
     ] = None,
     decimal: Annotated[str | None, typer.Option(metavar="MARK", help=". or ,")] = None,
+    better: Annotated[
+        str | None, typer.Option(metavar="WHICH", help="lower for times, or higher for rates.")
+    ] = None,
+    parameter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="It tells cases apart. May be repeated."),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="It does not tell cases apart. May be repeated."),
+    ] = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook.")] = None,
     elements: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Each case's size: a count or a shape.")
     ] = None,
@@ -134,12 +147,15 @@ def _compare(
     compare_file(
         file, baseline, candidate, suite=suite, by=by or [], output=output,
         as_json=json, as_markdown=markdown, time=time, decimal=decimal, elements=elements,
+        better=better, parameters=parameter or [], ignore=ignore or [], sheet=sheet,
     )  # fmt: skip
 
 
 @_app.command("flame")
 def _flame(
-    file: Annotated[Path, typer.Argument(help="A PyTorch or Chrome trace, or folded stacks.")],
+    file: Annotated[
+        Path, typer.Argument(help="A PyTorch, Chrome or speedscope file, or folded stacks.")
+    ],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="A file to write: .html, .json (speedscope), .folded."),
@@ -211,10 +227,8 @@ def _comfyui(path: Annotated[Path, typer.Argument(help="ComfyUI's folder.")]) ->
     """Install labkit's decode nodes into ComfyUI."""
     from labkit.hosts.comfyui._install import REQUIREMENTS, install
 
-    typer.echo(f"Wrote {install(path)}. Restart ComfyUI, and search its nodes for labkit.")
-    typer.echo(
-        f"If ComfyUI has a Python of its own, run there: pip install {' '.join(REQUIREMENTS)}"
-    )
+    say(f"Wrote {install(path)}. Restart ComfyUI, and search its nodes for labkit.")
+    say(f"If ComfyUI has a Python of its own, run there: pip install {' '.join(REQUIREMENTS)}")
 
 
 def _main() -> NoReturn:
@@ -252,5 +266,5 @@ def _join_parameters(arguments: list[str]) -> list[str]:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    typer.echo(f"labkit: {' '.join(message.split())}", err=True)
+    say(f"labkit: {' '.join(message.split())}", err=True)
     sys.exit(status)

@@ -154,3 +154,13 @@ def test_the_other_commands_name_what_is_missing(tmp_path, line):
     command = [sys.executable, "-c", f"{WITHOUT_JUPYTER}_main()"]
     done = run(*line.split(), command=command, cwd=tmp_path)
     assert done.returncode == 2 and "not installed" in done.stderr
+
+
+def test_escape_codes_in_a_suite_never_reach_the_terminal(command, tmp_path):
+    (tmp_path / "op.py").write_text(
+        "import labkit, torch\nX = 'a\\x1b[2Jb'\n"
+        "suite = labkit.Suite(X, [{'n': X}], lambda n: torch.rand(8), {X: abs}, note=X)\n"
+    )
+    for line in ("run op.py", "history", "history runs", "run op.py --case other"):
+        printed = "".join(command(line)[1:])
+        assert "\x1b" not in printed and r"a\x1b[2Jb" in printed.replace("u001b", "x1b"), line

@@ -40,6 +40,14 @@ def test_the_markdown_ends_in_the_command_that_gives_it():
     assert printed(*shlex.split(text.splitlines()[-2])[1:]) == text
 
 
+def test_the_direction_is_printed_and_the_flags_reach_the_reader():
+    Path("t.csv").write_text("seed,v,score\n7,before,8\n9,before,8\n11,after,2\n13,after,2\n")
+    flags = ["compare", "t.csv", *NAMES, "--ignore", "seed"]
+    assert "4.00×" in printed(*flags) and "lower is better" in printed(*flags)
+    facts = json.loads(printed(*flags, "--better", "higher", "--json"))
+    assert (facts["geomean"], facts["higher_is_better"]) == (0.25, True)
+
+
 def test_the_input_is_never_replaced():
     with pytest.raises(ValueError, match="would replace"):
         printed("compare", "my times.csv", *NAMES, "-o", "./my times.csv")

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from labkit._errors import InputError
-from labkit._terminal._console import new_table, open_console, printable
+from labkit._terminal._console import new_table, open_console
 from labkit.bench._sweep import Here, Sweep, Workers
 from labkit.results import _runs, _words
 from labkit.results._cases import Case, case_id
@@ -92,13 +92,13 @@ class Against:
             f"Against {self._name}: {len(self._suspects) or 'none'} of {len(changes) - apart} "
             f"results failed or slowed by over {self._percent:g}%."
         )
-        console.print(printable(text), style="bold", soft_wrap=True)
+        console.print(text, style="bold", soft_wrap=True)
         unlike = self._unlike()
         if absent := apart - unlike.total():
             console.print(f"{absent} more have no baseline on their device.", style="yellow")
         for words, count in unlike.items():
             text = f"Not compared with {_words.plural(count, 'result')} of other settings: {words}."
-            console.print(printable(text), style="yellow", soft_wrap=True)
+            console.print(text, style="yellow", soft_wrap=True)
         if doubtful := sum(change.doubtful for change in changes):
             text = f"{doubtful} more are slower, but noise or a lower clock may be the cause."
             console.print(text, style="yellow")
@@ -106,7 +106,7 @@ class Against:
             grid = new_table(("regressed", "device", "time"), ())
             for change in self._suspects:
                 cells = change.subject, change.row["device"], change.words
-                grid.add_row(*map(printable, cells), style="red")
+                grid.add_row(*cells, style="red")
             console.print(grid)
 
 

@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from labkit import _text
 from labkit._errors import InputError
-from labkit._terminal._console import new_table, open_console, printable
+from labkit._terminal._console import new_table, open_console
 from labkit.results import _export, _rows
 from labkit.results._compare import Comparison, compare
 from labkit.results._file import is_store
@@ -22,7 +23,7 @@ def compare_file(
     output: Path | None,
     as_json: bool,
     as_markdown: bool,
-    **reading: str | None,
+    **reading: Any,
 ) -> None:
     if as_json and as_markdown:
         raise InputError("give --json or --markdown, not both")
@@ -47,6 +48,8 @@ def compare_file(
             "baseline": baseline,
             "candidate": candidate,
             **lines[0][1]._asdict(),
+            "higher_is_better": result.higher_is_better,
+            "method": result._method,
             "warnings": result.warnings,
             "by": {
                 name: {key: each._asdict() for key, each in result._split(parameter).items()}
@@ -65,18 +68,18 @@ def compare_file(
 def print_summary(result: Comparison, by: list[str]) -> None:
     console, grid = open_console(), new_table([""], _export.HEADINGS)
     title = f"Speed-up of {result.candidate} over {result.baseline}"
-    console.print(printable(title), style="bold", soft_wrap=True)
+    console.print(title, style="bold", soft_wrap=True)
     for name, summary in result._lines(by):
-        grid.add_row(printable(name), *_export.figures(summary))
+        grid.add_row(name, *_export.figures(summary))
     console.print(grid)
-    console.print(printable(_export.footnote(result._judged, result.worst_case)), soft_wrap=True)
+    console.print(result._footnote(), soft_wrap=True)
     for warning in result.warnings:
-        console.print(f"warning: {printable(warning)}", style="yellow", soft_wrap=True)
+        console.print(f"warning: {warning}", style="yellow", soft_wrap=True)
 
 
 def _print_cases(result: Comparison) -> None:
-    names = (printable(result.baseline), printable(result.candidate))
+    names = (result.baseline, result.candidate)
     grid = new_table([_export.listing_title(result._judged)], [*names, "speed-up", "95%", ""])
     for row in _export.listed(result._judged):
-        grid.add_row(*map(printable, row))
+        grid.add_row(*row)
     open_console().print(grid)

@@ -1,16 +1,25 @@
-"""Tables in a terminal. Whatever is printed is text, and never markup."""
+"""Tables and lines in a terminal. What is printed is text: never markup or an escape code."""
 
+import sys
 from collections.abc import Iterable
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
 
 _PIPE_COLUMNS = 140
 
 
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Every string passes here, be it a line, a heading or a cell."""
+        return super().render_str(_printable(text), **options)
+
+
 def open_console() -> Console:
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = _Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _PIPE_COLUMNS
     return console
@@ -26,5 +35,10 @@ def new_table(names: Iterable[str], figures: Iterable[str]) -> Table:
     )
 
 
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def say(text: str, *, err: bool = False) -> None:
+    print(_printable(text), file=sys.stderr if err else sys.stdout, flush=True)
+
+
+def _printable(text: str) -> str:
+    """An escape code in a name or a note must not act on the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from labkit import _device, _text
 from labkit._errors import InputError, is_out_of_memory, one_line, require_choice
-from labkit._terminal._console import printable
+from labkit._terminal._console import say
 from labkit._terminal._outputs import Outputs, check_channels, write_mp4, write_png
 from labkit.decode import _latent_scaling, _latent_tokens
 from labkit.decode._decoder import Decoder
@@ -72,9 +72,9 @@ def decode(
                         for pixels in frames:
                             write_png(outputs.new(), pixels)
     for notice in notices:
-        print(f"labkit: {' '.join(str(notice.message).split())}", file=sys.stderr)
+        say(f"labkit: {' '.join(str(notice.message).split())}", err=True)
     first, *others = outputs.paths
-    print(printable(f"Wrote {first}" + (f" to {others[-1].name}" if others else "")))
+    say(f"Wrote {first}" + (f" to {others[-1].name}" if others else ""))
 
 
 def _frames(decoder: Decoder, latent: Tensor, ending: str) -> Generator[Any, None, None]:

@@ -2,12 +2,11 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 
 from labkit import _units
 from labkit._errors import InputError, shortened
-from labkit._terminal._console import new_table, open_console, printable
+from labkit._terminal._console import new_table, open_console, say
 from labkit.profiles._profile import Profile, check_ending
 from labkit.profiles._read import read_profile
 
@@ -32,7 +31,7 @@ def flame(path: Path, output: Path | None, weight: str | None, *, as_json: bool)
     else:
         _print(profile, path.name)
     if output is not None:
-        print(f"Wrote {output}", file=sys.stderr)
+        say(f"Wrote {output}", err=True)
 
 
 def _print(profile: Profile, title: str) -> None:
@@ -45,12 +44,10 @@ def _print(profile: Profile, title: str) -> None:
     whole = profile.total
     for name, own, total in profile._frames(_TOP_FRAMES):
         short = shortened(name, _MAX_NAME_CHARS)
-        grid.add_row(
-            printable(short), amount(own), _units.percent(own / (whole or 1)), amount(total)
-        )
+        grid.add_row(short, amount(own), _units.percent(own / (whole or 1)), amount(total))
     what = f"of {profile.weight} time" if profile.unit == "us" else profile.weight
     what = "allocated" if profile.unit == "bytes" else what
-    console.print(f"{printable(title)} · {amount(whole)} {what}", style="bold", soft_wrap=True)
+    console.print(f"{title} · {amount(whole)} {what}", style="bold", soft_wrap=True)
     console.print(grid)
     for warning in profile.warnings:
         console.print(warning, style="yellow", soft_wrap=True)

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from labkit import _text, _units
 from labkit._errors import InputError, require_choice
-from labkit._terminal._console import new_table, open_console, printable
+from labkit._terminal._console import new_table, open_console, say
 from labkit.results import _rows, _runs, _words
 from labkit.results._history import AXES, History, Series, shown
 from labkit.results._store import Store
@@ -48,12 +48,12 @@ def history(
         facts = {"steps": found.steps.to_dict("records"), "series": series}
         print(json.dumps(_rows.without_nan(facts), indent=1))
     elif not found.series:
-        print(f"{store.path} has no results yet. `labkit run` records some.")
+        say(f"{store.path} has no results yet. `labkit run` records some.")
     else:
         _print_steps(found)
         _print_series(found)
         if output is not None:
-            print(f"Wrote {output}")
+            say(f"Wrote {output}")
 
 
 def runs(store: Store, suite: str | None, *, as_json: bool) -> None:
@@ -71,7 +71,7 @@ def runs(store: Store, suite: str | None, *, as_json: bool) -> None:
             ", ".join(row["devices"]), commit, ", ".join(row["pins"]), str(row["results"]),
             str(row["failed"] or ""),
         )  # fmt: skip
-        grid.add_row(*map(printable, cells))
+        grid.add_row(*cells)
     open_console().print(grid)
     if len(rows) > len(listed):
         print(f"{len(rows) - len(listed):,} older runs are left out. --json has them all.")
@@ -84,10 +84,10 @@ def _print_steps(found: History) -> None:
     for step in found.newest_steps(_MOST_STEPS):
         grid.add_row(
             _words.moment(step["measured_at"]),
-            printable(f"{step['suite']}: {step['label']}, {step['variant']}"),
-            printable(step["device"]),
+            f"{step['suite']}: {step['label']}, {step['variant']}",
+            step["device"],
             Text(f"{step['change']:+.1%}, {_words.levels(step)}", _colour(step["change"])),
-            "\n".join(map(printable, step["changed"])) or _words.NO_CAUSE,
+            "\n".join(step["changed"]) or _words.NO_CAUSE,
         )
     if grid.rows:
         console.print(grid)
@@ -101,13 +101,13 @@ def _print_series(found: History) -> None:
 
     listed = sorted(found.series[:_MOST_SERIES], key=lambda each: (place(each), each.number))
     for (suite, device), group in itertools.groupby(listed, place):
-        console.print(printable(f"{suite} on {device}"), style="bold", soft_wrap=True)
+        console.print(f"{suite} on {device}", style="bold", soft_wrap=True)
         grid = new_table(("case", "variant", "latest runs"), ("runs", "latest", "last step"))
         for series in group:
             latest = _units.seconds(series.latest_s)
             grid.add_row(
-                printable(series.label),
-                printable(series.variant),
+                series.label,
+                series.variant,
                 _bars(found.times_s(series)[-_MOST_BARS:]),
                 str(series.stop - series.start),
                 Text(_words.STATUS.get(series.status, "failed"), "red")

@@ -9,6 +9,7 @@ import typer
 
 from labkit._bulk import in_bulk
 from labkit._errors import InputError
+from labkit._terminal._console import say
 
 if TYPE_CHECKING:
     from labkit.results._store import Store
@@ -65,7 +66,7 @@ def _pin(
     suite: _Suite = None,
 ) -> None:
     """Name a run as a baseline."""
-    typer.echo(f"Pinned run {_opened(store).pin(name, run=run, suite=suite)[:8]} as {name}.")
+    say(f"Pinned run {_opened(store).pin(name, run=run, suite=suite)[:8]} as {name}.")
 
 
 @app.command("merge")
@@ -97,7 +98,7 @@ def _export(
     suite: _Suite = None,
 ) -> None:
     """Write the results as CSV or Parquet."""
-    typer.echo(f"Wrote {_opened(store).export(file, suite=suite):,} results to {file}")
+    say(f"Wrote {_opened(store).export(file, suite=suite):,} results to {file}")
 
 
 def _opened(path: Path | None, *, may_be_new: bool = False) -> "Store":
@@ -111,4 +112,4 @@ def _opened(path: Path | None, *, may_be_new: bool = False) -> "Store":
 
 def _add(files: list[Path], add: Callable[[Path], int]) -> None:
     for file in files:
-        typer.echo(f"{file}: {add(file):,} new results")
+        say(f"{file}: {add(file):,} new results")

@@ -3,7 +3,7 @@
 import json
 
 from labkit import _units
-from labkit._terminal._console import new_table, open_console, printable
+from labkit._terminal._console import new_table, open_console
 from labkit.bench._replay import Replay
 from labkit.results import _rows, _words
 
@@ -22,7 +22,7 @@ def replay(name: str, device: str | None, *, quick: bool, as_json: bool) -> None
             for text in (_units.seconds(row[f"{what}_s"]), _words.against_naive(row, what))
         ]
         grid.add_row(row["policy"], *times, *_words.pool_figures(row))
-    console.print(f"{printable(done.title)} on {done.facts['device']}", style="bold")
+    console.print(f"{done.title} on {done.facts['device']}", style="bold")
     console.print(done.heading(), soft_wrap=True)
     console.print(grid)
     for remark in done.remarks():

@@ -5,7 +5,7 @@ import itertools
 from rich.text import Text
 
 from labkit import _units
-from labkit._terminal._console import new_table, open_console, printable
+from labkit._terminal._console import new_table, open_console
 from labkit.results import _words
 from labkit.results._cases import label
 from labkit.results._rows import Row
@@ -25,8 +25,8 @@ def print_rows(rows: list[Row]) -> None:
         verdict = ", ".join(filter(None, [speedup, _words.STATUS.get(row["status"])]))
         colour = _COLOURS.get(row["verdict"], "") if row["status"] == "ok" else "red"
         grid.add_row(
-            printable(label(row["params"])) if row["variant"] == rows[0]["variant"] else "",
-            printable(row["variant"]) + " (PyTorch's own)" * (row.get("delegated") is True),
+            label(row["params"]) if row["variant"] == rows[0]["variant"] else "",
+            row["variant"] + " (PyTorch's own)" * (row.get("delegated") is True),
             _units.seconds(row["median_s"]) + " wall" * _words.has_become_wall_time(row),
             _words.spread(row),
             Text(verdict or _units.MISSING, colour),
@@ -45,4 +45,4 @@ def print_rows(rows: list[Row]) -> None:
     console.print(grid)
     for name, case_rows in itertools.groupby(rows, lambda row: label(row["params"])):
         for remark in _words.remarks(list(case_rows)):
-            console.print(printable(f"{name}, {remark}"), style="yellow", soft_wrap=True)
+            console.print(f"{name}, {remark}", style="yellow", soft_wrap=True)

@@ -16,7 +16,7 @@ import pandas as pd
 from labkit._errors import Failure, InputError
 from labkit._terminal._against import Against
 from labkit._terminal._compare import print_summary
-from labkit._terminal._console import printable
+from labkit._terminal._console import say
 from labkit._terminal._rows import print_rows
 from labkit.bench import _cluster
 from labkit.bench._fleet import Fleet
@@ -68,14 +68,14 @@ def run_suite(name: str, options: Options) -> None:
 
         def announce(text: str, number: int) -> None:
             # A line for each case, and no animation: that would run while the case is timed.
-            _say(f"[{number}/{len(cases)}] {text}" if number <= len(cases) else f"Again: {text}")
+            say(f"[{number}/{len(cases)}] {text}" if number <= len(cases) else f"Again: {text}")
 
         resume = options.ray is not None if options.resume is None else options.resume
         sweep = Sweep(store, workers, cases, resume=resume)
         if sweep.finished:
-            _say(f"Resuming, with {sweep.finished} of {len(cases)} cases already recorded.")
+            say(f"Resuming, with {sweep.finished} of {len(cases)} cases already recorded.")
         elif sweep.why_afresh:
-            _say(f"Starting afresh: since the last run, {sweep.why_afresh}.")
+            say(f"Starting afresh: since the last run, {sweep.why_afresh}.")
         for rows in sweep.measure():
             if options.ray is not None:
                 where = f"{rows[0]['device']} ({rows[0]['environment']['worker']})"
@@ -83,10 +83,10 @@ def run_suite(name: str, options: Options) -> None:
         if against is not None:
             against.confirm(sweep)
         for rows in sweep.measured if options.profile else []:
-            _say(f"Profiling {rows[0]['case']}")
+            say(f"Profiling {rows[0]['case']}")
             for failure in run.profile(rows):
-                _say(failure)
-        _say(f"Recorded in {store.path} as run {sweep.id[: _runs.SHOWN_CHARS]}")
+                say(failure)
+        say(f"Recorded in {store.path} as run {sweep.id[: _runs.SHOWN_CHARS]}")
         by_device: dict[str, list[Row]] = {}
         for row in itertools.chain(*sweep.measured):
             by_device.setdefault(row["device"], []).append(row)
@@ -125,7 +125,7 @@ def _fleet(name: str, address: str, options: Options) -> Iterator[Fleet]:
     isolation = {"isolate": options.isolate, "timeout_s": options.timeout_s}
     recipe = functools.partial(_find.find, name, quick=options.quick, **isolation)  # type: ignore[arg-type]
     with _cluster.connected(address, folder) as ray:
-        yield Fleet(ray, recipe, home, _say)
+        yield Fleet(ray, recipe, home, say)
 
 
 def _print_device(results: pd.DataFrame, outline: Outline) -> None:
@@ -142,10 +142,6 @@ def _select(outline: Outline, ids: list[str]) -> list[Case]:
         if wanted not in known:
             raise InputError(f"{outline.name} has no case {wanted!r}; it has {'  '.join(known)}")
     return [known[wanted] for wanted in dict.fromkeys(ids or known)]
-
-
-def _say(text: str) -> None:
-    print(printable(text), flush=True)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import typer
 
 from labkit import _text
 from labkit._errors import Failure, InputError
+from labkit._terminal._console import say
 
 if TYPE_CHECKING:
     from labkit.reports._schedule import Schedule
@@ -27,16 +28,15 @@ def _schedule(context: typer.Context) -> None:
 @app.command("install")
 def _install(file: _File) -> None:
     """Put its reports in your crontab, in place of this file's earlier ones."""
-    from labkit._terminal._console import printable
     from labkit.reports import _crontab
 
     schedule = _checked(file)
     _crontab.install(schedule)
     for report, when in schedule.timed():
-        typer.echo(f"{report.name}: {when.cron}, next at {when.next():%Y-%m-%d %H:%M}")
-    typer.echo(printable(f"The index will be {schedule.output / 'index.html'}"))
+        say(f"{report.name}: {when.cron}, next at {when.next():%Y-%m-%d %H:%M}")
+    say(f"The index will be {schedule.output / 'index.html'}")
     if not _crontab.is_daemon_running():
-        typer.echo("warning: no cron daemon is running, so nothing will start yet.", err=True)
+        say("warning: no cron daemon is running, so nothing will start yet.", err=True)
 
 
 @app.command("list")
@@ -44,7 +44,7 @@ def _list(json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")
     """List the reports in your crontab."""
     from json import dumps
 
-    from labkit._terminal._console import new_table, open_console, printable
+    from labkit._terminal._console import new_table, open_console
     from labkit.reports import _crontab
     from labkit.reports._when import When
 
@@ -54,7 +54,7 @@ def _list(json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")
         with contextlib.suppress(InputError):  # it was edited into something that only cron reads
             row["next"] = f"{When(row['cron']).next():%Y-%m-%d %H:%M}"
         file = row["file"] + " (missing)" * (not Path(row["file"]).exists())
-        grid.add_row(*map(printable, (row["report"], row["cron"], row["next"], file)))
+        grid.add_row(row["report"], row["cron"], row["next"], file)
     if json:
         print(dumps(rows, indent=1))
     else:
@@ -68,7 +68,7 @@ def _remove(file: _File) -> None:
 
     if not (count := _crontab.remove(file)):
         raise InputError(f"{file} has no reports in your crontab; `schedule list` shows which do")
-    typer.echo(f"Removed {count} report{'s' * (count > 1)}.")
+    say(f"Removed {count} report{'s' * (count > 1)}.")
 
 
 @app.command("systemd")
@@ -84,11 +84,11 @@ def _systemd(
     found = units(_checked(file))
     for name, text in found.items():
         if output is None:
-            typer.echo(f"# ~/.config/systemd/user/{name}\n{text}")
+            say(f"# ~/.config/systemd/user/{name}\n{text}")
         else:
             _text.write(output / name, [text])
     timers = " ".join(name for name in found if name.endswith(".timer"))
-    typer.echo(f"# Start with: systemctl --user enable --now {timers}")
+    say(f"# Start with: systemctl --user enable --now {timers}")
 
 
 @app.command("run")
@@ -100,7 +100,6 @@ def _run(
 ) -> None:
     """Run its reports now, as cron would. If one fails the others go on, and the status is 1."""
     from labkit._process import exiting_on_sigterm
-    from labkit._terminal._console import printable
     from labkit.reports._jobs import run_report
     from labkit.reports._schedule import read_schedule
 
@@ -110,10 +109,9 @@ def _run(
         raise InputError(f"{file} has no report {unknown[0]!r}; it has {', '.join(reports)}")
     with exiting_on_sigterm():  # or the index would go on saying "running"
         records = [
-            run_report(schedule, reports[name], lambda text: typer.echo(printable(text)))
-            for name in dict.fromkeys(only or reports)
+            run_report(schedule, reports[name], say) for name in dict.fromkeys(only or reports)
         ]
-    typer.echo(printable(f"Updated {schedule.output / 'index.html'}"))
+    say(f"Updated {schedule.output / 'index.html'}")
     if failed := [
         f"{each.report} {each.status}" for each in records if each.status not in ("ok", "skipped")
     ]:

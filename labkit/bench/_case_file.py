@@ -13,17 +13,24 @@ from typing import Any
 
 from labkit._errors import InputError
 from labkit._text import KEYWORDS, quoted
-from labkit.results import _sheet
 from labkit.results._cases import Case, case_id, checked
-from labkit.results._cells import words
-from labkit.results._sheet import Line, Sheet
+from labkit.results.tables import _sheets
+from labkit.results.tables._layout import MOST_TITLE_LINES
+from labkit.results.tables._measurements import TOTAL
+from labkit.results.tables._quantities import folded, is_number, words
+from labkit.results.tables._roles import INDEX
+from labkit.results.tables._sheets import Sheet
 
-_MAX_TITLE_LINES = 20
 _MAX_CELL_CHARS = 1000
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _SPACED = re.compile(r"[-+]?\d{1,3}([\s_'’]\d{3})+")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
 _SPREADSHEET_ERROR = re.compile(r"#N/A|#[A-Z/0]+[!?]|#{3,}")
+# As people type them, and as spreadsheets in German and French save them.
+_SWITCHES = {
+    **dict.fromkeys(["true", "yes", "on", "wahr", "vrai"], True),
+    **dict.fromkeys(["false", "no", "off", "falsch", "faux"], False),
+}
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -38,90 +45,109 @@ class _Parameters:
         ]
         self.names = [each.name for each in named]
         self.required = [each.name for each in named if each.default is each.empty]
+        self.texts = [
+            each.name
+            for each in named
+            if type(each.default) is str or each.annotation in (str, "str")
+        ]
         self.takes_any = any(each.kind is each.VAR_KEYWORD for each in every)
 
-    def named_by(self, heading: object) -> str | None:
+    def named_by(self, heading: str) -> str | None:
         """So "Batch size" is `batch_size`."""
-        if heading in self.names:
-            return str(heading)
         spelt = "".join(words(heading))
         found = [name for name in self.names if "".join(words(name)) == spelt]
-        return found[0] if len(found) == 1 else str(heading) if self.takes_any and spelt else None
+        if heading in self.names or len(found) == 1:
+            return heading if heading in self.names else found[0]
+        return heading if self.takes_any and spelt and not heading.startswith("Unnamed:") else None
 
 
 def read_cases(path: Path, inputs: Callable[..., Any]) -> list[Case]:
     """A repeated row counts once: a model's layers often share a shape."""
-    parameters, first_error = _Parameters(inputs), None
-    with _sheet.reading(path) as sheets:
+    parameters, errors = _Parameters(inputs), []
+    with _sheets.reading(path) as sheets:
         for sheet in sheets:
             try:
-                start = _header(sheet.lines, parameters)
+                start = _header(sheet, parameters)
             except InputError as error:
-                first_error = first_error or error
-                continue
-            return _cases(sheet, start, parameters, path)
-        assert first_error is not None
-        raise first_error
+                errors.append(error)
+            else:
+                return _cases(sheet, start, parameters, path)
+        raise errors[0]
 
 
-def _header(lines: list[Line], parameters: _Parameters) -> int:
-    """The first of the lines that name the most parameters."""
+def _header(sheet: Sheet, parameters: _Parameters) -> int:
+    """The first of the lines that name the most parameters, or else the widest line of words."""
 
-    def merit(line: Line) -> tuple[int, int]:
-        names = [parameters.named_by(cell) for cell in line.cells]
-        return len(set(names) & set(parameters.names)), sum(name is not None for name in names)
+    def merit(line: list[str]) -> tuple[int, bool, int]:
+        known = set(map(parameters.named_by, line)) & set(parameters.names)
+        return len(known), not any(map(is_number, line)), len(_trimmed(line))
 
-    if not lines:
+    if not (tops := sheet.cells[: MOST_TITLE_LINES if sheet.has_titles else 1].values.tolist()):
         raise InputError("it is empty")
-    start = max(range(min(len(lines), _MAX_TITLE_LINES)), key=lambda at: merit(lines[at]))
-    names = {parameters.named_by(cell) for cell in lines[start].cells} - {None}
+    top = max(tops, key=merit)
+    names = set(map(parameters.named_by, top)) - {None}
     if (missing := [name for name in parameters.required if name not in names]) or not names:
         wanted = ", ".join(missing or parameters.names) or "anything that inputs takes"
-        found = quoted(", ".join(map(str, lines[start].cells)))
-        raise InputError(f"no column is named {wanted}; {lines[start].place} has {found}")
-    return start
+        raise InputError(f"no column is named {wanted}; it has {quoted(', '.join(_trimmed(top)))}")
+    return tops.index(top)
 
 
 def _cases(sheet: Sheet, start: int, parameters: _Parameters, path: Path) -> list[Case]:
-    header = sheet.lines[start].cells
-    names = [parameters.named_by(cell) for cell in header]
+    top, body = sheet.cells.iloc[start].tolist(), sheet.cells[start + 1 :]
+    names = [parameters.named_by(cell) for cell in _trimmed(top)]
     if twice := [name for at, name in enumerate(names) if name and name in names[:at]]:
         raise InputError(f"two columns are named {twice[0]}")
-    if unused := [str(cell) for cell, name in zip(header, names, strict=True) if cell and not name]:
-        left_out = ", ".join(map(quoted, unused))
+    unused = [cell for cell, name in zip(top, names, strict=False) if not name]
+    if left_out := ", ".join(quoted(cell) for cell in unused if not INDEX.fullmatch(cell)):
         warnings.warn(f"{path}: inputs takes no {left_out}, so that is left out", stacklevel=5)
+    lines = list(zip(body.index, body.values.tolist(), strict=True))
+    lines = [(number, cells) for number, cells in lines if cells != top and not _is_remark(cells)]
+    while len(lines) > 1 and _is_total(lines[-1][1], lines[0][1]):
+        warnings.warn(f"{path}: line {lines.pop()[0]} is left out, as a summary", stacklevel=5)
+    switches = [
+        name not in parameters.texts and {folded(c[at]) for _, c in lines} <= {"", *_SWITCHES}
+        for at, name in enumerate(names)
+    ]
     by_id: dict[str, Case] = {}
-    for place, cells in sheet.lines[start + 1 :]:
-        if cells == header or _is_remark(cells):
-            continue
+    for number, cells in lines:
         try:
-            if any(cell != "" for cell in cells[len(header) :]):
+            if any(cells[len(names) :]):
                 raise InputError("it has more cells than the header; put a list in quotes")
-            given = zip(names, cells, strict=False)
             case = {
-                name: _value(cell, sheet.delimiter) for name, cell in given if name and cell != ""
+                name: _SWITCHES[folded(cell)] if is_switch else _value(cell, sheet.delimiter)
+                for name, cell, is_switch in zip(names, cells, switches, strict=False)
+                if name and cell
             }
             if missing := [name for name in parameters.required if name not in case]:
                 raise InputError(f"it has no {missing[0]}")
             by_id.setdefault(case_id(case := checked(case)), case)
         except InputError as error:
-            raise InputError(f"{place}: {error}") from None
+            raise InputError(f"line {number}: {error}") from None
     if not by_id:
         raise InputError("it has a header but no cases")
     return list(by_id.values())
 
 
-def _is_remark(cells: list[Any]) -> bool:
+def _trimmed(cells: list[str]) -> list[str]:
+    return cells[: max(at for at, cell in enumerate(cells) if cell) + 1]
+
+
+def _is_total(cells: list[str], case: list[str]) -> bool:
+    """A name such as "sum" is an op too, unless it stands where a case has a number."""
+    at = next((at for at, cell in enumerate(cells) if cell and not is_number(cell)), 0)
+    match = TOTAL.fullmatch(folded(cells[at]))
+    return bool(match and (not match["also_an_op"] or is_number(case[at]) or not case[at]))
+
+
+def _is_remark(cells: list[str]) -> bool:
     """A comment or a Markdown fence. A name such as "#1" starts a case."""
-    first, is_alone = str(cells[0]), all(cell == "" for cell in cells[1:])
-    if _SPREADSHEET_ERROR.fullmatch(first):
-        return False
-    return first.startswith("# ") or (is_alone and first.startswith(("#", "```")))
+    is_alone = not any(cells[1:]) and not _SPREADSHEET_ERROR.fullmatch(cells[0])
+    return cells[0].startswith("# ") or (is_alone and cells[0].startswith(("#", "```")))
 
 
-def _value(cell: Any, delimiter: str) -> object:
-    if not isinstance(cell, str) or not delimiter or len(cell) > _MAX_CELL_CHARS:
-        return cell  # JSON has types of its own
+def _value(cell: str, delimiter: str) -> object:
+    if len(cell) > _MAX_CELL_CHARS:
+        return cell
     if cell.casefold() in KEYWORDS:
         return KEYWORDS[cell.casefold()]
     if cell.startswith(("[", "(", "{")):

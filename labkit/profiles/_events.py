@@ -31,10 +31,11 @@ class _CutOff(Exception):
 
 
 class Events:
-    """From a bare array, or an object with `traceEvents`. `cut_off` is set at the end."""
+    """From a bare array, or an object with `traceEvents`. The attributes are set at the end."""
 
     def __init__(self, stream: TextIO) -> None:
         self.cut_off = False
+        self.speedscope: dict[str, Any] = {}  # the keys of that format, which has no such events
         self._stream = stream
         self._text, self._at, self._lines_before = "", 0, 0
         self._decode = json.JSONDecoder(strict=False).raw_decode  # names may hold raw tabs
@@ -62,11 +63,13 @@ class Events:
             if self._peek() == "[" and key == "traceEvents":
                 found = True
                 yield from self._array()
+            elif key in ("shared", "profiles"):
+                self.speedscope[key] = self._value()
             else:
                 self._value()
         self._at += 1
-        if not found:
-            raise InputError("it is JSON, but has no list of traceEvents")
+        if not found and "profiles" not in self.speedscope:
+            raise InputError("it is JSON, but has no list of traceEvents or speedscope's profiles")
 
     def _array(self) -> Iterator[Event]:
         self._at += 1

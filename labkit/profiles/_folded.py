@@ -9,6 +9,8 @@ from labkit._text import quoted
 from labkit.profiles._tree import MAX_DEPTH, ROOT, Tree
 
 _COUNT = re.compile(r"\+?([0-9]{1,18}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+# A comment may end in a number too. A stack whose root is named like one is indented, or goes on.
+_COMMENT = re.compile(r"# (?!.*;\S)")
 _SEPARATORS = str.maketrans(";\n\r", ":  ")
 
 
@@ -18,8 +20,7 @@ def read_folded(lines: Iterable[str]) -> tuple[Tree, list[str]]:
     stacks = numbered = 0
     for number, line in enumerate(lines, 1):
         *stack, count = line.rsplit(None, 1) or ["#"]
-        # A comment may end in a number too, but a frame's name does not begin with "# ".
-        if line.lstrip().startswith("# ") or (not stack and count.startswith("#")):
+        if _COMMENT.match(line) or (not stack and count.startswith("#")):
             continue
         if not _COUNT.fullmatch(count):
             if line.lstrip().startswith("#"):
@@ -50,6 +51,7 @@ def folded(tree: Tree, weight: str) -> Iterator[str]:
         if entering:
             stack.append(tree.names[node].translate(_SEPARATORS))
             if value := tree.own[weight].get(node):
-                yield f"{';'.join(stack)} {value:.6f}".rstrip("0").rstrip(".") + "\n"
+                line = f"{';'.join(stack)} {value:.6f}".rstrip("0").rstrip(".") + "\n"
+                yield f" {line}" if _COMMENT.match(line) else line
         else:
             stack.pop()

@@ -7,19 +7,22 @@ from labkit.profiles import _events
 from labkit.profiles._chrome import read_events
 from labkit.profiles._folded import read_folded
 from labkit.profiles._profile import Profile
+from labkit.profiles._speedscope import read_speedscope
 
 _CUT_OFF = "The file is cut off. What came before the cut is shown."
 
 
 def read_profile(path: _text.PathLike) -> Profile:
-    """Open a PyTorch or Chrome trace, or folded stacks: gzipped or not, up to 1 GiB unpacked."""
+    """Open a PyTorch, Chrome or speedscope file, or folded stacks: up to 1 GiB, gzipped or not."""
     file = _text.as_path(path)
     with _text.reading(file, _events.MAX_BYTES) as text, in_bulk():
         cut_off = text.cut_off
-        if _events.is_json(text.head):
+        if _events.is_json(text.head) and file.suffix != ".folded":  # a frame may be named "[]"
             events = _events.Events(text.stream)
             tree, warnings = read_events(events)
             cut_off |= events.cut_off
+            if "profiles" in events.speedscope and not tree.own:
+                tree = read_speedscope(events.speedscope)
         else:
             tree, warnings = read_folded(text.stream)
         if not tree.own:

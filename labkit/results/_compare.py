@@ -1,16 +1,17 @@
 """`labkit.compare`: each case's verdict, a summary of all, and what to doubt in it."""
 
+import itertools
 import os
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import pandas as pd
 
 from labkit import _text
 from labkit._errors import InputError, require_choice
-from labkit.results import _alike, _export, _foreign, _sheet
+from labkit.results import _alike, _dump, _export
 from labkit.results._cases import label
 from labkit.results._doubts import doubts
 from labkit.results._elements import RANGES, size_of
@@ -19,6 +20,8 @@ from labkit.results._rows import Row, command_of
 from labkit.results._store import Store
 from labkit.results._summary import Judged, Summary, by_device, summarize
 from labkit.results._verdict import Pair, judge_pair
+from labkit.results.tables import _pairs, _sheets
+from labkit.results.tables._pairs import Options, Reading
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -39,7 +42,9 @@ class Comparison:
     worst: float
     worst_case: str
     regressions: int
+    higher_is_better: bool  # whether the table was read as rates
     warnings: list[str]
+    _method: str  # how the table was read, in words
     _judged: list[Judged]
     _command: str  # that gives this comparison again
 
@@ -55,8 +60,12 @@ class Comparison:
         command = self._command + "".join(f" --by={shlex.quote(name)}" for name in by)
         command = f"{command} --markdown" if self._command else ""
         return _export.markdown(
-            self.baseline, self.candidate, self._lines(by), self.warnings, self._judged, command
-        )
+            self.baseline, self.candidate, self._lines(by), self._footnote(), self.warnings,
+            self._judged, command,
+        )  # fmt: skip
+
+    def _footnote(self) -> str:
+        return _export.footnote(self._judged, self.worst_case, self._method)
 
     def _lines(self, by: Sequence[str] = ()) -> list[tuple[str, Summary]]:
         """The summary's table: all cases, each size range, and each value of these parameters."""
@@ -93,6 +102,7 @@ class Comparison:
         return "\n".join([
             f"{self.candidate} against {self.baseline}",
             pd.DataFrame(table).to_string(index=False, header=False),
+            *filter(None, [self._method]),
             *(f"warning: {warning}" for warning in self.warnings),
             self.cases.to_string(index=False, max_rows=_export.MOST_CASES),
         ])  # fmt: skip
@@ -109,36 +119,50 @@ def compare(
     time: str | None = None,
     decimal: str | None = None,
     elements: str | None = None,
+    better: str | None = None,
+    sheet: str | None = None,
+    parameters: str | Sequence[str] = (),
+    ignore: str | Sequence[str] = (),
 ) -> Comparison:
     """Judge `candidate` against `baseline`. Without samples there are no intervals.
 
     `table` comes from `Suite.run` or `Store.results`, and then the latest result of each on each
-    case counts. Or it is a store, or anyone's timings, wide or long, as a DataFrame or a CSV, TSV
-    or JSON file. Where those are ambiguous, `time` names the column of times and `decimal` is "."
-    or ",". `elements` names the parameter that holds a case's size.
+    case counts. Or it is a store, or anyone's times or rates, wide or long, as a DataFrame or a
+    file. `elements` names the parameter that holds a case's size.
+
+    The others settle a table that has two readings. `time` names the measured column, `decimal` is
+    "." or ",", `better` is "lower" or "higher", and `sheet` names a workbook's sheet. `parameters`
+    are columns that tell cases apart, and `ignore` those that do not.
     """
-    options = {"time": time, "decimal": decimal, "elements": elements}
-    if decimal is not None:
-        require_choice("decimal", decimal, (".", ","))
+    for name, value, choices in [("decimal", decimal, ".,"), ("better", better, _pairs.KINDS)]:
+        if value is not None:
+            require_choice(name, value, tuple(choices))
+    columns = ([each] if isinstance(each, str) else list(each) for each in (parameters, ignore))
+    options, names = (
+        Options(time, decimal, better, sheet, *columns),
+        (str(baseline), str(candidate)),
+    )
     if isinstance(table, str | os.PathLike) and is_store(_text.as_path(table)):
         table = Store(table).results()
-    notes: list[str] = []
     if isinstance(table, str | os.PathLike):
-        path = _text.as_path(table)
-        with _sheet.reading(path) as sheets:
-            pairs, notes = _foreign.pairs(sheets, baseline, candidate, time, decimal)
+        with _sheets.reading(path := _text.as_path(table)) as sheets:
+            reading = _read_file(sheets, names, options)
         source = f"labkit compare {shlex.quote(str(path))}"
     elif not isinstance(table, pd.DataFrame):
         raise InputError(f"compare takes a DataFrame or a path, not {type(table).__name__}")
-    elif set(table) == {"case", "variant"}:
-        raise InputError("the table has no column 'median_s' or other column of times")
-    elif time is None and {"case", "variant", "median_s"} <= set(table):
-        pairs, source = _own_pairs(table, baseline, candidate), command_of(table)
+    elif set(table) >= _dump.OWN_COLUMNS:
+        reading, source = _read_own(table, names, options), command_of(table)
     else:
-        pairs, notes = _foreign.pairs([_sheet.of_frame(table)], baseline, candidate, time, decimal)
-        source = ""
-    flags = "".join(f" --{key}={shlex.quote(value)}" for key, value in options.items() if value)
-    return of_pairs(pairs, baseline, candidate, source and source + flags, elements, notes)
+        reading, source = _pairs.read([_sheets.of_frame(table)], names, options), ""
+    flags = [
+        *{"time": time, "decimal": decimal, "elements": elements}.items(),
+        *{"better": better, "sheet": sheet}.items(),
+        *(("parameter", name) for name in options.parameters),
+        *(("ignore", name) for name in options.ignore),
+    ]
+    source += "".join(f" --{key}={shlex.quote(value)}" for key, value in flags if value and source)
+    pairs, method, notes = reading
+    return of_pairs(pairs, baseline, candidate, source, elements, method, notes)
 
 
 def of_pairs(
@@ -147,6 +171,7 @@ def of_pairs(
     candidate: str,
     source: str = "",
     elements: str | None = None,
+    method: str = "",
     notes: Sequence[str] = (),
 ) -> Comparison:
     """`source` is the command that gives it again, less the two names."""
@@ -166,10 +191,30 @@ def of_pairs(
         candidate=candidate,
         cases=pd.DataFrame(case.row for case in judged),
         **figures,
+        higher_is_better=any("rate" in pair.old or "rate" in pair.new for pair in pairs),
+        _method=method,
         warnings=[*doubts(judged, baseline, candidate), *notes],
         _judged=judged,
         _command=source and f"{source} {names}",
     )
+
+
+def _read_file(
+    sheets: Iterator[_sheets.Sheet], names: tuple[str, str], options: Options
+) -> Reading:
+    first = next(sheets)
+    if (own := _dump.restored(first, options.decimal)) is not None:
+        return _read_own(own, names, options)
+    return _pairs.read(itertools.chain([first], sheets), names, options)
+
+
+def _read_own(table: pd.DataFrame, names: tuple[str, str], options: Options) -> Reading:
+    if options.better == "higher" or options.parameters or options.ignore:
+        raise InputError("labkit's own results take no --better, --parameter or --ignore")
+    if options.time not in (None, "median_s"):
+        column = _choice("time", options.time, [name for name in table if str(name)[-2:] == "_s"])
+        table = table.assign(median_s=table[column], samples_s=None)
+    return Reading(_own_pairs(table, *names), "These are times: lower is better.")
 
 
 def _own_pairs(table: pd.DataFrame, baseline: str, candidate: str) -> list[Pair]:
@@ -181,8 +226,6 @@ def _own_pairs(table: pd.DataFrame, baseline: str, candidate: str) -> list[Pair]
             raise InputError(f"the table has no variant {name!r}; it has {variants}")
     # Times from two devices or two suites never meet in one ratio.
     keys = [name for name in ("case", "suite", "device") if name in table]
-    # A table made by hand has its parameters as columns.
-    loose = [] if "params" in table else _foreign.parameters(list(table), ["variant", *keys])
     latest: dict[tuple[object, ...], dict[str, Row]] = {}
     current: dict[tuple[object, ...], Row] = {}  # each variant's latest result on any case
     for row in table.to_dict("records"):
@@ -192,10 +235,10 @@ def _own_pairs(table: pd.DataFrame, baseline: str, candidate: str) -> list[Pair]
     for key, rows in latest.items():
         row = next(iter(rows.values()))
         params, name = row.get("params"), str(row["case"])
-        if isinstance(params, dict) and "measurement" in row:
+        if isinstance(params, dict):
             name = label(params)
-        elif not isinstance(params, dict):
-            params = _foreign.settings_in(name) | {str(column): row[column] for column in loose}
+        else:
+            params = _pairs.settings_in(name)
         sides = rows.get(baseline, {}), rows.get(candidate, {})
         reasons = (
             _why_outdated(side, current[*key[1:], side["variant"]]) for side in sides if side

@@ -1,6 +1,13 @@
-"""A store's results as CSV, for spreadsheets, or as Parquet, which holds the samples too."""
+"""A store's results as CSV, for spreadsheets, or as Parquet, which holds the samples too.
 
+`restored` reads those back, and whatever else pandas saved of the results.
+"""
+
+import ast
+import contextlib
 import json
+import math
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +17,11 @@ from labkit._errors import InputError
 from labkit.results import _export, _rows
 from labkit.results._file import StoreFile, of_suite
 from labkit.results._verdict import with_speedups
+from labkit.results.tables._layout import MOST_TITLE_LINES
+from labkit.results.tables._quantities import decimal_mark, number, split
+from labkit.results.tables._sheets import Sheet
+
+OWN_COLUMNS = {"measurement", "case", "variant", "status", "median_s"}
 
 
 def dump(store: StoreFile, path: Path, suite: str | None) -> int:
@@ -30,6 +42,28 @@ def dump(store: StoreFile, path: Path, suite: str | None) -> int:
     else:
         _text.write(path, ["\ufeff", _as_csv(table)])  # without the mark, Excel garbles µ and ×
     return len(table)
+
+
+def restored(sheet: Sheet, mark: str | None) -> pd.DataFrame | None:
+    """With the types that the results had before they were saved. None if it is another table."""
+    tops = sheet.cells[:MOST_TITLE_LINES].to_numpy()
+    if (at := next((at for at, top in enumerate(tops) if set(top) >= OWN_COLUMNS), None)) is None:
+        return None
+    table = sheet.cells[at + 1 :].set_axis(tops[at], axis=1)
+    table = table.loc[:, ~table.columns.duplicated()]
+    table = table[~table["variant"].isin(["", "variant"])]
+    point = mark or decimal_mark(table["median_s"], sheet.delimiter) or "."
+
+    def typed(name: str, cell: str) -> object:
+        if name in _rows.NUMBERS:
+            return number(found[0], point) if (found := split(cell)) else math.nan
+        if name in ("params", "settings", "samples_s", "rounds"):
+            for parse in (json.loads, ast.literal_eval):  # an export's JSON, or pandas' repr
+                with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+                    return parse(cell)
+        return re.sub(r"^'(?=\s*[=+\-@])", "", cell)  # which kept it from being a formula
+
+    return pd.DataFrame({name: [typed(name, cell) for cell in table[name]] for name in table})
 
 
 def _as_csv(table: pd.DataFrame) -> str:

@@ -28,17 +28,16 @@ def figures(summary: Summary) -> list[str]:
     ]
 
 
-def footnote(cases: Sequence[Judged], worst_case: str) -> str:
+def footnote(cases: Sequence[Judged], worst_case: str, method: str) -> str:
     """What the figures alone do not say."""
     sources = list(dict.fromkeys(case.size.source for case in cases if case.size.source))
     parts = [
+        method,
         worst_case and f"The worst case is {worst_case}.",
         f"Size comes from: {max(sources, key=len)}." if sources else "Sizes are unknown.",
     ]
     if any(math.isnan(case.row["speedup_low"]) for case in with_ratio(cases)):
         parts.append("Without samples there is no interval, and a regression may be noise.")
-    if not all(case.pair.old.get("has_unit", True) for case in cases):
-        parts.append("The times name no unit.")
     return " ".join(filter(None, parts))
 
 
@@ -47,16 +46,16 @@ def listed(cases: Sequence[Judged]) -> list[list[str]]:
     if len(cases) > MOST_CASES:
         cases = sorted(cases, key=lambda case: 0 if case.row["reason"] else case.speedup)
 
-    def time(case: Judged, side: str) -> str:
-        value = case.row[side]
-        plain = not case.pair.old.get("has_unit", True) and _units.known(value)
-        return f"{value:.4g}" if plain else _units.seconds(value)
+    def time(side: Row) -> str:
+        value = side.get("median_s", math.nan)
+        plain = not side.get("has_unit", True) and _units.known(value)
+        return side.get("rate_text") or (f"{value:.4g}" if plain else _units.seconds(value))
 
     return [
         [
             case.pair.name,
-            time(case, "baseline_s"),
-            time(case, "candidate_s"),
+            time(case.pair.old),
+            time(case.pair.new),
             _units.times(case.speedup),
             _spread(case.row["speedup_low"], case.row["speedup_high"]),
             case.row["reason"] or case.row["verdict"] * _units.known(case.row["speedup_low"]),
@@ -74,6 +73,7 @@ def markdown(
     baseline: str,
     candidate: str,
     lines: Sequence[tuple[str, Summary]],
+    footnote: str,
     warnings: Sequence[str],
     cases: Sequence[Judged],
     command: str,
@@ -82,7 +82,7 @@ def markdown(
     parts = [
         f"**Speed-up of {_escaped(candidate)} over {_escaped(baseline)}**",
         _grid(["", *HEADINGS], ([name, *figures(summary)] for name, summary in lines)),
-        _escaped(footnote(cases, lines[0][1].worst_case)),
+        _escaped(footnote),
         "\n".join(f"- ⚠ {_escaped(warning)}" for warning in warnings),
         f"<details><summary>{listing_title(cases)}</summary>",
         _grid(headings, listed(cases)),
@@ -102,7 +102,8 @@ def as_csv(rows: Sequence[Row]) -> str:
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([rows[0], *(map(cell, row.values()) for row in rows)])
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    writer.writerows([header, *([cell(row.get(name, "")) for name in header] for row in rows)])
     return text.getvalue()
 
 

@@ -14,12 +14,12 @@ from labkit import _text
 from labkit._errors import InputError, one_line
 from labkit.results import _rows, _runs
 from labkit.results._cases import Case, case_id, checked
-from labkit.results._cells import UNITS_S
 from labkit.results._file import is_store
 from labkit.results._rows import Row
 from labkit.timing._statistics import interval
 
 _MAX_BYTES = 2**28
+_UNITS_S = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
 _NVBENCH_MEAN = "nvbench gave no median, so this is its mean."
 
 
@@ -109,9 +109,9 @@ def _repetitions(entries: list[Row]) -> Row:
             return {"status": "skipped", "reason": str(entry.get("skip_message", ""))}
     times_s: dict[str, list[float]] = {}
     for entry in entries:
-        if (unit := entry.get("time_unit", "ns")) not in UNITS_S:
+        if (unit := entry.get("time_unit", "ns")) not in _UNITS_S:
             raise InputError(f"{_text.quoted(unit)} is not a unit of time")
-        time_s = _time(entry["real_time"]) * UNITS_S[unit]
+        time_s = _time(entry["real_time"]) * _UNITS_S[unit]
         times_s.setdefault(entry.get("aggregate_name") or "runs", []).append(time_s)
     if "runs" in times_s:
         return _sampled(times_s["runs"], independent=True)

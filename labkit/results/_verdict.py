@@ -38,10 +38,14 @@ class Pair(NamedTuple):
 def judge_pair(pair: Pair, baseline: str, candidate: str) -> Row:
     reason = _why_unfit(baseline, pair.old) or _why_unfit(candidate, pair.new)
     reason = pair.outdated or reason or _why_unlike(pair.old, pair.new)
+    figures = {}
+    for name, side in (("baseline", pair.old), ("candidate", pair.new)):
+        # A rate says nothing of how long its case took.
+        figures[f"{name}_s"] = math.nan if "rate" in side else side.get("median_s", math.nan)
+        figures |= {f"{name}_rate": side["rate"]} if "rate" in side else {}
     return {
         **pair.keys,
-        "baseline_s": pair.old.get("median_s", math.nan),
-        "candidate_s": pair.new.get("median_s", math.nan),
+        **figures,
         **(_Judgement(verdict="unclear") if reason else judge(pair.old, pair.new))._asdict(),
         "reason": reason,
     }

@@ -32,7 +32,7 @@ _OTHER_FLAGS = {
     "time": "t", "wall": "w", "search": "s", "printconv": "P", "dump_output": "o", "in_data": "d",
     "weights": "e", "bias": "b", "tensor_vect": "Z", "vector_length": "L", "in_bias": "a",
     "dout_data": "D", "solution": "S", "gpualloc": "G", "in_cast_type": "U", "out_cast_type": "T",
-    "wei_cast_type": "R",
+    "wei_cast_type": "R", "math_type": "M",
 }  # fmt: skip
 _SHORT = {name: short for name, (short, _) in _FLAGS.items()} | _OTHER_FLAGS
 # A word processor makes one dash of two.

@@ -29,7 +29,7 @@ def overview(comparisons: Sequence[Comparison]) -> str:
 
 
 def panel(comparison: Comparison, by: Sequence[str] = ()) -> str:
-    footnote = _export.footnote(comparison._judged, comparison.worst_case)
+    footnote = comparison._footnote()
     return (
         f"{_grid(_title(comparison), comparison._lines(by))}<div>{_html.soft(footnote)}</div>"
         + "".join(map(_html.warning, comparison.warnings))

@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 from helpers import AWKWARD, small_suite
 
@@ -58,3 +59,29 @@ def test_a_column_that_inputs_does_not_take_is_named(tmp_path):
 def test_what_is_wrong_is_named(tmp_path, text, cause):
     with pytest.raises(ValueError, match=f"shapes.csv: .*{cause}"):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize("first", ["", "Unnamed: 0"])
+def test_the_index_that_pandas_saved_is_no_parameter(tmp_path, first):
+    text = f"{first},m,dtype\n0,16,bf16\n1,8,fp32\n"
+    wanted = [{"m": 16, "dtype": "bf16"}, {"m": 8, "dtype": "fp32"}]
+    assert read(tmp_path, text, lambda **case: 0) == wanted
+
+
+def test_yes_and_no_are_switches_unless_the_parameter_is_text(tmp_path):
+    text = "causal,bias,mode,land\nno,WAHR,no,no\nYes,FALSCH,yes,se\n"
+    assert read(tmp_path, text, lambda causal, bias, land, mode="no": 0) == [
+        {"causal": False, "bias": True, "mode": "no", "land": "no"},
+        {"causal": True, "bias": False, "mode": "yes", "land": "se"},
+    ]
+
+
+def test_a_closing_total_is_left_out_but_an_op_called_sum_is_not(tmp_path):
+    with pytest.warns(UserWarning, match="line 4 is left out, as a summary"):
+        cases = read(tmp_path, "op,n\nadd,1\nsum,2\nTotal,3\n", lambda op, n: 0)
+    assert cases == [{"op": "add", "n": 1}, {"op": "sum", "n": 2}]
+
+
+def test_a_workbook(tmp_path):
+    pd.DataFrame(CLEAN).to_excel(tmp_path / "shapes.xlsx")
+    assert small_suite(cases=tmp_path / "shapes.xlsx", inputs=lambda **case: 0).cases == CLEAN

@@ -199,6 +199,35 @@ def test_files_as_windows_saves_them(read, encoding, pack):
         assert stacks(profile) == {"[µ] x": 2} and not profile.warnings
 
 
+def test_the_sampled_profiles_of_speedscope():
+    profile = labkit.read_profile(public_file("peers/two_sampled.speedscope.json"))
+    own = {"a;b": 5e6, "a;b;c": 5e6, "a;b;d": 4e6}
+    assert stacks(profile) == {
+        f"{name};{k}": us for name in ("one", "two") for k, us in own.items()
+    }
+    assert (profile.weight, profile.total) == ("host", 28e6)
+
+
+@pytest.mark.parametrize("ending", [".json", ".folded"])
+@pytest.mark.parametrize("root", ["# step 1", "#", "[]", '{"a": 1}', "main"])
+def test_what_is_saved_reads_back(read, tmp_path, root, ending):
+    profile = read([span(root, 0, 9.5), span("# inner 2", 1, 4)])
+    profile.save(path := tmp_path / f"saved{ending}")
+    assert labkit.read_profile(path).frames.equals(profile.frames)
+
+
+def test_device_time_reads_back_as_device_time(tmp_path):
+    profile = labkit.read_profile(public_file("traces/kineto_rocm_mi250_train.json.gz"))
+    profile.save(tmp_path / "saved.json")
+    again = labkit.read_profile(tmp_path / "saved.json")
+    assert (again.weight, again.total) == ("device", pytest.approx(profile.total))
+
+
+def speedscope(**profile):
+    common = {"type": "sampled", "unit": "none", "samples": [[0]], "weights": [1], "startValue": 0}
+    return {"shared": {"frames": [{"name": "a"}]}, "profiles": [common | profile]}
+
+
 def test_odd_folded_files_say_so(read):
     assert "Line 2 is cut off" in read("a;b 1\na;c").warnings[0]
     assert "two numbers" in read("a;b 1 2\na;c 3 4\n").warnings[0]
@@ -217,6 +246,10 @@ def test_odd_folded_files_say_so(read):
         ('[{"ph": "X"},\n{"ph": oops, "name": "far from the end"}]', "damaged on line 2"),
         ('[{"ph": "X"}, 3]', "not an object"),
         ("[]\n[]", "more follows"),
+        (speedscope(samples=[[-1]]), "speedscope file: -1 is missing or unknown"),
+        (speedscope(weights=[-1]), "a weight or a step in time is '-1'"),
+        (speedscope(unit="years"), "'years' is missing or unknown"),
+        (speedscope(type="evented", events=[{"type": "C", "frame": 0, "at": 1}]), "not the open"),
         ("a;b 1\na;c many\n", "line 2 is not a folded stack"),
         ("a;b -1\n", "no Chrome trace"),
         ("a;b nan\n", "line 1"),

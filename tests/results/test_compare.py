@@ -78,9 +78,9 @@ def test_without_samples_there_is_no_interval():
 
 
 def test_bad_tables():
-    with pytest.raises(ValueError, match="no column 'median_s'"):
-        judged({"case": 1, "variant": "old"})
-    with pytest.raises(ValueError, match=r"no variant 'new'; it has \['old'\]"):
+    with pytest.raises(ValueError, match="no column of times"):
+        judged({"case": "a", "variant": "old"}, {"case": "a", "variant": "new"})
+    with pytest.raises(ValueError, match="no variant 'new'; it has 'old'"):
         judged({"case": 1, "variant": "old", "median_s": 1})
 
 

@@ -81,6 +81,11 @@ def test_what_is_skipped_says_why(line, reason):
     assert read(f"{LINE}\n\n{line}") == ([CASE], [f"line 3: {reason}"])
 
 
+def test_the_math_type_that_current_miopen_logs_is_read():
+    logged = f"MIOpen(HIP): Command [LogCmdConvolution] {LINE} -F 1 -t 1 -M 0 -S 85"
+    assert _miopen.read([logged]) == _miopen.read([LINE])
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
