@@ -17,7 +17,7 @@ from labkit.bench._definition import Work
 from labkit.bench._reproduce import reproducible
 from labkit.bench._suite import Suite
 from labkit.ops.interpolate import _functional
-from labkit.ops.interpolate._axes import RANKS, TAPS, dense
+from labkit.ops.interpolate._axes import RANKS, TAPS, dense, dense_strides
 from labkit.results._cases import Case
 from labkit.suites import _options
 
@@ -41,11 +41,10 @@ _FUNCTIONS = {"PyTorch": F.interpolate, "labkit": _functional.interpolate}
 
 class _Interpolate(Suite):
     def _extended(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Marks where labkit's forward is PyTorch's own."""
-        plain = not _device.runs_triton(self._device)
+        """Marks where labkit runs PyTorch's own kernel."""
         rows = zip(table["variant"], table["params"], strict=True)
-        forward = [name == "labkit" and case["direction"] == "forward" for name, case in rows]
-        return table.assign(delegated=[plain and each for each in forward])
+        marks = [name == "labkit" and _is_handed_over(case, self._device) for name, case in rows]
+        return table.assign(delegated=marks)
 
 
 @reproducible
@@ -152,6 +151,19 @@ def _input_shape(
         raise InputError(f"rank={rank} needs a shape like {_SHAPES['1M'][int(rank[0])]}")
     batch, channels, *larger = map(int, sides)
     return [batch, channels, *(math.ceil(side / max(scale, 1)) for side in larger)]
+
+
+def _is_handed_over(case: Case, device: torch.device) -> bool:
+    """Asked of the plan that the call itself follows."""
+    try:
+        shape, kind = torch.Size(_input_shape(**case)), _options.torch_dtype(case["dtype"])
+    except InputError:  # a typed case that could not run
+        return False
+    strides = dense_strides(shape, last=case["layout"] == "channels-last")
+    plan = _functional.plan_call(shape, strides, kind, device, None, case["scale"], case["mode"])
+    if plan is None:
+        return True
+    return plan.hands_over_backward() if case["direction"] == "backward" else not plan.runs_triton()
 
 
 def _reference(x: Tensor, options: Case, ys: Any = None, grad: Any = None) -> Tensor:

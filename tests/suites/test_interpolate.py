@@ -1,10 +1,12 @@
 import collections
 import math
 
+import pandas as pd
 import pytest
 
 import labkit
-from labkit import _shipped
+from labkit import _device, _shipped
+from labkit.ops.interpolate import _gather, _plan
 from labkit.results._cases import case_id, parse
 from labkit.results._elements import size_of
 
@@ -28,10 +30,31 @@ def test_a_run_checks_both_directions_and_marks_what_pytorch_did():
     suite.cases = suite.cases[2:4]
     table = suite.run()
     assert set(table["status"]) == {"ok"} and (table["floor_s"] > 0).all()
-    on_cpu = suite._device.type == "cpu"
-    assert list(table["delegated"]) == [False, on_cpu, False, False]
+    without_kernels = not _device.runs_triton(suite._device)
+    assert list(table["delegated"]) == [False, True, False, without_kernels]
     result = labkit.compare(table, "PyTorch", "labkit")
-    assert math.isfinite(result.geomean) and ("own code" in " ".join(result.warnings)) == on_cpu
+    assert math.isfinite(result.geomean) and "own code" in " ".join(result.warnings)
+
+
+def test_a_row_is_marked_as_delegated_only_if_none_of_labkits_kernels_ran(monkeypatch):
+    ran = []
+    for owner, name in [(_plan.Plan, "_launch"), (_gather, "transposed")]:
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, real=real, **k: ran.append(1) or real(*a, **k))
+    suite = labkit.suites.interpolate(
+        modes="nearest bicubic", dtypes="fp32", sizes="30k 1M", scales=2
+    )
+    cases = [case for case in suite.cases if case["rank"] == "4-D"]
+    cases.append(cases[2] | {"scale": 2.05, "shape": "1x1x8x8"})  # PyTorch's gradient is wrong
+    handed_over = []
+    for case in cases:
+        inputs = suite.inputs(**case)
+        ran.clear()
+        suite.variants["labkit"](**inputs)
+        handed_over.append(not ran)
+    table = suite._extended(pd.DataFrame({"variant": "labkit", "params": cases}))
+    assert list(table["delegated"]) == handed_over
+    assert handed_over[0] and not handed_over[-1]
 
 
 def test_typed_shapes_and_wrong_options():

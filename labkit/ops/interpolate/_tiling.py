@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from labkit import _device
-from labkit.ops.interpolate._axes import Axis
+from labkit.ops.interpolate._axes import Axis, Resize
 
 WARPS = 4
 VECTOR_BYTES = 16
@@ -108,6 +108,12 @@ def plan(
         _LONG_SEARCH_BITS if _SHORT_SIDE < side <= _FP32_SIDE else _SEARCH_BITS,
     )  # fmt: skip
     return Launch((strips, tiles, 1) if strips_first else (tiles, strips, 1), arguments)
+
+
+def is_huge(resize: Resize, planes: int) -> bool:
+    """Whether it is past what fp32 coordinates or int32 indices count, as PyTorch's often are."""
+    elements = planes * max(math.prod(resize.inputs), math.prod(resize.outputs))
+    return max(*resize.inputs, *resize.outputs) > _FP32_SIDE or elements > _NARROW_ELEMENTS
 
 
 def _tile(

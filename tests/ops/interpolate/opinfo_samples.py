@@ -11,6 +11,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 
 import labkit
 from labkit import _device
+from labkit.ops.interpolate import _hand_over
 from labkit.ops.interpolate._axes import TAPS
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
@@ -54,6 +55,7 @@ def main():
     for sample in samples("cpu", dtypes):
         check(sample, "plain")
         counts["plain"] += 1
+    _hand_over.forward_is_short = lambda *arguments: False  # or no sample would reach the kernel
     if not torch.cuda.is_available():
         interpreter.quicken()
         _device.runs_triton, dtypes = lambda device: True, dtypes[:1]

@@ -1,4 +1,4 @@
-"""What labkit.interpolate computes, by both paths."""
+"""What labkit.interpolate computes, by every path."""
 
 import itertools
 import math
@@ -13,8 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import labkit
-from labkit import _device
-from labkit.ops.interpolate import _op, _tiling
+from labkit.ops.interpolate import _tiling
 from labkit.ops.interpolate._axes import RANKS, TAPS, Axis, dense
 
 KINDS = [(mode, rank) for mode, ranks in RANKS.items() for rank in ranks]
@@ -57,15 +56,18 @@ def draw(rng, mode, rank, sides, device):
 
 
 @kinds
-def test_random_problems_on_the_plain_path(mode, rank):
+@pytest.mark.parametrize(
+    "path", ["cpu", "gather", pytest.param("gpu-without-triton", marks=pytest.mark.gpu)]
+)
+def test_random_problems_without_triton(device, mode, rank):
     rng = random.Random(0)
     for _ in range(150):
-        x, options = draw(rng, mode, rank, [1, 2, 4, 7, 9, 70 if rank < 5 else 12], "cpu")
+        x, options = draw(rng, mode, rank, [1, 2, 4, 7, 9, 70 if rank < 5 else 12], device)
         check(x, **options)
 
 
 @kinds
-@pytest.mark.parametrize("device", ["triton"], indirect=True)
+@pytest.mark.parametrize("path", ["triton", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_random_problems_in_the_kernel(device, mode, rank):
     rng = random.Random(1)
     for _ in range(12 if ON_GPU else 6):
@@ -92,7 +94,7 @@ def test_each_dtype_rounds_once(device, dtype, mode, rank, last):
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
 @pytest.mark.parametrize(("sides", "scale"), [((4, 3), 2.05), ((5, 4), 1.1), ((7, 6), 0.45)])
-def test_the_backward_is_the_transpose_entry_by_entry(device, mode, sides, scale):
+def test_the_backward_is_the_transpose_entry_by_entry(path, device, mode, sides, scale):
     def basis(sides):
         return torch.eye(math.prod(sides), device=device).view(-1, 1, *sides)
 
@@ -100,8 +102,8 @@ def test_the_backward_is_the_transpose_entry_by_entry(device, mode, sides, scale
     matrix = labkit.interpolate(basis(sides), **options)
     grads = basis(matrix.shape[2:])
     transposed = gradient(grads.new_zeros(len(grads), 1, *sides), grads, **options)
-    # The plain forward is PyTorch's, whose form of the cubic loses three bits to cancellation.
-    atol = 2e-6 if mode == "bicubic" and not _device.runs_triton(device) else 2e-7
+    # Elsewhere the forward is PyTorch's, whose form of the cubic loses three bits to cancellation.
+    atol = 2e-6 if mode == "bicubic" and path != "triton" else 2e-7
     torch.testing.assert_close(transposed.flatten(1), matrix.flatten(1).T, rtol=0, atol=atol)
 
 
@@ -158,10 +160,9 @@ def test_views_and_mixed_layouts(device):
 @pytest.mark.parametrize(
     "limit", ["_NARROW_ELEMENTS", "_COUNTED_SIDE", "_SHORT_SIDE", "_FP32_SIDE", "_GRID_HEIGHT"]
 )
-@pytest.mark.parametrize("device", ["triton"], indirect=True)
+@pytest.mark.parametrize("path", ["triton"])
 def test_the_kernels_for_huge_tensors_on_small_ones(device, monkeypatch, limit):
     monkeypatch.setattr(_tiling, limit, 1)
-    monkeypatch.setattr(_op, "_launcher", _op._launcher.__wrapped__)
     check(torch.randn(1, 2, 5, 7, device=device), size=(8, 10), mode="bicubic")
     check(torch.randn(1, 2, 3, 4, 5, device=device), size=(5, 3, 9), mode="nearest")
 

@@ -1,16 +1,14 @@
-"""The path for any device: PyTorch's own forward, and a gather that is its exact transpose."""
+"""The exact transpose of PyTorch's forward on any device, as a gather in PyTorch's operators."""
 
 import functools
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from labkit.ops.interpolate._axes import TAPS, Axis, Resize, dense
-
-_FIRST_NORMAL_BITS = 2**23
+from labkit.ops.interpolate import _pytorch
+from labkit.ops.interpolate._axes import TAPS, Axis, Resize
 
 
 class _Band(NamedTuple):
@@ -19,13 +17,6 @@ class _Band(NamedTuple):
     outputs: np.ndarray
     weights: np.ndarray
     used: np.ndarray
-
-
-def forward(x: Tensor, resize: Resize) -> Tensor:
-    scales = resize.scales and resize.scales_on(x.device.type)
-    size = None if scales else resize.outputs
-    x = dense(x, last=resize.last)
-    return F.interpolate(x, size, scales, resize.mode, resize.align_corners or None)
 
 
 def transposed(grad: Tensor, resize: Resize, *, last: bool) -> Tensor:
@@ -60,7 +51,7 @@ def _bands(resize: Resize, channels: int, dtype: torch.dtype, device: torch.devi
     bands, taps = [], TAPS[resize.mode]
     for place, axis in enumerate(resize.axes(device.type)):
         if taps == 1:
-            bases = _chosen_inputs(resize, place, channels, dtype, device)
+            bases = _pytorch.chosen_inputs(resize, place, channels, dtype, device)
             weights = np.ones((1, axis.outputs))
         else:
             at = axis.coordinates(np.float64 if dtype == torch.float64 else np.float32)
@@ -68,22 +59,6 @@ def _bands(resize: Resize, channels: int, dtype: torch.dtype, device: torch.devi
             weights = _weights((at - bases).clip(max=1), taps)
         bands.append(_band(axis, bases, weights))
     return bands
-
-
-def _chosen_inputs(
-    resize: Resize, place: int, channels: int, dtype: torch.dtype, device: torch.device
-) -> np.ndarray:
-    """Asked of the forward itself. PyTorch has several kernels for nearest, which round and take
-    shortcuts differently, and picks one by size, layout, and whether there are four channels."""
-    # Bit patterns, since fp32 counts only to 2^24.
-    bits = torch.int64 if dtype == torch.float64 else torch.int32
-    first = _FIRST_NORMAL_BITS << 29 * (dtype == torch.float64)
-    ramp = torch.arange(first, first + resize.inputs[place], dtype=bits, device=device).view(dtype)
-    ramp = ramp.view(-1, *[1] * (len(resize.inputs) - place - 1))
-    chosen = forward(ramp.expand(1, channels, *resize.inputs), resize)[0, 0].movedim(place, 0)
-    while chosen.ndim > 1:
-        chosen = chosen[:, 0]
-    return chosen.view(bits).cpu().numpy().astype(np.int64) - first
 
 
 def _weights(t: np.ndarray, taps: int) -> np.ndarray:

@@ -1,0 +1,53 @@
+import interpreter
+import pytest
+import torch
+
+from labkit import _device
+from labkit.ops.interpolate import _functional, _hand_over, _plan
+
+_GPU_PATHS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu-without-triton")]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_plans():
+    """A plan keeps the limits that it was made under, and tests change those."""
+    _functional._PLANS.clear()
+    _plan.cached_plan.cache_clear()
+
+
+@pytest.fixture(params=["cpu", "gather", "triton", *_GPU_PATHS])
+def path(request):
+    """Small tensors mostly go to PyTorch, so "gather" and "triton" force labkit's own code."""
+    return request.param
+
+
+@pytest.fixture
+def device(path, monkeypatch):
+    """Without a GPU, the kernel runs under Triton's interpreter."""
+    if path in ("cpu", "gather"):
+        if path == "gather":
+            monkeypatch.setattr(_hand_over, "backward_serves", lambda *arguments: False)
+        return torch.device("cpu")
+    if path == "gpu-without-triton":
+        monkeypatch.setattr(_device, "runs_triton", lambda device: False)
+    elif path == "triton":
+        pytest.importorskip("triton")
+        monkeypatch.setattr(_hand_over, "forward_is_short", lambda *arguments: False)
+        if not torch.cuda.is_available():
+            monkeypatch.setattr(_device, "runs_triton", lambda device: True)
+            interpreter.quicken()
+    return _device.resolve(None)
+
+
+@pytest.fixture
+def own_kernels(monkeypatch):
+    """The names of labkit's own kernels, in the order that they ran."""
+    ran = []
+
+    def spy(owner, attribute, name):
+        real = getattr(owner, attribute)
+        monkeypatch.setattr(owner, attribute, lambda *a, **k: ran.append(name) or real(*a, **k))
+
+    spy(_plan.Plan, "_launch", "triton")
+    spy(_plan._gather, "transposed", "gather")
+    return ran
