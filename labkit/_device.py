@@ -3,10 +3,9 @@
 import contextlib
 import contextvars
 import functools
-import importlib.util
 import math
+import os
 import platform
-import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,14 +13,16 @@ from typing import Any
 
 import torch
 
-from labkit._errors import InputError, one_line
+from labkit import _fork
+from labkit._errors import InputError, one_line, require_choice
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 DeviceLike = torch.device | str | int | None
 
 _TRITON_IS_ON = contextvars.ContextVar("triton", default=True)
-_SWITCHING = threading.RLock()  # PyTorch's switches belong to the process
+# PyTorch's switches belong to the process. The second lock is held only around a launch.
+_SWITCHING, _SUMMING = _fork.lock(), _fork.lock()
 
 
 def resolve(device: DeviceLike) -> torch.device:
@@ -78,7 +79,22 @@ def is_rocm() -> bool:
 
 
 def runs_triton(device: torch.device) -> bool:
-    return _TRITON_IS_ON.get() and _has_triton(device)
+    return _TRITON_IS_ON.get() and allowed_kernels() != "torch" and has_triton(device)
+
+
+def allowed_kernels() -> str:
+    """`LABKIT_KERNELS`, which lets any card take the paths of a plainer one."""
+    if not (allowed := os.environ.get("LABKIT_KERNELS", "").strip().lower()):
+        return "auto"
+    require_choice("LABKIT_KERNELS", allowed, ("auto", "portable", "torch"))
+    return allowed
+
+
+def kernels(device: torch.device, dtype: torch.dtype) -> str:
+    """Those that a decode runs: "hopper", "portable" or "torch"."""
+    if dtype.itemsize == 2 and runs_tma(device):
+        return "hopper"
+    return "portable" if runs_triton(device) else "torch"
 
 
 def runs_ptx(device: torch.device) -> bool:
@@ -88,7 +104,14 @@ def runs_ptx(device: torch.device) -> bool:
 
 def runs_tma(device: torch.device) -> bool:
     """Whether the kernels for Hopper run: there, and under Triton's interpreter."""
-    return runs_triton(device) and not is_rocm() and (device.type != "cuda" or _is_hopper(device))
+    if not runs_triton(device) or is_rocm() or allowed_kernels() == "portable":
+        return False
+    return device.type != "cuda" or _is_hopper(device)
+
+
+def is_before_ampere(device: torch.device) -> bool:
+    """Such as the GeForce 10 and 20 series, which have no Triton, tf32 or bf16 arithmetic."""
+    return runs_ptx(device) and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 @functools.cache
@@ -115,18 +138,18 @@ def without_triton() -> Iterator[None]:
 
 
 @functools.cache
-def _has_triton(device: torch.device) -> bool:
-    if device.type != "cuda" or importlib.util.find_spec("triton") is None:
-        return False
-    # Triton supports NVIDIA cards from Ampere on.
-    if not is_rocm() and torch.cuda.get_device_capability(device) < (8, 0):
+def has_triton(device: torch.device) -> bool:
+    """If the card could run it but it does not work, this says so, once."""
+    if device.type != "cuda" or is_before_ampere(device):
         return False
     try:
         import triton
 
         triton.runtime.driver.active.get_current_target()  # builds a C stub, if it can
-    except Exception as error:  # slim containers have no C compiler
-        warnings.warn(f"labkit is running without Triton: {one_line(error)}", stacklevel=1)
+    except Exception as error:  # Windows has no Triton, and slim containers no C compiler
+        cure = "Install triton, or on Windows triton-windows, for this version of PyTorch."
+        text = f"labkit is several times slower without Triton ({one_line(error)}). {cure}"
+        warnings.warn(text, stacklevel=1)
         return False
     return True
 
@@ -164,7 +187,18 @@ def _fp32_switch(device: torch.device, op: str) -> Any:
 def has_tf32(device: torch.device) -> bool:
     if device.type != "cuda":
         return torch.cpu._is_amx_fp16_supported()
-    return not is_rocm() and torch.cuda.get_device_capability(device) >= (8, 0)
+    return not (is_rocm() or is_before_ampere(device))
+
+
+@contextlib.contextmanager
+def fp32_sums() -> Iterator[None]:
+    """Have cuBLAS sum fp16 products in fp32, even if a host has allowed it to sum in fp16."""
+    matmul = torch.backends.cuda.matmul
+    with _SUMMING, contextlib.ExitStack() as restore:
+        if matmul.allow_fp16_accumulation:
+            restore.callback(setattr, matmul, "allow_fp16_accumulation", True)
+            matmul.allow_fp16_accumulation = False
+        yield
 
 
 def gains_by_half_sums(device: torch.device) -> bool:

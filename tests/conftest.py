@@ -28,6 +28,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fp16-accumulation", action="store_true", help="as ComfyUI's --fast sets it")
+
+
+def pytest_configure(config):
+    if config.getoption("--fp16-accumulation"):
+        torch.backends.cuda.matmul.allow_fp16_accumulation = True
+
+
 def pytest_runtest_setup(item):
     gc.collect()
     gc.freeze()  # or each suite's own collections would walk every library imported so far

@@ -20,6 +20,7 @@ LAYERS = [
         "_process",
         "_toml",
         "_bulk",
+        "_fork",
     },
     {"timing", "profiles", "memory"},
     {"results", "ops"},

@@ -28,6 +28,7 @@ def settings_of(suite: Definition) -> dict[str, Any]:
     }
     if device.type == "cuda":
         settings |= {"metric": suite._metric, "cudnn.benchmark": torch.backends.cudnn.benchmark}
+        settings["LABKIT_KERNELS"] = _device.allowed_kernels()
     if device.type != "cuda" or suite._metric == "wall":
         settings["threads"] = torch.get_num_threads()
     return settings

@@ -49,7 +49,7 @@ def _methods(suite: Definition) -> dict[str, Callable[[Callable[[], object]], fl
         "stabilized": functools.partial(labkit_s, filler="auto"),
         "unstabilized": functools.partial(labkit_s, filler="none"),
     }
-    if _device.runs_triton(suite._device):
+    if _device.has_triton(suite._device):
         from triton.testing import do_bench
 
         # do_bench flushes the cache, so it gets a peer that does too.

@@ -50,7 +50,7 @@ class Clips(NamedTuple):
         lanes = items * len(grid)
         segments = _tiles.chunks(start, count, chunks.segment) if chunks.segment else [range(count)]
         layout = Layout([], chunks.block_bytes, chunks.block_bytes)
-        with self.workspace.block(layout, len(chunks.offsets)) as carve:
+        with self.workspace.block(layout) as carve:
             for segment in segments:
                 is_cold = segment.start == start or chunks.caches < lanes
                 shape = _shapes.image_shape(self.steps, (*latent.shape[:2], 1, height, width))

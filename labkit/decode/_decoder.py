@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from labkit import _device, _units
 from labkit._errors import InputError, require_choice, switch
 from labkit.decode import _host, _latents
+from labkit.decode._calls import check_call
 from labkit.decode._engine import Engine, plain_mode
 from labkit.decode._lower import for_call, own_tile
-from labkit.decode._models import load_vae
-from labkit.decode._runner import Runner, check_call
+from labkit.decode._models import Config, load_vae
+from labkit.decode._runner import Runner
 from labkit.decode._steps import Lowered, Steps
 from labkit.decode._stock import Unsupported
-from labkit.decode._streaming import Report, reporting
+from labkit.decode._streaming import ClipStream, Report, reporting
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,6 +35,7 @@ class Decoder:
     that a call may add beyond weights and its image. By default it is what the device has free. The
     image is the same in any budget. `graphs=False` turns CUDA graph replay off. `chunk` is the
     latent frames that a video VAE takes at a time; by default the budget or tuning decides.
+    `config` says what a single file's shapes cannot: a dict, a config.json, a folder or a hub id.
     """
 
     def __init__(
@@ -44,11 +46,14 @@ class Decoder:
         *,
         graphs: bool = True,
         chunk: int | None = None,
+        config: Config | None = None,
     ) -> None:
         self._runner = Runner()
         self._runner.configure(precision, memory_budget, graphs=graphs, chunk=chunk)
         if isinstance(vae, str | os.PathLike):
-            vae = load_vae(vae).to(_device.resolve(None))
+            vae = load_vae(vae, config=config).to(_device.resolve(None))
+        elif config is not None:
+            raise InputError("config is for a VAE's single file; a module has its own")
         if not isinstance(vae, nn.Module) or not callable(getattr(vae, "decode", None)):
             raise InputError(
                 f"vae must be a module with a decode method, a file, a folder or a hub id, "
@@ -77,11 +82,16 @@ class Decoder:
         with self._runner.lock:
             try:
                 steps, engine = self._current(latent)
-            except Unsupported:
-                return self._stream_calls(latent, _host.frames_at_once(self._vae, latent), progress)
-            if engine.identity.takes_clips:
-                return self._runner.clip(steps, engine, latent).frames(progress)
-            return self._stream_calls(latent, engine.batch(latent), progress)
+                # The caller may overwrite the latent while the pieces are still being made.
+                has_budget = self._runner.setting.budget_bytes is not None
+                kept = latent.detach().to("cpu" if has_budget else latent.device, copy=True)
+                if not engine.identity.takes_clips:
+                    return self._stream_calls(kept, engine.batch(kept), progress)
+                return self._stream_clip(self._runner.clip(steps, engine, kept), kept, progress)
+            except Exception as error:
+                self._runner.reason_for(error)  # each call below gives its own
+            count = _host.frames_at_once(self._vae, latent)
+            return self._stream_calls(latent.clone(), count, progress)
 
     def tune(
         self,
@@ -119,8 +129,8 @@ class Decoder:
                 return tune(engine, latent.detach(), database, mode, limit_bytes, progress)
 
     def stats(self) -> dict[str, Any]:
-        """`calls` and their `time`, the last `plan` or `fallback`, `peak_bytes`, `retries`, and
-        the hit rates of the `caches` and the `pool`.
+        """`calls` and their `time`, the last `plan` and `kernels` or `fallback`, `peak_bytes`,
+        `retries`, any `graph_error`, and the hit rates of the `caches` and the `pool`.
         """
         return self._runner.stats()
 
@@ -136,6 +146,25 @@ class Decoder:
                 done = index * count + ready[0].shape[axis]
                 report(done, done + more)
                 yield ready.pop()  # so that only the caller holds it
+
+    def _stream_clip(
+        self, clip: ClipStream, latent: Tensor, progress: bool | Report
+    ) -> Generator[Tensor, None, None]:
+        """If the engine fails midway, the host gives the frames that are left."""
+        with reporting(progress) as report:
+            try:
+                return (yield from clip.frames(report))
+            except Exception as error:
+                if clip.is_with_caller:  # who may cancel by raising
+                    raise
+                reason = self._runner.reason_for(error)
+
+            def refuse() -> Tensor:
+                raise Unsupported(reason)
+
+            whole = self._runner.attempt(refuse, lambda: _host.decode(self._vae, latent))
+            report(whole.shape[2], whole.shape[2])
+            yield whole[:, :, clip.frames_given :].clone()
 
     def _decode(self, latent: Tensor) -> Tensor:
         self._check_tiling(latent)

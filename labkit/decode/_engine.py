@@ -46,6 +46,7 @@ class Identity(NamedTuple):
     structure: list[Hashable]
     fingerprint: bytes | None  # None if it serves one call only
     takes_clips: bool  # if not, it takes each frame as an image
+    kernels: str
 
 
 class Setting(NamedTuple):
@@ -197,6 +198,7 @@ class Engine:
                     execute_part, name, part.to(device, precision.first_dtype)
                 )
                 self._setting.monitor.looked_up("graphs", hit)
+                self._setting.monitor.graph_error = self._graphs.error
                 into.copy_(result)
                 del result
             else:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from labkit import _units
+from labkit import _device, _units
 from labkit._errors import InputError, is_out_of_memory
 from labkit.decode._monitor import Monitor
 from labkit.decode._plan import MAX_SHAPES, Plan, Planner
@@ -85,9 +85,11 @@ class Fitter:
         self, shape: torch.Size, plan: Plan, monitor: Monitor, release: Callable[[], None]
     ) -> Iterator["Attempt"]:
         """`plan`, and for each that runs out of memory one of half its size, down to the least."""
-        is_least = False
+        is_least, precision = False, self._planner.precision
         while True:
-            monitor.planned(plan, self._planner.precision.name)
+            monitor.planned(
+                plan, precision.name, _device.kernels(self._planner.device, precision.dtype)
+            )
             yield Attempt(plan, is_least)
             # Not in an `except`, where the traceback keeps the failed attempt's tensors alive.
             monitor.events["out_of_memory"] += 1

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
@@ -10,8 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from labkit import _fork
+from labkit._errors import one_line
+
 _MAX_SHAPES = 8
-_CAPTURING = threading.Lock()  # PyTorch allows one capture at a time
+_CAPTURING = _fork.lock()  # PyTorch allows one capture at a time
 
 
 class _Captured(NamedTuple):
@@ -31,6 +33,8 @@ class Graphs:
         self._max_shapes = max_shapes
         self._recent: OrderedDict[Hashable, _Captured | None] = OrderedDict()
         self._started: _Captured | None = None
+        self._refused: set[Hashable] = set()
+        self.error: str | None = None  # of the last capture that failed
 
     def clear(self) -> None:
         self._recent.clear()
@@ -71,9 +75,12 @@ class Graphs:
         if captured is None:
             # Libraries make their handles and plans by thread, and this may be a new one.
             result = fn(x)
-            # Another thread that synchronizes the device spoils a capture. The next call retries.
-            with contextlib.suppress(RuntimeError):
-                self._recent[key] = self._capture(fn, x)
+            try:
+                if key not in self._refused:
+                    self._recent[key] = self._capture(fn, x)
+            except Exception as error:  # each try would cost another decode
+                self._refused.add(key)
+                self.error = one_line(error)
             return result, False
         if captured is not started:
             captured.replay(x)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from labkit.decode._calls import is_transformed
 from labkit.decode._lower import takes_only_images
 
 
@@ -16,7 +17,8 @@ def decode(vae: Any, latent: Tensor) -> Tensor:
     if weight is not None and weight.is_floating_point() and weight.element_size() > 1:
         offloaded = weight.is_meta or hasattr(vae, "_hf_hook")  # its hook moves the latent
         latent = latent.to(latent.device if offloaded else weight.device, weight.dtype)
-    with torch.set_grad_enabled(torch.is_grad_enabled() and latent.requires_grad):
+    wants_gradient = latent.requires_grad or is_transformed()  # vmap hides `requires_grad`
+    with torch.set_grad_enabled(torch.is_grad_enabled() and wants_gradient):
         result = vae.decode(latent)
     return getattr(result, "sample", result)
 

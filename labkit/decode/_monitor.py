@@ -1,10 +1,10 @@
 """What a decoder has done: the figures of `Decoder.stats`."""
 
 import statistics
-import threading
 from collections import Counter, deque
 from typing import Any
 
+from labkit import _fork
 from labkit.decode._plan import Plan
 
 _RECENT_CALLS = 1000
@@ -15,18 +15,20 @@ _CACHES = ("weights", "plans", "graphs")
 class Monitor:
     def __init__(self) -> None:
         self.fallback: str | None = None
+        self.graph_error: str | None = None
         self.events = Counter[str]()
-        self._lock = threading.Lock()  # stats are read while another thread decodes
+        self._lock = _fork.lock()  # stats are read while another thread decodes
         self._times_s = deque[float](maxlen=_RECENT_CALLS)
         self._plan: dict[str, Any] | None = None
+        self._kernels: str | None = None
         self._peak_bytes = 0
 
     def looked_up(self, cache: str, hit: bool) -> None:
         self.events[f"{cache} lookups"] += 1
         self.events[f"{cache} hits"] += hit
 
-    def planned(self, plan: Plan, precision: str) -> None:
-        schedule, chunks = plan.schedule, plan.chunks
+    def planned(self, plan: Plan, precision: str, kernels: str) -> None:
+        schedule, chunks, self._kernels = plan.schedule, plan.chunks, kernels
         self._peak_bytes = max(self._peak_bytes, plan.size_bytes)
         self._plan = {
             "precision": precision,
@@ -44,7 +46,7 @@ class Monitor:
             self.events["calls"] += 1
             self.fallback = fallback
             if fallback is not None:
-                self._plan = None
+                self._plan = self._kernels = None
 
     def stats(self) -> dict[str, Any]:
         with self._lock:
@@ -52,6 +54,8 @@ class Monitor:
         return {
             "calls": events["calls"],
             "fallback": self.fallback,
+            "kernels": self._kernels,
+            "graph_error": self.graph_error,
             "time": _time_statistics(times_s),
             "plan": self._plan and dict(self._plan),
             "peak_bytes": self._peak_bytes,

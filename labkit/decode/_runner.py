@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import threading
+import re
 import time
 import warnings
 from collections.abc import Callable, Generator
@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from labkit import _units
-from labkit._errors import positive_whole, require_choice
+from labkit import _device, _fork, _units
+from labkit._errors import InputError, one_line, positive_whole, require_choice
 from labkit.decode import _finite, _latents, _precision
+from labkit.decode._calls import check_call, check_device
 from labkit.decode._engine import Engine, Identity, Setting, plain_mode
 from labkit.decode._execute import Progress, within
 from labkit.decode._fit import BudgetTooSmall
@@ -28,7 +29,9 @@ from labkit.ops.conv._database import Database, default_path
 Lower = Callable[[], Lowered]
 Notify = Callable[[str, type[Warning]], None]
 
+_Errors = tuple[type[BaseException], ...]
 _Result = TypeVar("_Result")
+_FAILED = "its engine failed with "
 
 
 def _warn(text: str, category: type[Warning]) -> None:
@@ -36,18 +39,31 @@ def _warn(text: str, category: type[Warning]) -> None:
 
 
 class Runner:
-    """It holds no reference to the VAE. Call `attempt`, or hold `lock`."""
+    """It holds no reference to the VAE. Call `attempt`, or hold `lock`.
 
-    def __init__(self, notify: Notify = _warn) -> None:
+    `interrupts` are the errors with which a host cancels a call.
+    """
+
+    def __init__(self, notify: Notify = _warn, interrupts: _Errors = ()) -> None:
+        # A warning is raised only where the caller has asked for that.
+        self._callers_errors: _Errors = InputError, Warning, *interrupts
         self.monitor = Monitor()
         self.setting = Setting(functools.cache(Pool), Database(default_path()), self.monitor)
         self.engine: Engine | None = None
-        self.lock = threading.RLock()  # calls share the graphs' buffers
+        self.lock = _fork.lock()  # calls share the graphs' buffers
         self._precision, self._notify = "auto", notify
         self._device = torch.device("cpu")  # of the last engine
         self._wider: Engine | None = None  # for what overflowed in fp16
         self._notices: list[str] = []
         self._announced: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the same options, and packs its own weights."""
+        setting = self.setting
+        return Runner, (), (self._precision, setting.budget_bytes, setting.graphs, setting.chunk)
+
+    def __setstate__(self, state: tuple[str, int | None, bool, int | None]) -> None:
+        self.configure(*state[:2], graphs=state[2], chunk=state[3])
 
     def configure(
         self, precision: str, memory_budget: object, *, graphs: bool, chunk: int | None = None
@@ -72,13 +88,15 @@ class Runner:
             start_s, self._notices = time.perf_counter(), []
             try:
                 result, reason = ours(), None
-            except Unsupported as unsupported:
-                reason = str(unsupported)
+            except Exception as error:
+                reason = self.reason_for(error)
             finally:
                 self.leave()
             if reason is not None:
-                if reason not in self._announced:
-                    self._announced.add(reason)
+                if reason.startswith(_FAILED):
+                    self.release()  # only here, where no traceback holds its tensors
+                if (kind := re.sub(r"[\d.]+", "", reason)) not in self._announced:
+                    self._announced.add(kind)  # whatever sizes its message names
                     unbound = ", with no memory budget" * (self.setting.budget_bytes is not None)
                     text = f"labkit is using the VAE's own decode{unbound}: {reason}"
                     self._notify(text, UserWarning)
@@ -89,6 +107,12 @@ class Runner:
         for notice in notices:
             self._notify(notice, RuntimeWarning)
         return result
+
+    def reason_for(self, error: Exception) -> str:
+        """Why the host decodes instead. An error that is the caller's is raised again."""
+        if isinstance(error, self._callers_errors):
+            raise error
+        return str(error) if isinstance(error, Unsupported) else _FAILED + one_line(error)
 
     def decode(self, lower: Lower, latent: Tensor) -> Tensor:
         check_call(latent)
@@ -122,6 +146,7 @@ class Runner:
         """The VAE's steps as they are now, and an engine for them. `beside` hashes the weights."""
         try:
             steps, structure, tensors, device, image_dtype, stays = lower()
+            check_device(device)
         except Unsupported:
             self.release()
             raise
@@ -132,7 +157,10 @@ class Runner:
             is_beside = beside is not None and beside.device == device
             with torch.cuda.stream(beside) if is_beside else contextlib.nullcontext():
                 digest = fingerprint(tensors) if stays else None
-            identity = Identity(device, precision, image_dtype, structure, digest, takes_clips)
+            kernels = _device.kernels(device, precision.dtype)
+            identity = Identity(
+                device, precision, image_dtype, structure, digest, takes_clips, kernels
+            )
             if self.engine is None or self.engine.identity != identity or not stays:
                 self.drop_engines()  # free the old weights before packing the new
                 self.engine = Engine(steps, identity, self.setting)
@@ -204,6 +232,10 @@ class Runner:
         is_images = latent.ndim == 4 or (latent.ndim == 5 and latent.shape[2] == 1)
         if engine.identity.takes_clips or not is_images:  # a clip dwarfs the check
             return None, None
+        if engine.identity.kernels != _device.kernels(
+            latent.device, engine.identity.precision.dtype
+        ):
+            return None, None  # its plans are for other kernels
         if latent.shape[1] != engine.latent_channels or not latent.numel():
             return None, None
         # A budget that was too small for those weights may suit the present ones.
@@ -214,13 +246,6 @@ class Runner:
             edited.wait(beside)
             return image, beside
         return None, None
-
-
-def check_call(latent: Tensor) -> None:
-    if latent.requires_grad and torch.is_grad_enabled():
-        raise Unsupported("the latent requires gradients")
-    if latent.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise Unsupported("the caller is capturing a CUDA graph")
 
 
 @functools.cache

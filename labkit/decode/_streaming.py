@@ -51,12 +51,13 @@ class ClipStream:
         self._stretch, self._total = _shapes.stretch(steps), _shapes.frames(steps, latent.shape[2])
         self._start = self._reported = 0  # in latent frames, and in frames
         self._busy_s, self._warned = 0.0, set[str]()
+        self.frames_given = 0
+        self.is_with_caller = False  # an error that comes meanwhile is not the engine's
         self._plan(engine)
 
-    def frames(self, progress: bool | Report) -> Generator[Tensor, None, None]:
+    def frames(self, report: Report) -> Generator[Tensor, None, None]:
         """The pieces, as a call of its own."""
-        with reporting(progress) as report:
-            yield from self.pieces(report)
+        yield from self.pieces(report)
         self._monitor.called(self._busy_s, None)
 
     def pieces(self, report: Report) -> Generator[Tensor, None, None]:
@@ -85,7 +86,10 @@ class ClipStream:
                             ready = self._checked(next(pieces))
                         if not ready:
                             return False
+                        self.frames_given += ready[0].shape[2]
+                        self.is_with_caller = True
                         yield ready.pop()  # so that only the caller holds it
+                        self.is_with_caller = False
                 return True
 
     def _checked(self, piece: Piece) -> list[Tensor]:
@@ -112,7 +116,9 @@ class ClipStream:
     def _report(self, report: Report, latent_frames: float) -> None:
         done = int(min(latent_frames, 1) + max(0, latent_frames - 1) * self._stretch)
         self._reported = max(self._reported, done)  # a retry does not take it back
+        self.is_with_caller = True
         report(self._reported, self._total)
+        self.is_with_caller = False
 
     def _warn(self, notice: str) -> None:
         if notice not in self._warned:

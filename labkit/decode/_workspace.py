@@ -28,7 +28,7 @@ class Workspace:
 
     def hold(self, buffers: Buffers) -> None:
         assert self._held is None
-        self._held = self._pool._lease_block(buffers.layout, len(buffers.specs))
+        self._held = self._pool._lease_block(buffers.layout)
 
     def drop(self) -> None:
         """No graph that used the block may run again."""
@@ -42,12 +42,12 @@ class Workspace:
 
     @contextlib.contextmanager
     def lent(self, buffers: Buffers) -> Iterator[list[Tensor]]:
-        with self.block(buffers.layout, len(buffers.specs)) as carve:
+        with self.block(buffers.layout) as carve:
             yield carve(buffers.specs, buffers.layout.offsets)
 
     @contextlib.contextmanager
-    def block(self, layout: Layout, buffers: int) -> Iterator[Carve]:
-        block = self._pool._lease_block(layout, buffers)
+    def block(self, layout: Layout) -> Iterator[Carve]:
+        block = self._pool._lease_block(layout)
         try:
             yield functools.partial(self._pool._carve, block)
         finally:

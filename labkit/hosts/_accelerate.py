@@ -11,9 +11,10 @@ from labkit._errors import InputError
 from labkit.decode._fit import Room, Tile
 from labkit.decode._lower import family, for_call, own_tile
 from labkit.decode._runner import Runner
+from labkit.decode._steps import Lowered
 from labkit.decode._stock import StandIn, require
 
-_REPLACED = ("decode", "_apply")
+_REPLACED = ("decode", "_apply", "_replicate_for_data_parallel")
 
 
 def accelerate(
@@ -48,6 +49,7 @@ class Accelerated(StandIn):
         self._earlier = {name: vars(vae).get(name) for name in _REPLACED}
         self._replaced = self._earlier["decode"]
         vae.decode, vae._apply = self._decode, self._apply
+        vae._replicate_for_data_parallel = self._replicate_for_data_parallel
 
     def remove(self) -> None:
         """Give the VAE its own decode back, and free what labkit kept for it."""
@@ -96,14 +98,25 @@ class Accelerated(StandIn):
         require(not (more or others), "the call has arguments that labkit does not know")
         require(isinstance(z, Tensor) and z.is_floating_point(), "the latent is not of floats")
         assert isinstance(z, Tensor)
-        if vae.training and torch.is_grad_enabled():
-            is_trained = any(weight.requires_grad for weight in vae.parameters())
-            require(
-                not is_trained, "the VAE is in training mode, and its weights require gradients"
-            )
+        require(z.numel(), "the latent is empty")
         self._runner.change(room=Room(_tile(vae)))
-        image = self._runner.decode(functools.partial(for_call, vae, self._replaced), z)
+        image = self._runner.decode(self._lower, z)
         return _output_class()(sample=image) if return_dict else (image,)
+
+    def _lower(self) -> Lowered:
+        lowered = for_call(self._vae, self._replaced)
+        require(
+            not (torch.is_grad_enabled() and any(each.requires_grad for each in lowered.tensors)),
+            "the VAE's weights require gradients. If none are wanted, call it in torch.no_grad()",
+        )
+        return lowered
+
+    def _replicate_for_data_parallel(self) -> Any:
+        """A replica's methods would be this VAE's, whose weights are on another device."""
+        replica = self._own("_replicate_for_data_parallel")
+        for name in _REPLACED:
+            vars(replica).pop(name, None)
+        return replica
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """`to`, `cpu` and `half` all come here. A VAE that leaves the GPU must leave nothing."""

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import os
 import queue
 import threading
 import time
@@ -10,6 +9,8 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
+
+from labkit import _fork
 
 _SWEEP_S = 1.0
 
@@ -59,7 +60,7 @@ class _Worker:
                 sweep()
 
 
-_worker = _Worker()
+_worker = _fork.in_child(_Worker(), _Worker.__init__)
 
 
 def submit(fn: Callable[[], Any]) -> Future[Any]:
@@ -73,7 +74,3 @@ def every_second(method: Callable[[], None]) -> None:
     """For as long as its object lives. It must not block."""
     _worker.sweeps.add(weakref.WeakMethod(method))
     _worker.start()
-
-
-if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
-    os.register_at_fork(after_in_child=_worker.__init__)  # type: ignore[misc]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit import _device
+from labkit import _device, _fork
 from labkit._errors import InputError, switch
 from labkit.memory import _background
 from labkit.memory._blocks import Heap
@@ -72,6 +72,8 @@ class Pool:
         self._requests = self._live_bytes = self._peak_live_bytes = 0
         self._fragmentation = 0.0
         self._needs_sweeping = grow
+        self._policy = policy
+        _fork.in_child(self, Pool._start_afresh)
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         """As `torch.empty`: contiguous, and not initialized. It is for the current stream."""
@@ -81,7 +83,6 @@ class Pool:
             raise out_of_memory(size_bytes, "no device has that much")
         with self._lock:
             storage = self._lease(size_bytes, size_bytes, whole=False)
-            self._requests += 1
         # Not a view of the heap: all its tensors would share a version, and upset autograd.
         if len(size) == 1:  # parsing a shape is a fifth of the call
             return blank.data.set_(storage)
@@ -101,7 +102,8 @@ class Pool:
                 raise InputError("this tensor is not from this pool, or was released already")
             if tensor.nbytes < lease.live_bytes:
                 raise InputError("this is only a part of a tensor from this pool: give all of it")
-            self._heaps.follow(lease.heap, self._stream())
+            if not lease.ended:  # as it is, if it was made before a fork
+                self._heaps.follow(lease.heap, self._stream())
             self._end(lease)
 
     def trim(self) -> None:
@@ -130,12 +132,18 @@ class Pool:
     def __repr__(self) -> str:
         return f"<Pool on {self._device}: {self._live_bytes} of {self._heaps.reserved_bytes} bytes>"
 
-    def _lease_block(self, layout: Layout, buffers: int) -> torch.UntypedStorage:
-        """For so many planned buffers. As with a tensor, dropping it releases it too."""
+    def _start_afresh(self) -> None:
+        """In a forked child, where another thread may have left the heaps half changed."""
+        self._heaps = Heaps(self._device, self._policy, self._heaps.source)
+        self._lock, self._needs_sweeping = threading.Lock(), self._policy.grow
+        self._requests = self._live_bytes = self._peak_live_bytes = 0
+        for lease in [*self._leases.values(), *self._dropped]:
+            lease.ended = True
+
+    def _lease_block(self, layout: Layout) -> torch.UntypedStorage:
+        """For a plan's buffers. As with a tensor, dropping it releases it too."""
         with self._lock:
-            block = self._lease(layout.size_bytes, layout.peak_live_bytes, whole=True)
-            self._requests += buffers
-        return block
+            return self._lease(layout.size_bytes, layout.peak_live_bytes, whole=True)
 
     def _release_block(self, block: torch.UntypedStorage, *, trim: bool = False) -> None:
         """The collector may close an abandoned stream while this very thread holds the lock."""
@@ -175,6 +183,7 @@ class Pool:
         lease.key, lease.heap, lease.start = id(storage), heap, start
         lease.block_bytes, lease.live_bytes, lease.ended = block_bytes, live_bytes, False
         self._leases[lease.key] = lease
+        self._requests += 1
         self._live_bytes += live_bytes
         if self._live_bytes >= self._peak_live_bytes:
             self._peak_live_bytes = self._live_bytes

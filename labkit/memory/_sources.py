@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from labkit import _units
+from labkit import _fork, _units
 
 _MADV_POPULATE_WRITE = 23  # from Linux 5.14; older kernels refuse it, which does no harm
 _WARM_BYTES = 2**21  # at a time, since no thread can map memory meanwhile
@@ -85,7 +85,7 @@ class Tally:
     """The heaps made since it was. Those that PyTorch's own statistics see are counted apart."""
 
     _open: ClassVar["weakref.WeakSet[Tally]"] = weakref.WeakSet()
-    _lock = threading.RLock()
+    _lock = _fork.lock()
 
     def __init__(self) -> None:
         self.held_bytes = self.peak_bytes = self.seen_bytes = 0

@@ -55,8 +55,10 @@ def attend(
 
 def mix(queries: Tensor, tokens: Tensor, count: int, out: Tensor) -> Tensor:
     """One chunk, [batch, queries, channels]. `tokens` has zeros from `count` to `padded(count)`."""
-    weights = _softmax(_scores(queries, tokens), count, tokens.dtype)
-    return out.baddbmm_(weights, tokens, beta=0, alpha=1 / _GAIN)
+    # In fp16, a sum over thousands of keys would lose its small terms.
+    with _device.fp32_sums():
+        weights = _softmax(_scores(queries, tokens), count, tokens.dtype)
+        return out.baddbmm_(weights, tokens, beta=0, alpha=1 / _GAIN)
 
 
 def scratch_shape(
@@ -85,7 +87,8 @@ def chunk_queries(
 
 def widens_tokens(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether scores in fp32 take an fp32 copy of the tokens."""
-    return dtype != torch.float32 and (device.type != "cuda" or _device.is_rocm())
+    lacks_dtype = dtype == torch.bfloat16 and _device.is_before_ampere(device)
+    return dtype != torch.float32 and (device.type != "cuda" or _device.is_rocm() or lacks_dtype)
 
 
 def _scores(queries: Tensor, tokens: Tensor) -> Tensor:

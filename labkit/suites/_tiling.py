@@ -100,5 +100,5 @@ def _unless_slow(budget_bytes: int, peers: _Peers, latent: Tensor) -> Tensor:
 
 def _reference(peers: _Peers, latent: Tensor) -> Tensor:
     if latent[0, 0].numel() * peers.scale**2 > _MOST_REFERENCE_PIXELS:
-        return Decoder(peers.model.wide, "fp32")(latent.float())
+        return _peers.by_engine(Decoder(peers.model.wide, "fp32"), latent.float())
     return peers.model.reference(latent)

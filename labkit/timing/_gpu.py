@@ -40,7 +40,7 @@ class GpuProbe:
         self._device = device
         self._card = open_card(device)
         self._stamps = None
-        if _device.runs_triton(device) and not _device.is_rocm():
+        if _device.has_triton(device) and not _device.is_rocm():
             from labkit.timing._stamps_triton import Stamps
 
             self._stamps = Stamps(device)

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
-from labkit import _device
+from labkit import _device, _fork
 from labkit._errors import FAILURES, InputError, require_choice
 from labkit.timing._cpu import CpuProbe
 from labkit.timing._gpu import GpuProbe
@@ -20,7 +19,7 @@ from labkit.timing._stabilize import choose_filler, settle
 from labkit.timing._timing import Timing
 
 # Held by whatever measures, and by whatever draws: either would disturb a measurement.
-QUIET = threading.RLock()
+QUIET = _fork.lock()
 
 _T = TypeVar("_T")
 

@@ -3,6 +3,8 @@
 import importlib.util
 import os
 import shutil
+import signal
+import subprocess
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -29,6 +31,9 @@ def launch(folder: Path, jupyter_options: list[str]) -> NoReturn:
     if store := os.environ.get("LABKIT_STORE"):  # kernels start in the notebooks' folder
         os.environ["LABKIT_STORE"] = str(Path(store).expanduser().absolute())
     sys.stderr.flush()
+    if sys.platform == "win32":  # whose exec neither quotes its arguments nor waits
+        signal.signal(signal.SIGINT, lambda *_: None)  # JupyterLab gets Ctrl-C too, and asks
+        sys.exit(subprocess.call([*command, *jupyter_options]))
     os.execv(sys.executable, [*command, *jupyter_options])
 
 

@@ -37,7 +37,9 @@ def tiles(photograph: Photograph) -> str:
     budget_bytes = max(least_bytes, _SHARE_OF_FRAME * frame_bytes)
     decodes = {
         f"diffusers, blended tiles of {tile}": _peers.blended(vae, latent, tile, scale),
-        f"labkit in {_units.size(budget_bytes)}": Decoder(vae, "fp32", budget_bytes)(latent),
+        f"labkit in {_units.size(budget_bytes)}": _peers.by_engine(
+            Decoder(vae, "fp32", budget_bytes), latent
+        ),
     }
     top = [_figure(photograph.whole / 2 + 0.5, "diffusers, whole", "the reference, in fp32")]
     bottom = [

@@ -221,8 +221,8 @@ def test_out_of_memory_replans_smaller_and_finishes(monkeypatch, error):
     stats = decoder.stats()
     assert stats["retries"]["out_of_memory"] > 1 and "ran out" in stats["plan"]["why"]
     most_bytes = 0
-    with pytest.raises(type(error)):
-        decoder(latent)
+    with pytest.warns(UserWarning, match=f"its engine failed with {type(error).__name__}"):
+        assert_exact(decoder(latent), vae, latent)
     assert decoder.stats()["pool"]["live_bytes"] == 0
 
 
@@ -240,7 +240,7 @@ def test_a_gpus_tight_path_gives_the_same_pixels_and_its_block_back(monkeypatch,
 def test_another_error_is_not_retried(monkeypatch):
     monkeypatch.setattr(_norm, "apply", lambda *arguments, **options: 1 / 0)
     decoder = labkit.Decoder(small_vae())
-    with pytest.raises(ZeroDivisionError):
+    with pytest.warns(UserWarning, match="its engine failed with ZeroDivisionError"):
         decoder(torch.randn(1, 4, 2, 2))
     assert not decoder.stats()["retries"]["out_of_memory"]
 

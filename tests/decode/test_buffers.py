@@ -74,7 +74,8 @@ def test_twenty_decodes_of_three_sizes(sides):
     for index in range(20):
         decoder(torch.randn(1, 4, sides[index % 3], sides[index % 3]))
     stats = decoder.stats()["pool"]
-    assert stats["efficiency"] > 0.9 and stats["fragmentation"] < 0.05 and stats["hit_rate"] > 0.85
+    assert stats["efficiency"] > 0.9 and stats["fragmentation"] < 0.05
+    assert (stats["requests"], stats["hit_rate"]) == (20, (20 - stats["heaps_created"]) / 20)
     assert stats["heaps_created"] == (3 if sides[0] == 8 else 1) and stats["live_bytes"] == 0
     assert mapped.peak_bytes == stats["peak_reserved_bytes"]
 

@@ -12,6 +12,7 @@ from torch import nn
 
 import labkit
 from labkit import _device
+from labkit.decode import _engine
 from labkit.decode._models import seeded_vae
 
 pytestmark = pytest.mark.gpu
@@ -53,7 +54,8 @@ def test_twenty_decodes_of_three_sizes_by_the_pools_count_and_pytorchs(graphs):
     for index in range(20):
         assert relative_error(decoder(latents[index % 3]), expected[index % 3]) < 0.03
     stats = decoder.stats()["pool"]
-    assert stats["efficiency"] > 0.9 and stats["fragmentation"] < 0.05 and stats["hit_rate"] > 0.85
+    assert stats["efficiency"] > 0.9 and stats["fragmentation"] < 0.05
+    assert stats["requests"] == (3 if graphs else 20)  # graphs keep the block that they took
     assert stats["reserved_bytes"] == stats["peak_reserved_bytes"] * graphs
     before_bytes = torch.cuda.memory_allocated()
     decoder._runner.engine._workspace.drop()
@@ -163,6 +165,23 @@ def test_each_of_a_large_batch_is_its_single_decode(items, dtype):
     latent = torch.randn(items, 4, 128, 128, device="cuda", dtype=dtype)
     images = decoder(latent)
     assert all(relative_error(images[i], decoder(latent[i, None])[0]) < 1e-3 for i in range(items))
+
+
+def test_a_capture_that_fails_shows_in_the_statistics(monkeypatch):
+    vae, latent = small_vae().cuda(), torch.randn(1, 4, 8, 8, device="cuda")
+    real, captures = _engine.execute, []
+
+    def execute(*args, **kwargs):
+        if torch.cuda.is_current_stream_capturing():
+            captures.append(None)
+            torch.cuda.current_stream().synchronize()  # which CUDA refuses
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(_engine, "execute", execute)
+    decoder, expected = labkit.Decoder(vae), vae.decode(latent).sample
+    assert all(relative_error(decoder(latent), expected) < 1e-4 for _ in range(5))
+    assert len(captures) == 1 and "captur" in decoder.stats()["graph_error"]
+    assert torch.randn(2, device="cuda").isfinite().all()
 
 
 def test_cuda_malloc_async():

@@ -123,7 +123,8 @@ def test_working_memory_is_flat_in_the_clips_length(tiled, longer, monkeypatch):
         _, streamed = added_bytes(decoder, lambda x=latent: [*map(len, decoder.stream(x))])
         assert bool(decoder.stats()["plan"]["tile"]) == tiled
         clip, whole = added_bytes(decoder, lambda x=latent: decoder(x))
-        peaks.append((streamed, whole - clip.nbytes))  # so the host holds one copy of it
+        # A stream keeps a copy of its latent, and a call holds the clip once.
+        peaks.append((streamed - latent.nbytes, whole - clip.nbytes))
     assert peaks[0] == peaks[1]
 
 
@@ -149,14 +150,18 @@ def test_a_cancelled_or_failed_stream_leaves_nothing_behind(vae, fails, how):
     assert live_bytes(decoder) > 0
     if how == "close":
         stream.close()
-    elif how != "drop":
-        error = {"raise": Cancelled, "fail": KeyError, "out of memory": MemoryError}[how]
-        fails += [] if how == "raise" else [(0, error())] * (1 + (how != "fail"))
-        with pytest.raises(error) as kept:  # as a notebook keeps the last traceback
+    elif how == "raise":
+        with pytest.raises(Cancelled) as kept:  # as a notebook keeps the last traceback
             list(stream)
-        assert kept.tb is not None and not fails
+        assert kept.tb is not None
+    elif how != "drop":
+        fails += [(0, KeyError())] if how == "fail" else [(0, MemoryError())] * 2
+        with pytest.warns(UserWarning, match="its engine failed"):
+            list(stream)
+        assert not fails
     del stream
-    assert live_bytes(decoder) == 0 and decoder.stats()["calls"] == 0
+    by_host = how in ("fail", "out of memory")
+    assert live_bytes(decoder) == 0 and decoder.stats()["calls"] == by_host
     assert worst_error([decoder(latent)], vae, latent) < 1e-4
 
 

@@ -13,7 +13,6 @@ import logging
 import weakref
 from unittest import mock
 
-import comfy.model_patcher
 import comfy.sd
 import comfy.utils
 import nodes
@@ -22,15 +21,16 @@ import safetensors.torch
 import torch
 from comfy import model_management
 from comfy.ldm.modules.diffusionmodules import model as sd_layers
+from comfy.nested_tensor import NestedTensor
 from comfyui_setup import randomized, sd_weights
 from helpers import make_seamless, relative_error
 
 import labkit
 from labkit.bench._peak import Peak
-from labkit.decode import _clips, _engine
+from labkit.decode import _calls, _clips, _engine
 from labkit.decode._latent_file import for_vae, read_latent
 from labkit.decode._models import load_vae
-from labkit.hosts.comfyui import _gather, _models, _nodes
+from labkit.hosts.comfyui import _gather, _lower, _models, _nodes
 
 ON_GPU = torch.cuda.is_available()
 NODES = _nodes.NODE_CLASS_MAPPINGS
@@ -65,7 +65,7 @@ def make_vae(family="SD"):
     """Through ComfyUI's own recognition of the weights."""
     if family.startswith("Wan"):
         module = "comfy.ldm.wan.vae" + "2_2" * (family == "Wan 2.2")
-        kind = pytest.importorskip(module, reason="this ComfyUI has no such VAE").WanVAE
+        kind = importlib.import_module(module).WanVAE
         widths = {"dim": 8, "dec_dim": 8, "z_dim": 48} if family == "Wan 2.2" else {"dim": 8}
         with narrowed(kind, **widths):
             weights = randomized(kind(z_dim=16, temperal_downsample=[False, True, True]))
@@ -76,15 +76,12 @@ def make_vae(family="SD"):
         weights = sd_weights(16 if family == "Flux.1" else 4)
     if family == "Flux.1":
         weights = {name: weight for name, weight in weights.items() if "quant_conv" not in name}
-    is_known = {"Flux.1": hasattr(comfy.sd.VAE, "throw_exception_if_invalid")}
-    if not (is_known | {"Flux.2": "bn.running_mean" in weights}).get(family, True):
-        pytest.skip("this ComfyUI has no such VAE")
     with narrowed(sd_layers.Encoder, sd_layers.Decoder, ch=32):
         return comfy.sd.VAE(sd=weights)
 
 
 def latent_for(vae, items=1, frames=3, height=3, width=4):
-    frames = [frames] * (getattr(vae, "latent_dim", 2) == 3)
+    frames = [frames] * (vae.latent_dim == 3)
     return torch.randn(items, vae.latent_channels, *frames, height, width)
 
 
@@ -118,19 +115,15 @@ def kept(vae):
     return _models.runner_of(vae).engine
 
 
-def tells_of_unloading(vae):
-    return hasattr(vae.patcher, "add_callback_with_key")
-
-
 def test_the_inputs_and_outputs_are_the_stock_nodes():
     for name in ("VAEDecode", "VAEDecodeTiled"):
         theirs, mine = nodes.NODE_CLASS_MAPPINGS[name], NODES[f"Labkit{name}"]
         assert mine.RETURN_TYPES == theirs.RETURN_TYPES
         required, my_required = theirs.INPUT_TYPES()["required"], mine.INPUT_TYPES()["required"]
-        assert list(my_required)[: len(required)] == list(required)
+        assert list(my_required) == list(required)
         for key, (kind, *options) in required.items():
             assert my_required[key][0] == kind
-            if kind == "INT" and "temporal_size" in required:
+            if kind == "INT":
                 limits = ("default", "min", "max", "step")
                 assert [my_required[key][1][k] for k in limits] == [options[0][k] for k in limits]
 
@@ -246,11 +239,7 @@ def test_video_with_audio(family, options):
     """Fault 12."""
     vae = make_vae(family)
     parts = latent_for(vae), torch.randn(1, 8, 5)
-    try:
-        nested = importlib.import_module("comfy.nested_tensor").NestedTensor(parts)
-    except ImportError:
-        nested = mock.Mock(is_nested=True, unbind=lambda: parts)
-    assert_same(ours(vae, nested, **options), stock(vae, parts[0]))
+    assert_same(ours(vae, NestedTensor(parts), **options), stock(vae, parts[0]))
 
 
 def test_an_image_vae_takes_the_first_frame():
@@ -363,9 +352,6 @@ def test_comfyui_is_asked_for_what_the_plan_takes(monkeypatch):
 def test_unloading_frees_what_labkit_keeps():
     vae, latent = make_vae(), torch.randn(1, 4, 2, 2)
     ours(vae, latent)
-    if not tells_of_unloading(vae):
-        assert kept(vae) is None
-        return
     engine, weight = weakref.ref(kept(vae)), weakref.ref(kept(vae)._steps[1].weight)
     ours(vae, latent)
     assert kept(vae) is engine()
@@ -381,8 +367,6 @@ def test_unloading_frees_what_labkit_keeps():
 @pytest.fixture
 def as_if_dynamic(monkeypatch):
     """On a GPU, with ComfyUI's defaults, it is so anyway."""
-    if not hasattr(comfy.model_patcher.ModelPatcher, "add_callback_with_key"):
-        pytest.skip("this ComfyUI is far older than dynamic VRAM")
     monkeypatch.setattr(_models, "is_dynamic", lambda vae: True)
 
 
@@ -433,8 +417,6 @@ def test_dropping_the_vae_frees_what_labkit_keeps(is_dynamic, request):
     vae = make_vae()
     image = ours(vae, torch.randn(1, 4, 2, 2))
     runner, model = weakref.ref(_models.runner_of(vae)), weakref.ref(vae.first_stage_model)
-    if not tells_of_unloading(vae):
-        model_management.unload_all_models()  # that version's list of models holds on to them
     del vae
     gc.collect()
     assert model() is None and runner() is None and stats(image)["calls"] == 1
@@ -458,7 +440,7 @@ def patch_on_each_call(vae):
         return vae.patcher.add_weight_wrapper("decoder.conv_in.weight", torch.neg)
     layer = vae.first_stage_model.decoder.conv_in
     layer.comfy_cast_weights = True
-    layer.weight_function = torch.neg if layer.weight_function is None else [torch.neg]
+    layer.weight_function = [torch.neg]
 
 
 def decoder(vae):
@@ -493,7 +475,34 @@ def test_a_change_that_labkit_cannot_honour_goes_to_comfyui_with_one_notice(caus
     assert torch.equal(images[1], stock(vae, latent))
 
 
-def test_so_does_another_family_with_the_tiles_that_were_asked_for():
+def break_the_engine(monkeypatch):
+    for module in (_engine, _clips):
+        monkeypatch.setattr(module, "execute", mock.Mock(side_effect=RuntimeError("no kernel")))
+
+
+OBSTACLES = {
+    "needs PyTorch 2.9": lambda patch: patch.setattr(torch, "__version__", "2.8.0+cu128"),
+    "RuntimeError: no kernel": break_the_engine,
+    "does not run on mps": lambda patch: patch.setattr(
+        _lower, "check_device", lambda device: _calls.check_device(torch.device("mps"))
+    ),
+}
+
+
+@pytest.mark.parametrize("family", ["SD", "Wan 2.1"])
+@pytest.mark.parametrize("cause", OBSTACLES)
+def test_where_labkit_cannot_run_the_generation_is_not_lost(family, cause, monkeypatch, caplog):
+    vae = make_vae(family)
+    latent = latent_for(vae)
+    OBSTACLES[cause](monkeypatch)
+    with caplog.at_level(logging.WARNING):
+        images = [ours(vae, latent, falls_back=True) for _ in range(2)]
+    (notice,) = (line for line in caplog.messages if "labkit" in line)
+    assert cause in notice and kept(vae) is None and stats()["kernels"] is None
+    assert torch.equal(images[1], stock(vae, latent))
+
+
+def test_another_family_goes_to_comfyui_with_the_tiles_that_were_asked_for():
     from comfy.taesd.taesd import TAESD
 
     vae, latent = comfy.sd.VAE(sd=randomized(TAESD())), torch.randn(1, 4, 3, 3)
@@ -518,7 +527,7 @@ def test_comfyuis_own_files_decode_without_it(family, tmp_path, monkeypatch):
     safetensors.torch.save_file(weights, tmp_path / "vae.safetensors")
     monkeypatch.setattr(nodes.folder_paths, "get_output_directory", lambda: str(tmp_path))
     nodes.SaveLatent().save({"samples": latent}, "saved")
-    loaded = load_vae(tmp_path / "vae.safetensors")
+    loaded = load_vae(tmp_path / "vae.safetensors", config={"norm_num_groups": 32})
     own = labkit.Decoder(loaded)
     image = own(for_vae(read_latent(tmp_path / "saved_00001_.latent"), loaded))
     image = ((image + 1) / 2).clamp(0, 1).movedim(1, -1).flatten(0, -4)

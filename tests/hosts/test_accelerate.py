@@ -199,7 +199,7 @@ CHANGES = {
     "not for offloading": lambda vae, _: add_hook_to_module(vae.decoder, Negated()),
     "GroupNorm's forward has been replaced": patch_the_class,
     "diffusers hook": lambda vae, _: vae.enable_layerwise_casting(torch.bfloat16, torch.float32),
-    "training mode": lambda vae, _: vae.train().requires_grad_(),
+    "weights require gradients": lambda vae, _: vae.eval().requires_grad_(),
     "decode has been replaced": lambda vae, _: setattr(
         vae, "decode", lambda z, own=vae.decode: own(-z)
     ),

@@ -25,11 +25,15 @@ from labkit.ops.interpolate import _tiling
 from labkit.ops.interpolate._axes import dense
 
 TARGETS = {
-    "sm_90": GPUTarget("cuda", 90, 32),
+    **{f"sm_{number}": GPUTarget("cuda", number, 32) for number in (86, 89, 90, 120)},
     "gfx942": GPUTarget("hip", "gfx942", 64),
     "gfx1151": GPUTarget("hip", "gfx1151", 32),
 }
-SHARED_BYTES = {"sm_90": 227 * 1024, "gfx942": 64 * 1024, "gfx1151": 64 * 1024}
+SHARED_BYTES = {
+    **dict.fromkeys(["sm_86", "sm_89", "sm_120"], 99 * 1024),  # the GeForce 30, 40 and 50 series
+    "sm_90": 227 * 1024,
+    **dict.fromkeys(["gfx942", "gfx1151"], 64 * 1024),
+}
 # Sides and pixel counts of 1, of multiples of 16 and of neither: what Triton specializes on.
 SHAPES = [(1, 4, 6, 5), (1, 4, 1, 1), (2, 4, 16, 16), (3, 4, 7, 1), (1, 4, 1, 32)]
 LAYERS = [
@@ -37,6 +41,7 @@ LAYERS = [
     {"inputs": 128, "outputs": 128, "epilogue": "residual"},
     {"inputs": 32, "outputs": 32, "epilogue": "norm", "upsample": True},
 ]
+LARGE_TILES = ("triton, tall", "triton, wide")  # which not every card has the memory for
 HOPPER_LAYERS = [
     {"inputs": 128, "outputs": 128, "epilogue": "norm", "upsample": True},
     {"inputs": 64, "outputs": 32, "epilogue": "residual", "shortcut": 24},
@@ -61,7 +66,8 @@ def convolve(solver, dtype, shape, **layer):
     batch, _, height, width = shape
     sizes = {"batch": batch, "height": height, "width": width}
     problem = Problem(device=torch.device("cpu"), dtype=_device.DTYPES[dtype], **sizes, **layer)
-    Operands(problem).bind(SOLVERS[solver])()
+    if solver not in LARGE_TILES or SOLVERS[solver].is_applicable(problem):
+        Operands(problem).bind(SOLVERS[solver])()
 
 
 def resize(mode, shape, scale, dtype, last=False):
@@ -97,14 +103,19 @@ def check_hopper_kernel(kernel):
 def main(target, *dtypes):
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[target]))
     _device.runs_triton = lambda device: True
-    _device.is_rocm = lambda: target != "sm_90"
-    _device.runs_ptx = lambda device: target == "sm_90"
+    is_nvidia = target.startswith("sm_")
+    _device.is_rocm = lambda: not is_nvidia
+    _device.runs_ptx = lambda device: is_nvidia
+    _device.runs_tma = lambda device: target == "sm_90"
+    _device.is_before_ampere = lambda device: False
+    if is_nvidia:
+        _device.shared_bytes = lambda device: SHARED_BYTES[target]
     _finite.mend = lambda *arguments: []  # no kernel runs, so an image holds whatever was there
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
-        assert kernel.asm["cubin" if target == "sm_90" else "hsaco"]
+        assert kernel.asm["cubin" if is_nvidia else "hsaco"]
         assert kernel.metadata.shared <= SHARED_BYTES[target]
         compiled[kernel.hash] = kernel
 
@@ -128,7 +139,7 @@ def main(target, *dtypes):
                 for frames in (1, 2):
                     causal(torch.randn(shape[0], 16, frames, *shape[2:]))
             counts.setdefault(dtype, []).append(len(compiled))
-    for name in ("triton, tall", "triton, wide", "triton, one size"):
+    for name in (*LARGE_TILES, "triton, one size"):
         convolve(name, dtypes[0], SHAPES[0], inputs=256, outputs=256, epilogue="residual")
     convolve("triton", "fp16", SHAPES[0], **LAYERS[1], half_sums=True)
     _device.rounds_fp32 = lambda device, op: op == "conv"  # as a GPU does by default

@@ -10,9 +10,10 @@ from comfy import model_management
 from torch import Tensor
 
 from labkit.decode import _latents, _shapes
+from labkit.decode._calls import check_call
 from labkit.decode._engine import Engine
 from labkit.decode._fit import Room, Tile
-from labkit.decode._runner import Runner, check_call
+from labkit.decode._runner import Runner
 from labkit.decode._steps import Steps
 from labkit.hosts.comfyui import _lower, _models
 from labkit.hosts.comfyui._gather import gather
@@ -35,8 +36,8 @@ def decode(
         _models.load(vae, sum(weight.nbytes for weight in model.decoder.parameters()))
     elif not _models.is_loaded_as_it_is(vae):
         _models.load(vae, 0)
-    can_keep = _models.releases_on_unload(vae.patcher)
-    lower = functools.partial(_lower.lower, vae, in_own_dtype=in_own_dtype, can_keep=can_keep)
+    _models.release_on_unload(vae.patcher)
+    lower = functools.partial(_lower.lower, vae, in_own_dtype=in_own_dtype)
     try:
         steps, engine = runner.current(lower, latent)
         _models.make_room(vae, engine.wanted_bytes(latent))
@@ -62,7 +63,7 @@ def _image(runner: Runner, vae: Any, steps: Steps, engine: Engine, latent: Tenso
 
 
 def _as_the_module_takes(vae: Any, latent: Tensor) -> Tensor:
-    is_causal = getattr(vae, "latent_dim", 2) == 3
+    is_causal = vae.latent_dim == 3
     bn = getattr(vae.first_stage_model, "bn", None)
     if bn is not None:
         _latents.check_sides(latent, bn.num_features, is_causal=is_causal)

@@ -17,7 +17,7 @@ _COPIERS = 4
 
 def gather(pieces: Iterable[Tensor], image: Tensor, axis: int, vae: Any) -> None:
     """The device holds one piece at a time, and the host a few strips beside `image`."""
-    may_pin = image.is_cpu and not getattr(args, "disable_pinned_memory", False)
+    may_pin = image.is_cpu and not args.disable_pinned_memory
     copies = collections.deque[Future[None]]()
 
     def copy(source: Tensor, target: Tensor) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from labkit import _device
+from labkit.decode._calls import check_device
 from labkit.decode._steps import Lowered, flatten
 from labkit.decode._stock import Unsupported, is_stock, loaded, no_global_hooks, require, runs_own
 from labkit.hosts.comfyui import _lower_sd, _lower_wan, _models
@@ -20,12 +21,11 @@ def family(vae: Any) -> Any:
         kind = type(getattr(model, "decoder", model))
         kind = type(model) if kind.__module__.startswith("torch.") else kind
         raise Unsupported(f"labkit has no lowering for {kind.__module__}.{kind.__name__}")
-    kind_of_device = torch.device(vae.device).type
-    require(kind_of_device in ("cpu", "cuda"), f"labkit does not run on {kind_of_device}")
+    check_device(torch.device(vae.device))
     return found
 
 
-def lower(vae: Any, *, in_own_dtype: bool, can_keep: bool) -> Lowered:
+def lower(vae: Any, *, in_own_dtype: bool) -> Lowered:
     """After loading, which is when ComfyUI applies patches."""
     model = vae.first_stage_model
     is_plain = all(runs_own(vae, name) for name in ("decode", "decode_tiled"))
@@ -44,4 +44,4 @@ def lower(vae: Any, *, in_own_dtype: bool, can_keep: bool) -> Lowered:
     has_room = _models.is_dynamic(vae) or all(tensor.device == device for tensor in tensors)
     # The node's image is fp32, so a precision of the user's choice is not rounded on its way.
     dtype = vae.vae_dtype if in_own_dtype else torch.float32
-    return Lowered(steps, structure, tensors, device, dtype, stays=can_keep and has_room)
+    return Lowered(steps, structure, tensors, device, dtype, stays=has_room)

@@ -77,7 +77,7 @@ def _attention(block: Any, wraps: bool) -> Attention:
 def _upsample(block: Any, wraps: bool) -> Upsample:
     _own(block, "Upsample", "conv")
     require(
-        block.with_conv and getattr(block, "scale_factor", 2) == 2,
+        block.with_conv and block.scale_factor == 2,
         "an upsampler is not nearest 2× and a convolution",
     )
     return Upsample(conv2d(block.conv, wraps))

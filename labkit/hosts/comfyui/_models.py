@@ -25,14 +25,18 @@ def runner_of(vae: Any) -> Runner:
     model = getattr(vae, "first_stage_model", None)
     owner = vae if model is None else model
     if owner not in _RUNNERS:
-        _RUNNERS[owner] = Runner(lambda text, category: logging.warning("%s", text))
+        _RUNNERS[owner] = Runner(
+            lambda text, category: logging.warning("%s", text),
+            interrupts=(model_management.InterruptProcessingException,),
+        )
     return _RUNNERS[owner]
 
 
 def load(vae: Any, required_bytes: int) -> None:
     """ComfyUI evicts other models until so much is free."""
-    options = {"force_full_load": vae.disable_offload} if hasattr(vae, "disable_offload") else {}
-    model_management.load_models_gpu([vae.patcher], memory_required=required_bytes, **options)
+    model_management.load_models_gpu(
+        [vae.patcher], memory_required=required_bytes, force_full_load=vae.disable_offload
+    )
 
 
 def is_loaded_as_it_is(vae: Any) -> bool:
@@ -69,7 +73,7 @@ def declare_kept(vae: Any) -> None:
     if model not in _DECLARED:
         _DECLARED[model] = ModelPatcher(LabkitWeights(), vae.device, torch.device("cpu"))
         _RUNNERS[_DECLARED[model].model] = runner
-        releases_on_unload(_DECLARED[model])
+        release_on_unload(_DECLARED[model])
     if _is_listed(_DECLARED[model]):
         return
     if model_management.get_free_memory(vae.device) > model_management.minimum_inference_memory():
@@ -82,13 +86,9 @@ class LabkitWeights(nn.Module):
     """ComfyUI's log gives this name."""
 
 
-def releases_on_unload(patcher: Any) -> bool:
-    """See to that, if this version of ComfyUI tells of unloading."""
-    if not hasattr(patcher, "add_callback_with_key"):
-        return False
+def release_on_unload(patcher: Any) -> None:
     if not patcher.get_callbacks(_ON_UNLOAD, _KEY):
         patcher.add_callback_with_key(_ON_UNLOAD, _KEY, _unloaded)
-    return True
 
 
 @dataclasses.dataclass(frozen=True)

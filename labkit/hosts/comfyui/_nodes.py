@@ -141,11 +141,7 @@ def _run(
 
     def own() -> Any:
         node = nodes.NODE_CLASS_MAPPINGS[stock_id]()
-        known = {name for group in node.INPUT_TYPES().values() for name in group}
-        options = {name: value for name, value in tiles.items() if name in known}
-        return getattr(node, node.FUNCTION)(
-            vae=vae, samples=samples | {"samples": latent}, **options
-        )
+        return getattr(node, node.FUNCTION)(vae=vae, samples=samples | {"samples": latent}, **tiles)
 
     start_s = time.perf_counter()
     result = runner.attempt(ours, own)

@@ -4,7 +4,6 @@ It only saves time, so whatever is wrong with the file is a warning, and the fil
 """
 
 import contextlib
-import functools
 import importlib
 import os
 import sqlite3
@@ -52,7 +51,7 @@ class Database:
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self._winners: dict[torch.device, dict[str, str]] = {}
+        self._winners: dict[tuple[torch.device, str], dict[str, str]] = {}
         self._warned: set[str] = set()
 
     def winner(self, problem: Subject) -> str | None:
@@ -74,10 +73,9 @@ class Database:
             db.execute("INSERT OR REPLACE INTO winners VALUES (?, ?, ?, ?, ?)", row)
 
     def _of(self, device: torch.device) -> dict[str, str]:
-        winners = self._winners.get(device)
-        if winners is None:
-            winners = self._winners[device] = self._read(device)
-        return winners
+        if (key := (device, _device.allowed_kernels())) not in self._winners:
+            self._winners[key] = self._read(device)
+        return self._winners[key]
 
     def _read(self, device: torch.device) -> dict[str, str]:
         if self._path is not None and os.path.exists(self._path):
@@ -112,7 +110,6 @@ def _has_schema(db: sqlite3.Connection, path: Path) -> bool:
     return version is not None
 
 
-@functools.cache
 def _setting(device: torch.device) -> tuple[str, str]:
     """The device, and the libraries whose kernels were timed. oneDNN and MKL come with torch."""
     libraries = [f"torch {torch.__version__}"]
@@ -121,6 +118,8 @@ def _setting(device: torch.device) -> tuple[str, str]:
     libraries.append(
         f"{'MIOpen' if _device.is_rocm() else 'cuDNN'} {torch.backends.cudnn.version()}"
     )
-    if _device.runs_triton(device):
+    if (allowed := _device.allowed_kernels()) != "torch" and _device.has_triton(device):
         libraries.append(f"Triton {importlib.import_module('triton').__version__}")
+        if allowed == "portable":  # its winners had fewer rivals
+            libraries.append("portable kernels")
     return _device.name(device), ", ".join(libraries)

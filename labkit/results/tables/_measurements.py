@@ -27,7 +27,7 @@ TOTAL = re.compile(
     r"(grand |sub|overall )?(totals?|average|overall|summe|gesamt|mittelwert"
     r"|(geo|geometric |arithmetic )[ -]?mean|(?P<also_an_op>sum|mean|avg|median))( speed-?up)?:?"
 )
-PASSED = re.compile(r"(?i)|ok|pass(ed)?|success(ful)?|done|true|yes|completed?|\[0(, 0)*\]")
+PASSED = re.compile(r"(?i)|ok|pass(ed)?|success(ful)?|done|true|yes|completed?|\[[0., ']*\]")
 FAILED = re.compile(r"(?is)#|.*(error|fail|wrong|skip|oom|memory|timeout|timed out|crash)")
 # The headings that feed the warnings, without a side's name.
 _FACTS = {

@@ -12,7 +12,7 @@ import pandas as pd
 from labkit._errors import InputError
 from labkit._text import quoted
 from labkit.results.tables._layout import FILLERS, STATISTICS, listed
-from labkit.results.tables._quantities import is_number, split, unit_in, without_units
+from labkit.results.tables._quantities import folded, is_number, split, unit_in, without_units
 
 LEAST_SAMPLES = 3
 INDEX = re.compile(r"(?i)|#|index|unnamed: \d+|level_\d+")  # the headings of pandas' row numbers
@@ -29,7 +29,12 @@ class Column:
 
     def __init__(self, at: int, heading: str, rows: pd.DataFrame) -> None:
         self.at, self.heading, side = at, heading, rows["side"]
-        self.cells = rows[at].str.replace(_WHOLE, r"\1", regex=True)
+        cells = rows[at].str.replace(_WHOLE, r"\1", regex=True)
+        # "Add" on one side is the "add" of the other. Spellings that both sides have stay apart.
+        old, new = (set(cells[side == each]) for each in (0, 1))
+        spelling = {folded(cell): cell for cell in [*sorted(new), *sorted(old & new)]}
+        odd = {cell: spelling.get(folded(cell), cell) for cell in old ^ new}
+        self.cells = cells.map(lambda cell: odd.get(cell, cell))
         self.values = values = set(self.cells)
         old, new = (set(self.cells[side == each]) for each in (0, 1))
         self.shared = len(old & new) / max(1, min(len(old), len(new)))

@@ -134,6 +134,11 @@ def test_a_column_that_counts_runs_holds_repeats(read):
     assert len(read(text, parameters="run").cases) == 3
 
 
+def test_letter_case_tells_cases_apart_only_if_both_sides_have_both(read):
+    assert read("op,v,ms\nAdd,a,4\nadd,b,1\nmul,a,1\nMUL,b,1\n").geomean == pytest.approx(2)
+    assert len(read("layout,v,ms\nNt,a,4\nNt,b,1\nnT,a,1\nnT,b,1\n").cases) == 2
+
+
 def test_titles_between_the_rows_keep_their_blocks_apart(read):
     result = read("n,v,ms\nfp16,,\n8,a,4\n8,b,1\nfp32,,\n8,a,10\n8,b,40\n")
     assert list(result.cases["speedup"]) == [4, 0.25]

@@ -1,0 +1,37 @@
+"""Which calls the engine takes. It computes values only, and on real tensors only."""
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from labkit.decode._stock import require
+
+LEAST_TORCH = (2, 9)  # the first with a switch for the fp32 precision of each op
+
+
+def check_call(latent: Tensor) -> None:
+    version = tuple(map(int, torch.__version__.split(".")[:2]))
+    least = ".".join(map(str, LEAST_TORCH))
+    require(version >= LEAST_TORCH, f"labkit needs PyTorch {least} or newer")
+    require(not is_transformed(), "the call is under torch.func or forward-mode autodiff")
+    require(not _is_traced(), "the call is being traced")
+    require(type(latent) in (Tensor, nn.Parameter), "the latent is of a tensor subclass")
+    require(not (latent.requires_grad and torch.is_grad_enabled()), "the latent requires gradients")
+    is_captured = latent.is_cuda and torch.cuda.is_current_stream_capturing()
+    require(not is_captured, "the caller is capturing a CUDA graph")
+
+
+def check_device(device: torch.device) -> None:
+    require(device.type in ("cpu", "cuda"), f"labkit does not run on {device.type}")
+
+
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _is_traced() -> bool:
+    """A dispatch mode, as of `make_fx` or a FLOP counter, would miss all that Triton does."""
+    modes = (
+        torch._C._len_torch_dispatch_stack() + torch._ops._len_torch_dispatch_stack_pre_dispatch()
+    )
+    return torch.jit.is_tracing() or modes > 0
