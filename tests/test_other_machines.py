@@ -99,6 +99,7 @@ def test_a_capture_that_fails_is_tried_once():
 
 
 def test_on_windows_the_lab_starts_from_a_path_with_a_space(tmp_path, monkeypatch):
+    pytest.importorskip("jupyterlab")
     python = r"C:\Program Files\Python\python.exe"
     with monkeypatch.context() as patch, contextlib.suppress(SystemExit):
         patch.setattr(sys, "platform", "win32")

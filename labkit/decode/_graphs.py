@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -88,14 +88,32 @@ class Graphs:
 
     def _capture(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> _Captured:
         pool = next((other.graph.pool() for other in self._recent.values() if other), None)
-        graph, static, stream = torch.cuda.CUDAGraph(), x.clone(), _capture_stream(x.device)
-        with (
-            _CAPTURING,
-            _own_matmul_workspace(),
-            torch.cuda.stream(stream),  # torch.cuda.graph does not switch back after a failure
-            torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
-        ):
-            return _Captured(graph, static, fn(static))
+        pool, static = pool or torch.cuda.graph_pool_handle(), x.clone()
+        with _CAPTURING:
+            try:
+                with _own_matmul_workspace(), _capturing(x.device, pool) as graph:
+                    return _Captured(graph, static, fn(static))
+            except Exception:
+                _end_failed_capture(static, pool)
+                raise
+
+
+@contextlib.contextmanager
+def _capturing(device: torch.device, pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+    with (
+        torch.cuda.stream(stream),  # torch.cuda.graph does not switch back after a failure
+        torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+    ):
+        yield graph
+
+
+def _end_failed_capture(spare: Tensor, pool: Any) -> None:
+    """PyTorch leaves its allocator and its generator capturing, and then every `randn` raises."""
+    with contextlib.suppress(RuntimeError):  # some versions have done this much
+        torch._C._cuda_endAllocateToPool(spare.device.index, pool)
+    with _capturing(spare.device):  # only a capture that succeeds resets the generator
+        spare.zero_()
 
 
 @contextlib.contextmanager

@@ -181,7 +181,12 @@ def test_a_capture_that_fails_shows_in_the_statistics(monkeypatch):
     decoder, expected = labkit.Decoder(vae), vae.decode(latent).sample
     assert all(relative_error(decoder(latent), expected) < 1e-4 for _ in range(5))
     assert len(captures) == 1 and "captur" in decoder.stats()["graph_error"]
-    assert torch.randn(2, device="cuda").isfinite().all()
+    # The rest of the program can still draw random numbers, and give memory back.
+    torch.cuda.empty_cache()
+    before_bytes = torch.cuda.memory_reserved()
+    assert torch.randn(2**26, device="cuda").isfinite().all()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < before_bytes + 2**26
 
 
 def test_cuda_malloc_async():
