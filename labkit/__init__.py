@@ -54,7 +54,9 @@ def __getattr__(name: str) -> object:
     if name == "suites":
         return _import_module("labkit.suites")
     if name in _HOMES:
-        return getattr(_import_module(f"labkit.{_HOMES[name]}"), name)
+        # Kept, since looking it up again would add a fifth to a small `interpolate` call.
+        globals()[name] = getattr(_import_module(f"labkit.{_HOMES[name]}"), name)
+        return globals()[name]
     raise AttributeError(f"module 'labkit' has no attribute {name!r}")
 
 

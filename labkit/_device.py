@@ -79,6 +79,8 @@ def is_rocm() -> bool:
 
 
 def runs_triton(device: torch.device) -> bool:
+    if device.type != "cuda":  # before the environment, which takes microseconds to read
+        return False
     return _TRITON_IS_ON.get() and allowed_kernels() != "torch" and has_triton(device)
 
 
@@ -92,9 +94,9 @@ def allowed_kernels() -> str:
 
 def kernels(device: torch.device, dtype: torch.dtype) -> str:
     """Those that a decode runs: "hopper", "portable" or "torch"."""
-    if dtype.itemsize == 2 and runs_tma(device):
-        return "hopper"
-    return "portable" if runs_triton(device) else "torch"
+    if allowed_kernels() == "torch" or not runs_triton(device):
+        return "torch"
+    return "hopper" if dtype.itemsize == 2 and runs_tma(device) else "portable"
 
 
 def runs_ptx(device: torch.device) -> bool:

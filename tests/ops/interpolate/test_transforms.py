@@ -94,7 +94,11 @@ def test_a_transform_gives_what_it_gives_of_pytorchs(path, device, own_kernels, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_a_transform_of_a_large_resize_runs_labkits_kernel(own_kernels, name, is_compiled):
+def test_a_transform_of_a_large_resize_runs_labkits_kernel(
+    own_kernels, name, is_compiled, monkeypatch
+):
+    monkeypatch.delenv("LABKIT_KERNELS", raising=False)
+
     # A scale of 2 has exact weights, so the two differ only by the order of their sums.
     def doubling(interpolate):
         return lambda x: interpolate(x, scale_factor=2, mode="bilinear")
