@@ -6,7 +6,6 @@ import sys
 import pytest
 from helpers import ROOT, run
 
-
 # The GeForce cards run the same kernels, so they share the dtypes out, which saves minutes.
 DTYPES = dict.fromkeys(["sm_90", "gfx942", "gfx1151"], "bf16 fp16 fp32")
 DTYPES |= {"sm_86": "fp16", "sm_89": "bf16", "sm_120": "bf16"}

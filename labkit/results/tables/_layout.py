@@ -37,21 +37,31 @@ class Layout(NamedTuple):
     is_wide: bool
 
 
-def locate(sheet: Sheet, names: Sequence[str]) -> Layout:
+def locate(sheet: Sheet, names: Sequence[str], time: str | None, ignore: Sequence[str]) -> Layout:
     cells = sheet.cells
     if cells.empty:
         raise Unnamed("it is empty: it has no rows")
     tops = cells.iloc[: MOST_TITLE_LINES if sheet.has_titles else 1].to_numpy().tolist()
+    wanted = set(map(folded, names))
+    found = [wanted & set(map(folded, set(cells[at]))) for at in cells]
+    columns = [at for at, each in enumerate(found) if each == wanted]
     for at, top in enumerate(tops):
         if any(map(is_number, names)) and any(_heads(above, top) for above in tops[:at]):
             break  # names such as 1 and 2 turn up in any row of data
         wide = [column for name in names if (column := find(top, name)) is not None]
         if len(set(wide)) == 2 and any(map(is_number, cells.iloc[at + 1 :, wide[0]])):
-            return _below(sheet, at, wide, is_wide=True)
+            # A long table may have parameters a and b, and a wide one a column of winners.
+            rivals = set(columns) - {*wide, *(find(top, name) for name in ignore)}
+            if not rivals or unit_in(top[wide[0]]).name:
+                return _below(sheet, at, wide, is_wide=True)
+            if time or any(unit_in(text).kind in ("time", "rate") for text in top):
+                break
+            raise InputError(
+                "the names are ambiguous: they are columns, and also in "
+                f"{quoted(top[min(rivals)])}. Give --ignore for that, or --time for the times"
+            )
 
-    wanted = set(map(folded, names))
-    found = [wanted & set(map(folded, set(cells[at]))) for at in cells]
-    if not (columns := [at for at, each in enumerate(found) if each == wanted]):
+    if not columns:
         top = max(tops, key=lambda line: sum(map(bool, line)))
         missing = [name for name in names if find(top, name) is None]
         if len(missing) > 1 and any(found):

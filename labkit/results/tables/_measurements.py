@@ -65,7 +65,7 @@ def measurements(
         own, part = names[side] * layout.is_wide, rows[rows["side"] == side]
         # A side's name is no unit, even if it is "vit_s". But its whole heading may be given.
         heading = re.sub(rf"(?i)^{re.escape(own)}(?=.)", "", header[at])
-        headed = unit_in("s" if set(header) >= _HYPERFINE else heading)
+        headed = unit_in("s " * (set(header) >= _HYPERFINE) + heading)
         units, facts = _unit_columns(header, rows, headed), fact_columns(header, rows, own)
         taken |= {at, facts.get("status", at), *(u for u in units if all(map(as_unit, rows[u])))}
         in_rows = ([as_unit(cell) or unit_in(cell) for cell in row] for row in part[units].values)
@@ -114,9 +114,8 @@ def _totals(rows: pd.DataFrame, labels: list[int]) -> pd.Series:
     rough = pd.to_numeric(rough, errors="coerce")
     above = rough[~is_closing].groupby(rows["side"]).agg(["sum", "mean", "median"])
     ratios = above.reindex(rows["side"]).reset_index(drop=True).div(rough, axis=0)
-    is_op = match.map(lambda m: bool(m and m["also_an_op"])) & ~((ratios - 1).abs() < 0.01).any(
-        axis=1
-    )
+    adds_up = ((ratios - 1).abs() < 0.01).any(axis=1)
+    is_op = match.map(lambda m: bool(m and m["also_an_op"])) & ~adds_up
     return label[is_closing & ~label.isin(label[~is_closing | is_op])]
 
 
@@ -124,8 +123,9 @@ def _unit_columns(header: list[str], rows: pd.DataFrame, headed: Unit) -> list[i
     """Those that say what each row measures. A heading's own unit yields only to `unit`."""
 
     def says_unit(said: set[str], cells: set[str]) -> bool:
-        if headed.name and said not in ({"unit"}, {"units"}):
-            return False
+        if headed.name:
+            is_alike = all((as_unit(cell) or Unit()).kind == headed.kind for cell in cells)
+            return is_alike and said in ({"unit"}, {"units"})
         if said & {"unit", "units", "metric", "measure"}:
             return any(unit_in(cell).kind for cell in cells)
         return all(as_unit(cell) and unit_in(cell).kind != "size" for cell in cells)

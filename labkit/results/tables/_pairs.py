@@ -64,7 +64,7 @@ def settings_in(name: str) -> Row:
 
 
 def _read(sheet: Sheet, names: Sequence[str], options: Options) -> Reading:
-    header, body, titles, _, is_wide = layout = locate(sheet, names)
+    header, body, titles, _, is_wide = layout = locate(sheet, names, options.time, options.ignore)
     given = {column_named(header, name) for name in options.parameters}
     ignored = {column_named(header, name) for name in options.ignore}
     rows, taken = _measurements.measurements(layout, names, options.time, given | ignored)
@@ -82,6 +82,9 @@ def _read(sheet: Sheet, names: Sequence[str], options: Options) -> Reading:
         rows[column.at] = column.cells
     rows = rows.assign(cell=rows["cell"].map(samples)).explode("cell")
     records, unit = _values.with_values(rows, sheet.delimiter, options.decimal)
+    marks = ".," if sheet.delimiter in (";", "\t") else ","
+    if not options.decimal and rows["cell"].str.fullmatch(rf"[1-9]\d?\d?[{marks}]\d{{3}}").all():
+        warnings.append("The ratios hold with either decimal mark. For the values, give --decimal.")
     kind = KINDS.get(str(options.better)) or unit.kind or _values.kind_in(titles)
     if kind == "size":
         raise InputError(f"{unit.name} is no time or rate: give --better lower or --better higher")
@@ -89,9 +92,8 @@ def _read(sheet: Sheet, names: Sequence[str], options: Options) -> Reading:
     cases: dict[object, tuple[list[Measurement], list[Measurement]]] = defaultdict(lambda: ([], []))
     for row in records:
         key = (row["unit"].base * (not is_wide), *(row[c.at] for c in keys))
-        cases[row["line"] if is_wide and not (counters or ignored) else key][row["side"]].append(
-            row
-        )
+        sides = cases[row["line"] if is_wide and not (counters or ignored) else key]
+        sides[row["side"]].append(row)
     varying = [c for c in keys if len(c.values) > 1]
     pairs = [
         _pair(*each, kind, varying or keys, columns if is_wide else keys) for each in cases.values()

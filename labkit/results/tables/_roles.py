@@ -17,7 +17,8 @@ from labkit.results.tables._quantities import folded, is_number, split, unit_in,
 LEAST_SAMPLES = 3
 INDEX = re.compile(r"(?i)|#|index|unnamed: \d+|level_\d+")  # the headings of pandas' row numbers
 _COUNTER = re.compile(r"(?i)(run|repeat|rep|repetition|trial|round|iteration|sample)(.?(id|no))?")
-_SPREAD = re.compile(r"std|stdev|stddev|sd|var|variance|cv|iqr|mad|min|max|low|high|err|p?\d\d")
+_SPREAD = re.compile(r"std|stdev|stddev|sd|var|variance|cv|iqr|mad|err|error")
+_EXTREME = re.compile(r"min|max|low|high|p?\d\d")
 # A fraction of three digits or more, or a date. People seldom choose one as a parameter.
 _PRECISE = re.compile(r"-?(?=[0.,]*[1-9]([.,]?\d){2})\d*[.,]\d+(e.?\d+)?|\d{4}-\d\d-\d\d.*")
 _WHOLE = r"^([0-9]+)[.,](0{1,2}|0{4,})$"  # 2.0 is 2, but 2.000 may be two thousand
@@ -67,15 +68,18 @@ def measured(columns: Sequence[Column]) -> Column:
         said = set(without_units(column.heading))
         return [column.cells.iloc[0][:1] == "[", *(bool(said & each) for each in STATISTICS)]
 
+    def without(pattern: re.Pattern[str], found: list[Column]) -> list[Column]:
+        return [c for c in found if not any(map(pattern.fullmatch, quantity(c)))] or found
+
     numeric = [c for c in columns if c.is_numeric and c.kind != "size" and not c.is_index]
-    numeric = [c for c in numeric if not any(map(_SPREAD.fullmatch, quantity(c)))] or numeric
-    differing = [c for c in numeric if c.shared <= 0.5 or (c.kind and c.shared < 1)]
+    found = without(_SPREAD, [c for c in numeric if c.kind or c.shared <= 0.5 or not quantity(c)])
+    differing = [c for c in found if c.shared <= 0.5 or (c.kind and c.shared < 1)]
     times, rates = ([c for c in differing if c.kind == kind] for kind in ("time", "rate"))
-    found = times or rates or [c for c in numeric if c.kind or c in differing] or numeric
+    found = without(_EXTREME, times or rates or found)  # both sides may have the very same times
     best = [c for c in found if not quantity(c)] or found  # "time" before "compile time"
     if len(set(map(quantity, best))) == 1:
         best = [c for c in best if rank(c) == max(map(rank, best))]
-    if len(found) == 1 or (len(best) == 1 and best[0].shared <= 0.5):
+    if len(best) == 1 and (best[0].shared <= 0.5 or len(found) == 1):
         return best[0]
     cause = "the column of times is ambiguous" if found else "it has no column of times"
     among = listed(column.heading for column in found or columns)

@@ -66,6 +66,7 @@ def test_every_form_gives_the_same_times(read, form, encoding):
         ("op,before_us,before_ms,after_us\na,1,2,3\n", "'before' is ambiguous"),
         ("op,v,cpu_ms,gpu_ms\na,before,1,2\na,after,1,2\n", "ambiguous.*--time"),
         ("op,v,MB\na,before,1\na,after,2\n", "no column of times"),
+        ("n,v,MB\n8,before,1\n8,after,2\n", "no column of times"),
         ("op,before (MB),after (MB)\na,1,2\n", "MB is no time or rate.*--better"),
         ("op,before (GB/s),after (ms)\na,1,2\n", "unit is ambiguous"),
         ("op,before (GB/s),after (Gb/s)\na,1,2\n", "unit is ambiguous"),
@@ -92,6 +93,8 @@ def test_what_cannot_be_read_says_why(read, text, words):
 def test_options_settle_what_is_ambiguous(read):
     text = "op;before;after\na;1,250;500\n"
     assert [read(text, decimal=mark).geomean for mark in ".,"] == pytest.approx([2.5, 0.0025])
+    either = read("op;before;after\na;1,250;2,500\n")
+    assert either.geomean == 0.5 and "--decimal" in either.warnings[0]
     chosen = read("op,v,cpu_ms,gpu_ms\na,before,1,6\na,after,1,2\n", time="gpu_ms")
     assert chosen.worst == 3 and chosen.geomean == pytest.approx(3, rel=1e-15)
 

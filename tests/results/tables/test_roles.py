@@ -134,6 +134,28 @@ def test_a_column_that_counts_runs_holds_repeats(read):
     assert len(read(text, parameters="run").cases) == 3
 
 
+@pytest.mark.parametrize("heading", ["min_ms", "p99 (us)", "std_sort_ms", "max_latency"])
+def test_the_only_column_of_times_is_read_whatever_its_name(read, heading):
+    table = pd.concat([side("a"), side("b")]).rename(columns={"time_ms": heading})
+    assert_is_the_sweep(read(table.to_csv(index=False)))
+
+
+def test_names_that_are_both_columns_and_values(read):
+    text = "a,b,impl,{}\n2,8,a,4\n2,8,b,1\n"
+    assert read(text.format("t_ms")).geomean == read(text.format("t"), time="t").geomean == 4
+    with pytest.raises(ValueError, match=r"also in 'impl'.*--ignore.*--time"):
+        read(text.format("t"))
+    text = "n,a{0},b{0},winner\n1,2,8,a\n2,4,1,b\n"
+    assert read(text.format("_ms")).geomean == read(text.format(""), ignore="winner").geomean == 1
+
+
+def test_a_parameter_called_unit_does_not_overrule_a_heading(read):
+    text = "unit,v,time_ms\n" + "".join(
+        f"{u},a,{t}\n{u},b,1.5\n" for u, t in [("s", 3), ("MB", 12)]
+    )
+    assert list(read(text).cases["baseline_s"]) == [0.003, 0.012]
+
+
 def test_letter_case_tells_cases_apart_only_if_both_sides_have_both(read):
     assert read("op,v,ms\nAdd,a,4\nadd,b,1\nmul,a,1\nMUL,b,1\n").geomean == pytest.approx(2)
     assert len(read("layout,v,ms\nNt,a,4\nNt,b,1\nnT,a,1\nnT,b,1\n").cases) == 2
@@ -185,7 +207,7 @@ def random_table(rng):
     repeats = 1 if is_wide else rng.choice([1, 1, 3, 4])
     variants = rng.choice([["old", "new"], ["new", "third", "old"]])
     measured = form.format(
-        rng.choice(["latency", "kernel", "median", "t"]) if form in TIMES else "y"
+        rng.choice(["latency", "kernel", "median", "t", "min"]) if form in TIMES else "y"
     )
     extras = rng.sample(["std_ms", "peak_mb", "noise"], rng.choice([0, 0, 1, 2]))
     rows, logs = [], []
