@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 from labkit import cli
 from labkit._terminal import _decode, _outputs
-from labkit.decode import _clips
+from labkit.decode import _clips, _host
 
 
 @pytest.fixture
@@ -117,6 +117,7 @@ def test_frames_are_encoded_as_they_come(decode, monkeypatch):
     assert events == ["chunk", "frame", *(["chunk"] + ["frame"] * 16) * 2]
 
 
+@pytest.mark.filterwarnings("ignore:labkit is using")
 @pytest.mark.parametrize("name", ["z.png", "z.mp4"])
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), MemoryError()])
 def test_a_failure_midway_leaves_nothing_and_replaces_nothing(
@@ -131,6 +132,7 @@ def test_a_failure_midway_leaves_nothing_and_replaces_nothing(
         return execute(*arguments)
 
     monkeypatch.setattr(_clips, "execute", failing)
+    monkeypatch.setattr(_host, "decode", failing)  # which would otherwise finish the clip
     for old in ("z-0001.png", "z.mp4"):
         (tmp_path / "out" / old).write_text("mine")
     status, text = decode(vae, clip_latent(vae, 9, 2, 2), "-o", name, "--force")

@@ -99,3 +99,12 @@ def test_seeded_weights_repeat_and_leave_the_random_stream_alone():
     assert torch.equal(torch.get_rng_state(), state)
     torch.manual_seed(5)
     torch.testing.assert_close(small_vae().state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+def test_a_decoder_takes_the_config_of_a_single_file(tmp_path):
+    vae, latent = small_vae(), torch.randn(1, 4, 2, 2)
+    torch.save(vae.state_dict(), tmp_path / "vae.pt")
+    image = labkit.Decoder(tmp_path / "vae.pt", "fp32", config={"norm_num_groups": 4})(latent)
+    assert relative_error(image, vae.decode(latent).sample) < 1e-4
+    with pytest.raises(ValueError, match="config is for a VAE's single file"):
+        labkit.Decoder(vae, config={})
