@@ -54,10 +54,12 @@ class _Parameters:
 
     def named_by(self, heading: str) -> str | None:
         """So "Batch size" is `batch_size`."""
+        if heading in self.names:
+            return heading
         spelt = "".join(words(heading))
         found = [name for name in self.names if "".join(words(name)) == spelt]
-        if heading in self.names or len(found) == 1:
-            return heading if heading in self.names else found[0]
+        if len(found) == 1:
+            return found[0]
         return heading if self.takes_any and spelt and not heading.startswith("Unnamed:") else None
 
 

@@ -2,17 +2,17 @@
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from labkit.decode._stock import require
+from labkit.ops._transforms import is_transformed
 
-LEAST_TORCH = (2, 9)  # the first with a switch for the fp32 precision of each op
+_LEAST_TORCH = (2, 9)  # the first with a switch for the fp32 precision of each op
+_TOO_OLD = "labkit needs PyTorch {}.{} or newer".format(*_LEAST_TORCH)
 
 
 def check_call(latent: Tensor) -> None:
     version = tuple(map(int, torch.__version__.split(".")[:2]))
-    least = ".".join(map(str, LEAST_TORCH))
-    require(version >= LEAST_TORCH, f"labkit needs PyTorch {least} or newer")
+    require(version >= _LEAST_TORCH, _TOO_OLD)
     require(not is_transformed(), "the call is under torch.func or forward-mode autodiff")
     require(not _is_traced(), "the call is being traced")
     require(type(latent) in (Tensor, nn.Parameter), "the latent is of a tensor subclass")
@@ -23,10 +23,6 @@ def check_call(latent: Tensor) -> None:
 
 def check_device(device: torch.device) -> None:
     require(device.type in ("cpu", "cuda"), f"labkit does not run on {device.type}")
-
-
-def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _is_traced() -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.decode._calls import is_transformed
 from labkit.decode._lower import takes_only_images
+from labkit.ops._transforms import is_transformed
 
 
 def decode(vae: Any, latent: Tensor) -> Tensor:

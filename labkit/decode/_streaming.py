@@ -49,11 +49,15 @@ class ClipStream:
     ) -> None:
         self._engine, self._latent, self._monitor, self._widen = engine, latent, monitor, widen
         self._stretch, self._total = _shapes.stretch(steps), _shapes.frames(steps, latent.shape[2])
+        self._steps = steps
         self._start = self._reported = 0  # in latent frames, and in frames
         self._busy_s, self._warned = 0.0, set[str]()
-        self.frames_given = 0
         self.is_with_caller = False  # an error that comes meanwhile is not the engine's
         self._plan(engine)
+
+    @property
+    def frames_given(self) -> int:
+        return _shapes.frames(self._steps, self._start)
 
     def frames(self, report: Report) -> Generator[Tensor, None, None]:
         """The pieces, as a call of its own."""
@@ -86,7 +90,6 @@ class ClipStream:
                             ready = self._checked(next(pieces))
                         if not ready:
                             return False
-                        self.frames_given += ready[0].shape[2]
                         self.is_with_caller = True
                         yield ready.pop()  # so that only the caller holds it
                         self.is_with_caller = False

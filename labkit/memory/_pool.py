@@ -72,7 +72,6 @@ class Pool:
         self._requests = self._live_bytes = self._peak_live_bytes = 0
         self._fragmentation = 0.0
         self._needs_sweeping = grow
-        self._policy = policy
         _fork.in_child(self, Pool._start_afresh)
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -134,8 +133,9 @@ class Pool:
 
     def _start_afresh(self) -> None:
         """In a forked child, where another thread may have left the heaps half changed."""
-        self._heaps = Heaps(self._device, self._policy, self._heaps.source)
-        self._lock, self._needs_sweeping = threading.Lock(), self._policy.grow
+        policy = self._heaps._policy
+        self._heaps = Heaps(self._device, policy, self._heaps.source)
+        self._lock, self._needs_sweeping = threading.Lock(), policy.grow
         self._requests = self._live_bytes = self._peak_live_bytes = 0
         for lease in [*self._leases.values(), *self._dropped]:
             lease.ended = True

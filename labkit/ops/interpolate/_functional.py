@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from labkit.ops._transforms import is_transformed
 from labkit.ops.interpolate._axes import RANKS, TAPS, has_channels_last
-from labkit.ops.interpolate._op import is_eager, is_inside_compile, is_transformed, resize, run
+from labkit.ops.interpolate._op import is_eager, is_inside_compile, resize, run
 from labkit.ops.interpolate._plan import MOST_PLANS, Plan, cached_plan
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)

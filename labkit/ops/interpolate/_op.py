@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import (
-    _are_functorch_transforms_active,
     _has_storage,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -19,6 +18,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from labkit.ops._transforms import is_transformed
 from labkit.ops.interpolate._axes import has_channels_last, result_strides
 from labkit.ops.interpolate._plan import Plan, plan_for
 
@@ -50,11 +50,6 @@ def is_eager(x: Tensor) -> bool:
     kind = type(x)
     is_ordinary = kind is Tensor or getattr(kind, "__torch_dispatch__", None) is _NO_DISPATCH
     return is_ordinary and x.layout is torch.strided
-
-
-def is_transformed() -> bool:
-    """If so, `requires_grad` says nothing of outer levels, or of a tangent."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 class _Resize(torch.autograd.Function):

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
-from pyarrow import parquet
 
 from labkit import _text
 from labkit._errors import InputError, one_line
@@ -49,6 +48,8 @@ def _sheets(content: bytes) -> Iterator[Sheet]:
         if content.startswith(b"PK\3\4"):
             yield from _of_workbook(io.BytesIO(content))
         elif content.startswith(b"PAR1"):
+            from pyarrow import parquet  # here, since every command that has results imports this
+
             facts = parquet.read_metadata(io.BytesIO(content))
             _check_size(facts.num_rows, facts.num_columns)
             yield of_frame(pd.read_parquet(io.BytesIO(content)))
