@@ -104,7 +104,7 @@ def _cases(sheet: Sheet, start: int, parameters: _Parameters, path: Path) -> lis
         warnings.warn(f"{path}: inputs takes no {left_out}, so that is left out", stacklevel=5)
     lines = list(zip(body.index, body.values.tolist(), strict=True))
     lines = [(number, cells) for number, cells in lines if cells != top and not _is_remark(cells)]
-    while len(lines) > 1 and _is_total(lines[-1][1], lines[0][1]):
+    while len(lines) > 1 and _ends_in_total(lines):
         warnings.warn(f"{path}: line {lines.pop()[0]} is left out, as a summary", stacklevel=5)
     switches = [
         name not in parameters.texts and {folded(c[at]) for _, c in lines} <= {"", *_SWITCHES}
@@ -134,11 +134,15 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max(at for at, cell in enumerate(cells) if cell) + 1]
 
 
-def _is_total(cells: list[str], case: list[str]) -> bool:
-    """A name such as "sum" is an op too, unless it stands where a case has a number."""
-    at = next((at for at, cell in enumerate(cells) if cell and not is_number(cell)), 0)
-    match = TOTAL.fullmatch(folded(cells[at]))
-    return bool(match and (not match["also_an_op"] or is_number(case[at]) or not case[at]))
+def _ends_in_total(lines: list[tuple[int, list[str]]]) -> bool:
+    """A word such as "average" may name a case too, unless it stands where cases have numbers."""
+    (_, first), (_, last) = lines[0], lines[-1]
+    at = next((at for at, cell in enumerate(last) if cell and not is_number(cell)), 0)
+    if not TOTAL.fullmatch(label := folded(last[at])):
+        return False
+    if is_number(first[at]) or not first[at]:
+        return True
+    return "total" in label and all(folded(cells[at]) != label for _, cells in lines[:-1])
 
 
 def _is_remark(cells: list[str]) -> bool:

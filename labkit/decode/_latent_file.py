@@ -44,7 +44,12 @@ def for_vae(
     saved: SavedLatent, vae: Any, *, scaling: str | None = None, size: Size | None = None
 ) -> Tensor:
     """As `vae.decode` takes it. A scaling that labkit had to work out is named in a warning."""
-    latent, is_packed = _shaped(saved.values, vae, size)
+    latent = saved.values
+    # CogVideoX's pipelines, unlike its VAE, have the frames before the channels.
+    is_of_pipeline = type(vae).__name__ == "AutoencoderKLCogVideoX" and scaling != "none"
+    if is_of_pipeline and latent.ndim == 5 and latent.shape[2] == vae.config.latent_channels:
+        latent = latent.transpose(1, 2)
+    latent, is_packed = _shaped(latent, vae, size)
     channels = latent.shape[1]
     if scaling is None and type(vae).__name__ == "AutoencoderTiny":
         # TAESD alone decodes the scaled latent, and its config does not give that scaling.

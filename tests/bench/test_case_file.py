@@ -82,6 +82,12 @@ def test_a_closing_total_is_left_out_but_an_op_called_sum_is_not(tmp_path):
     assert cases == [{"op": "add", "n": 1}, {"op": "sum", "n": 2}]
 
 
+@pytest.mark.parametrize("names", [["max", "average"], ["forward", "total", "forward", "total"]])
+def test_a_last_case_may_be_named_like_a_summary(tmp_path, names):
+    text = "op,n\n" + "".join(f"{name},{n}\n" for n, name in enumerate(names))
+    assert [case["op"] for case in read(tmp_path, text, lambda op, n: 0)] == names
+
+
 def test_a_workbook(tmp_path):
     pd.DataFrame(CLEAN).to_excel(tmp_path / "shapes.xlsx")
     assert small_suite(cases=tmp_path / "shapes.xlsx", inputs=lambda **case: 0).cases == CLEAN

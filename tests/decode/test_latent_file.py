@@ -148,3 +148,13 @@ def test_a_latent_that_may_be_plain_or_packed_goes_by_its_size():
         for_vae(saved, vae)
     assert torch.equal(for_vae(saved, vae, size=(128, 12)), saved.values[None])
     assert for_vae(saved, vae, size=(12, 8)).shape == (16, 16, 4, 6)
+
+
+@pytest.mark.parametrize("frames", [3, 16])
+def test_a_cogvideox_pipelines_latent_has_its_frames_first(frames):
+    with torch.device("meta"):
+        vae = diffusers.AutoencoderKLCogVideoX()
+    raw = torch.randn(1, 16, frames, 2, 2)
+    returned = (raw * vae.config.scaling_factor).transpose(1, 2)
+    torch.testing.assert_close(for_vae(SavedLatent(returned), vae, scaling="config"), raw)
+    torch.testing.assert_close(for_vae(SavedLatent(raw), vae, scaling="none"), raw)

@@ -61,23 +61,20 @@ def columns(header: list[str], rows: pd.DataFrame, taken: Collection[int]) -> li
 def measured(columns: Sequence[Column]) -> Column:
     """Of a long table."""
 
-    def quantity(column: Column) -> tuple[str, ...]:
-        return tuple(word for word in without_units(column.heading) if word not in FILLERS)
-
     def rank(column: Column) -> list[bool]:
         said = set(without_units(column.heading))
         return [column.cells.iloc[0][:1] == "[", *(bool(said & each) for each in STATISTICS)]
 
     def without(pattern: re.Pattern[str], found: list[Column]) -> list[Column]:
-        return [c for c in found if not any(map(pattern.fullmatch, quantity(c)))] or found
+        return [c for c in found if not any(map(pattern.fullmatch, _quantity(c)))] or found
 
     numeric = [c for c in columns if c.is_numeric and c.kind != "size" and not c.is_index]
-    found = without(_SPREAD, [c for c in numeric if c.kind or c.shared <= 0.5 or not quantity(c)])
+    found = without(_SPREAD, [c for c in numeric if c.kind or c.shared <= 0.5 or not _quantity(c)])
     differing = [c for c in found if c.shared <= 0.5 or (c.kind and c.shared < 1)]
     times, rates = ([c for c in differing if c.kind == kind] for kind in ("time", "rate"))
     found = without(_EXTREME, times or rates or found)  # both sides may have the very same times
-    best = [c for c in found if not quantity(c)] or found  # "time" before "compile time"
-    if len(set(map(quantity, best))) == 1:
+    best = [c for c in found if not _quantity(c)] or found  # "time" before "compile time"
+    if len(set(map(_quantity, best))) == 1:
         best = [c for c in best if rank(c) == max(map(rank, best))]
     if len(best) == 1 and (best[0].shared <= 0.5 or len(found) == 1):
         return best[0]
@@ -108,7 +105,9 @@ def parameters(
         is_remark = INDEX.fullmatch(c.heading) or "" in c.values or c.at in facts
         # With no parameter at all, one that comes before the times could be the only one.
         is_own = _is_apart(c) and (any(p.heading for p in found) or c.at > rows["at"].iloc[0])
-        if not (c in found or is_remark or is_own or c.is_precise or c.kind):
+        # A unit alone does not make a result of it: `size_mb` and `timeout_ms` are parameters.
+        is_reading = (c.is_precise or c.kind) and (_is_apart(c) or not c.is_numeric)
+        if not (c in found or is_remark or is_own or is_reading or _is_statistic(c)):
             doubtful.append(c)
     if doubtful:
         name = quoted(doubtful[0].heading)
@@ -126,6 +125,20 @@ def labels(columns: Sequence[Column], rows: pd.DataFrame) -> list[Column]:
         results = [c for c in columns if c.is_numeric and c.at > rows["at"].min()] + results
     spare = _spare(columns, list(dict.fromkeys(results[::-1])), rows["side"])
     return [c for c in columns if c not in spare]
+
+
+def _quantity(column: Column) -> tuple[str, ...]:
+    """Such as ("gpu",) for "gpu_median_ms". Empty for the plain time."""
+    return tuple(word for word in without_units(column.heading) if word not in FILLERS)
+
+
+def _is_statistic(column: Column) -> bool:
+    """Such as "mean" or "std_ms", whose rounded values are often on both sides."""
+    said = without_units(column.heading)
+    known = (
+        word in FILLERS or _SPREAD.fullmatch(word) or _EXTREME.fullmatch(word) for word in said
+    )
+    return bool((column.is_precise or column.kind) and said and all(known))
 
 
 def _is_apart(column: Column) -> bool:

@@ -78,7 +78,7 @@ def _of_delimited(text: str) -> Iterator[Sheet]:
 
     for delimiter in sorted(filter(agreement, _DELIMITERS), key=agreement, reverse=True) or ",":
         width = max(row.count(delimiter) for row in rows) + 1
-        _check_size(len(rows) - 1, width)
+        _check_size(len(rows) - rows.count("") - 1, width, rows.count(""))
         # pandas takes the number of columns from the first line, which may be a short title.
         table = pd.read_csv(
             io.StringIO(f"{delimiter * width}\n{text}"), sep=delimiter, header=None, dtype=object,
@@ -144,7 +144,7 @@ def _as_text(table: pd.DataFrame) -> pd.DataFrame:
     return table.loc[[bool("".join(row).strip("-–—=:")) for row in table.to_numpy()]]
 
 
-def _check_size(rows: int, columns: int) -> None:
-    if rows > _MAX_ROWS or columns > _MAX_COLUMNS or rows * columns > _MAX_CELLS:
+def _check_size(rows: int, columns: int, blank_rows: int = 0) -> None:
+    if rows > _MAX_ROWS or columns > _MAX_COLUMNS or (rows + blank_rows) * columns > _MAX_CELLS:
         limits = f"{_MAX_ROWS:,} rows, {_MAX_COLUMNS:,} columns or {_MAX_CELLS:,} cells"
         raise InputError(f"it is larger than the limit of {limits}")

@@ -128,6 +128,19 @@ def test_flags_settle_a_column_that_could_be_a_parameter(read):
     assert read(text, ignore=["block"]).geomean == pytest.approx(4)
 
 
+@pytest.mark.parametrize(("heading", "unit"), [("size_mb", ""), ("timeout_ms", ""), ("p", ".125")])
+def test_a_unit_or_a_fraction_does_not_pair_rows_that_differ_in_a_parameter(read, heading, unit):
+    rows = ["x,1,a,2", "x,1,b,1", "y,2,a,4", "y,2,b,7", "z,4,a,16", "z,8,b,3"]
+    body = "\n".join(row[:3] + unit + row[3:] for row in rows)
+    with pytest.raises(ValueError, match=f"'{heading}' is ambiguous"):
+        read(f"op,{heading},v,time_ms\n{body}")
+    assert len(read(f"op,std_ms,v,time_ms\n{body}").cases) == 3
+
+
+def test_blank_lines_do_not_count_towards_the_limit_of_rows(read):
+    assert read("n,a,b\n" + "\n" * 100_001 + "1,4,2\n").geomean == 2
+
+
 def test_a_column_that_counts_runs_holds_repeats(read):
     text = "run,n,a_ms,b_ms\n" + "".join(f"{k},8,{10 + k / 10},{5 + k / 10}\n" for k in (1, 2, 3))
     assert list(read(text).cases["verdict"]) == ["faster"]
