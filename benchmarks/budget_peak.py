@@ -12,16 +12,16 @@ import torch
 from torch import nn
 
 import labkit
-from labkit import _device, _units
-from labkit.decode._models import seeded_vae
+from labkit import devices, units
+from labkit.vae.files.models import seeded_vae
 
 
 def status_bytes(name: str) -> int:
     return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-side, device = int(sys.argv[1]), _device.resolve(None)
-vae = nn.Module.to(seeded_vae(), device, _device.DTYPES[_device.fast_dtype(device)])
+side, device = int(sys.argv[1]), devices.resolve(None)
+vae = nn.Module.to(seeded_vae(), device, devices.DTYPES[devices.fast_dtype(device)])
 decoder = labkit.Decoder(vae, memory_budget=sys.argv[2])
 latent = torch.randn(1, 4, side // 8, side // 8, device=device)
 decoder(latent[:, :, :2, :2])  # packs the weights
@@ -37,5 +37,5 @@ for _ in range(4):  # the third replays a graph, if the plan has one
     image_bytes = decoder(latent).nbytes
     time_s = time.perf_counter() - start_s
     peak_bytes = torch.cuda.max_memory_reserved() if latent.is_cuda else status_bytes("VmHWM")
-    print(_units.seconds(time_s), _units.size(peak_bytes - before_bytes - image_bytes))
-print(_device.name(device), decoder.stats()["plan"])
+    print(units.seconds(time_s), units.size(peak_bytes - before_bytes - image_bytes))
+print(devices.name(device), decoder.stats()["plan"])

@@ -33,10 +33,10 @@ import nodes
 import torch
 
 import labkit
-from labkit._terminal._rows import print_rows
-from labkit.hosts.comfyui._models import runner_of
+from labkit.cli.handlers.result_table import print_rows
 from labkit.hosts.comfyui._nodes import NODE_CLASS_MAPPINGS
-from labkit.suites._peers import tolerance
+from labkit.hosts.comfyui.memory import runner_of
+from labkit.suites.vae.image_models import tolerance
 
 
 @functools.lru_cache(maxsize=1)

@@ -7,7 +7,7 @@ import psutil
 import torch
 
 import labkit
-from labkit.decode._models import seeded_vae
+from labkit.vae.files.models import seeded_vae
 
 SIDES = (128, 192, 256)
 

@@ -18,9 +18,9 @@ from pathlib import Path
 import torch
 
 import labkit
-from labkit import _device, _units
+from labkit import devices, units
 
-DEVICE = _device.resolve(None)
+DEVICE = devices.resolve(None)
 SCALE = 8 if DEVICE.type == "cuda" else 1
 # The op and its square input's side, by what limits it.
 WORK = {
@@ -79,5 +79,5 @@ if __name__ == "__main__":
             f"regressed; its median moved by {shares[0]:+.1%} to {shares[-1]:+.1%}"
         )
     for row in judged["unchanged", "launches"]:
-        own = _units.kernels(row["kernels"], row["kernel_s"])
-        print(f"unchanged, limited by launches: {_units.seconds(row['median_s'])}; {own}")
+        own = units.kernels(row["kernels"], row["kernel_s"])
+        print(f"unchanged, limited by launches: {units.seconds(row['median_s'])}; {own}")

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 
 import labkit
-from labkit import _device
-from labkit.suites._interpolate import _TOLERANCES, _reference
+from labkit import devices
+from labkit.suites.interpolate_suite import _TOLERANCES, _reference
 
 ROUND_S = 5e-4  # long enough that the final wait counts for little
 LEAST_ROUNDS = 15
@@ -39,11 +39,11 @@ def calls(x: torch.Tensor, options: dict[str, Any], ys: Any = None, grad: Any = 
 
 
 def call_s(call: Callable[[], torch.Tensor], count: int, device: torch.device) -> float:
-    _device.synchronize(device)
+    devices.synchronize(device)
     start_s = time.perf_counter()
     for _ in range(count):
         call()
-    _device.synchronize(device)
+    devices.synchronize(device)
     return (time.perf_counter() - start_s) / count
 
 
@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--csv", help="a file for every case's times")
     options = vars(parser.parse_args())
     case_s, csv = options.pop("seconds"), options.pop("csv")
-    device = _device.resolve(options["device"])
+    device = devices.resolve(options["device"])
     sizes = options.pop("sizes") or ("1M" if device.type == "cpu" else "30k")
     torch.manual_seed(0)
     torch.autograd.set_multithreading_enabled(False)  # waking its thread would hide the difference
@@ -101,7 +101,7 @@ def main() -> None:
         pytorch_us=("pytorch_us", "median"),
         labkit_us=("labkit_us", "median"),
     )
-    print(f"{_device.name(device)}, torch {torch.__version__}, {torch.get_num_threads()} threads")
+    print(f"{devices.name(device)}, torch {torch.__version__}, {torch.get_num_threads()} threads")
     print(summary.round(2).to_string(), "\nThe worst cases:", sep="\n")
     print(table.loc[groups["speedup"].idxmin()].round(2).to_string(index=False))
 

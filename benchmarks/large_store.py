@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 import labkit
-from labkit.bench._run import Station
-from labkit.results._cases import case_id
-from labkit.results._history import History
-from labkit.results._rows import SAMPLES
-from labkit.ui import _history
-from labkit.ui._live import Live
+from labkit.bench.runner import Station
+from labkit.results.cases import case_id
+from labkit.results.history.series import History
+from labkit.results.result_rows import SAMPLES
+from labkit.ui.lab.live import Live
+from labkit.ui.studies import history_view
 
 RESULTS, REPEATS = 100_000, 5
 VARIANTS = {"add": lambda x: x + x, "mul": lambda x: 2 * x}
@@ -67,7 +67,7 @@ def study(path: Path, count: int) -> None:
     show("labkit history, as a process", lambda: subprocess.check_output(command))
     page = [*command, "-o", str(path.with_suffix(".html"))]
     show("the same with -o", lambda: subprocess.check_output(page))
-    show("the history widget", lambda: _history.Browser(History(store), "time"))
+    show("the history widget", lambda: history_view.Browser(History(store), "time"))
     if count == 1000:
         lab = labkit.Lab(suite, store=store, headless=False)
         live = Live(lab._board, suite)

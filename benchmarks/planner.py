@@ -4,8 +4,8 @@ import sys
 import time
 from pathlib import Path
 
-from labkit.memory._planner import lay_out
-from labkit.memory._read import read_trace
+from labkit.memory.planner import lay_out
+from labkit.memory.traces.read import read_trace
 
 for name in sys.argv[1:]:
     buffers, start_s = read_trace(name).buffers, time.perf_counter()

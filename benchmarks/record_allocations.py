@@ -15,7 +15,7 @@ from spandrel.architectures.ESRGAN import ESRGAN
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from labkit.decode._models import seeded_vae
+from labkit.vae.files.models import seeded_vae
 
 
 class Recorder(TorchDispatchMode):

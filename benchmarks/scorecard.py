@@ -4,11 +4,11 @@ import json
 import sys
 from pathlib import Path
 
-from labkit.results._rows import without_nan
-from labkit.suites import _find
+from labkit.results.result_rows import without_nan
+from labkit.suites import lookup
 
 plan, output, store = [*sys.argv[1:], None, None, None][:3]
-card = _find.scorecard(plan or "decode", None, quick=False).run(store)
+card = lookup.scorecard(plan or "decode", None, quick=False).run(store)
 print(card.attrs["conditions"], card.attrs["note"], sep="\n")
 print(card.drop(columns=["section", "about"]).round(4).to_string(index=False, na_rep=""))
 if output:

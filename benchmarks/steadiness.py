@@ -6,11 +6,11 @@ python benchmarks/steadiness.py [FILE.csv]
 import sys
 
 import labkit
-from labkit import _units
-from labkit.bench._steadiness import rerun, summarize
+from labkit import units
+from labkit.bench.studies.steadiness import rerun, summarize
 
 table = rerun(labkit.suites.matmul(), reruns=10)
 if sys.argv[1:]:
     table.to_csv(sys.argv[1], index=False)
 print(table["device"][0])
-print(summarize(table).to_string(formatters={"median_s": _units.seconds, "range": "{:.2%}".format}))
+print(summarize(table).to_string(formatters={"median_s": units.seconds, "range": "{:.2%}".format}))

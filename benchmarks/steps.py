@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from labkit.results._steps import levels
+from labkit.results.history.change_points import levels
 
 HISTORIES, NOISE, STEP, WITHIN_RUNS = 2000, 0.02, 0.05, 2
 generator = np.random.default_rng(0)

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 import labkit
-from labkit import _device, _units
-from labkit.decode._models import seeded_causal_vae
+from labkit import devices, units
+from labkit.vae.files.models import seeded_causal_vae
 
-device = _device.resolve("cuda")
+device = devices.resolve("cuda")
 vae = nn.Module.to(seeded_causal_vae(), device, torch.bfloat16)
 long = torch.randn(1, 16, 203, 90, 160, device=device, dtype=torch.bfloat16)
 expected = labkit.Decoder(vae)(long[:, :, :21])
@@ -43,13 +43,13 @@ def study(budget: str | None, frames: int, *, streams: bool) -> str:
     error = ((clip - expected).float().norm() / expected.float().norm()).item()
     return (
         f"{'stream' if streams else 'call'} of {done} frames in {budget or 'any memory'}: "
-        f"{_units.seconds(time_s)}, {peak_bytes / 2**30:.3f} GiB reserved "
+        f"{units.seconds(time_s)}, {peak_bytes / 2**30:.3f} GiB reserved "
         f"({idle_bytes / 2**20:.0f} MiB were idle before), "
         f"tile {decoder.stats()['plan']['tile']}, {error:.2g} from the whole decode"
     )
 
 
-print(_device.name(device))
+print(devices.name(device))
 print(study(None, 81, streams=False))
 print(study("7GiB", 81, streams=True))
 print(study("7GiB", 809, streams=True))

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 import labkit
-from labkit import _units
+from labkit import units
 
 SIDES = 64, 512, 1024
 SIDE_STREAMS = 4  # they are spread over the GPU's hardware queues, which do not behave alike
@@ -68,7 +68,7 @@ def by_nvbench(reruns: int) -> dict[int, list[float]]:
 
 def spread(times_s: list[float]) -> str:
     middle_s = statistics.median(times_s)
-    return f"{_units.seconds(middle_s)}, {(max(times_s) - min(times_s)) / middle_s:.2%}"
+    return f"{units.seconds(middle_s)}, {(max(times_s) - min(times_s)) / middle_s:.2%}"
 
 
 def rerun(cache: str, reruns: int) -> None:
@@ -98,7 +98,7 @@ def streams(_: int) -> None:
         aside_s = [labkit.measure(matmul(side, stream)).median for stream in others]
         here_s = labkit.measure(matmul(side)).median
         shares = " ".join(f"{time_s / here_s - 1:+.1%}" for time_s in aside_s)
-        print(f"{side}², {_units.seconds(here_s)}; unjoined on side streams: {shares}", flush=True)
+        print(f"{side}², {units.seconds(here_s)}; unjoined on side streams: {shares}", flush=True)
 
 
 if __name__ == "__main__":

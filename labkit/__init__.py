@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from labkit import suites
-    from labkit.bench._suite import Suite
+    from labkit.bench.suite import Suite
     from labkit.decode._decoder import Decoder
     from labkit.hosts._accelerate import accelerate
-    from labkit.memory._pool import Pool
-    from labkit.ops.interpolate._functional import interpolate
-    from labkit.profiles._capture import profile
-    from labkit.profiles._read import read_profile
-    from labkit.results._compare import compare
-    from labkit.results._store import Store
-    from labkit.timing._timer import measure
-    from labkit.ui._lab import Lab
+    from labkit.memory.pool import Pool
+    from labkit.ops.interpolate.functional import interpolate
+    from labkit.profiles.capture import profile
+    from labkit.profiles.read import read_profile
+    from labkit.results.compare.comparison import compare
+    from labkit.results.store.store import Store
+    from labkit.timing.timer import measure
+    from labkit.ui.lab.lab import Lab
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,16 +37,16 @@ __all__ = [
 # Loaded on first use: torch takes seconds to import, and `labkit --help` should not.
 _HOMES = {
     "Decoder": "decode._decoder",
-    "Lab": "ui._lab",
-    "Pool": "memory._pool",
-    "Store": "results._store",
-    "Suite": "bench._suite",
+    "Lab": "ui.lab.lab",
+    "Pool": "memory.pool",
+    "Store": "results.store.store",
+    "Suite": "bench.suite",
     "accelerate": "hosts._accelerate",
-    "compare": "results._compare",
-    "interpolate": "ops.interpolate._functional",
-    "measure": "timing._timer",
-    "profile": "profiles._capture",
-    "read_profile": "profiles._read",
+    "compare": "results.compare.comparison",
+    "interpolate": "ops.interpolate.functional",
+    "measure": "timing.timer",
+    "profile": "profiles.capture",
+    "read_profile": "profiles.read",
 }
 
 
@@ -62,7 +62,7 @@ def __getattr__(name: str) -> object:
 
 def load_ipython_extension(shell: object) -> None:
     """`%load_ext labkit` calls this, to add `%%labkit`."""
-    _import_module("labkit.ui._magic").register(shell)
+    _import_module("labkit.ui.magic").register(shell)
 
 
 # In IPython, `import labkit` is enough. The magic is still loaded only when it is first used.

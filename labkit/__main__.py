@@ -1,3 +1,3 @@
-from labkit.cli import _main
+from labkit.cli.app import main
 
-_main()
+main()

@@ -9,7 +9,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from labkit import _device, cli
+from labkit import devices
+from labkit.cli import app
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -65,16 +66,16 @@ def device(request, monkeypatch):
     pytest.importorskip("triton")
     if HAS_GPU:
         return torch.device("cuda", 0)
-    monkeypatch.setattr(_device, "runs_triton", lambda device: True)
+    monkeypatch.setattr(devices, "runs_triton", lambda device: True)
     interpreter.quicken()
     return torch.device("cpu")
 
 
-@pytest.fixture(params=list(_device.DTYPES))
+@pytest.fixture(params=list(devices.DTYPES))
 def dtype(request, device):
-    if request.param == "bf16" and device.type == "cpu" and _device.runs_triton(device):
+    if request.param == "bf16" and device.type == "cpu" and devices.runs_triton(device):
         pytest.skip("the interpreter has no bf16 arithmetic; those kernels are compiled instead")
-    return _device.DTYPES[request.param]
+    return devices.DTYPES[request.param]
 
 
 @pytest.fixture
@@ -93,7 +94,7 @@ def command(tmp_path, monkeypatch, capfd):
     def call(line, *more):
         monkeypatch.setattr(sys, "argv", ["labkit", *line.split(), *map(str, more)])
         with pytest.raises(SystemExit) as stopped:
-            cli._main()
+            app.main()
         return stopped.value.code or 0, *capfd.readouterr()
 
     return call

@@ -16,15 +16,15 @@ import pytest
 import torch
 
 import labkit
-from labkit.bench._peak import Peak
-from labkit.decode._models import seeded_causal_vae, seeded_vae
-from labkit.ops.conv._convolver import Convolver
-from labkit.ops.conv._database import Database
-from labkit.ops.conv._problem import Problem
-from labkit.ops.conv._registry import SOLVERS
-from labkit.ops.conv._select import immediate
-from labkit.results import _rows
-from labkit.results._cases import case_id
+from labkit.bench.peak_memory import Peak
+from labkit.ops.conv.convolver import Convolver
+from labkit.ops.conv.database import Database
+from labkit.ops.conv.problem import Problem
+from labkit.ops.conv.registry import SOLVERS
+from labkit.ops.conv.select import immediate
+from labkit.results import result_rows
+from labkit.results.cases import case_id
+from labkit.vae.files.models import seeded_causal_vae, seeded_vae
 
 AWKWARD = "=cmd|'/c calc'!A1 \"q\" <img src=x onerror=alert(1)> 100% $(touch pwned) \\ '); --"
 ROOT = Path(__file__).resolve().parents[1]
@@ -121,7 +121,7 @@ def result(time_s, day=0, *, case=None, environment=None, **fields):
     device = fields.get("device", "A")
     described = {"device": device, "device_type": "cuda", "driver": "1", "commit": None}
     return (
-        _rows.blank()
+        result_rows.blank()
         | {"id": uuid.uuid4().hex, "run": f"{day:08}{'0' * 24}-{device}", "suite": "s"}
         | {"measurement": f"{day} {device} {case}", "case": case_id(case), "params": case}
         | {"measured_at": (datetime(2026, 1, 1, tzinfo=UTC) + timedelta(day)).isoformat()}

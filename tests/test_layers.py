@@ -9,25 +9,13 @@ from helpers import ROOT
 import labkit
 
 LAYERS = [
-    {
-        "_errors",
-        "_units",
-        "_shipped",
-        "_device",
-        "_text",
-        "_offline",
-        "_sqlite",
-        "_process",
-        "_toml",
-        "_bulk",
-        "_fork",
-    },
+    {path.stem for path in (ROOT / "labkit").glob("[a-z]*.py")},
     {"timing", "profiles", "memory"},
     {"results", "ops"},
-    {"bench", "decode"},
+    {"bench", "decode", "vae"},
     {"suites"},
     {"ui", "reports", "hosts"},
-    {"_terminal", "cli", "__main__"},
+    {"cli", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 NOTEBOOK_STACK = {"IPython", "ipywidgets", "nbconvert", "nbformat", "papermill", "plotly"}
@@ -53,7 +41,7 @@ def test_layers():
         used = {name.split(".")[1] for name in imports(module) if name.startswith("labkit.")}
         assert all(LEVEL[name] <= LEVEL[home] for name in used), module
         if home in ("bench", "results", "timing", "profiles", "memory"):
-            assert not used & {"decode", "ops"}, module
+            assert not used & {"decode", "vae", "ops"}, module
         if home not in ("ui", "reports"):
             assert not NOTEBOOK_STACK & {name.split(".")[0] for name in imports(module)}, module
 
@@ -61,6 +49,12 @@ def test_layers():
 def test_no_circles():
     graph = {module: set(imports(module)) & set(MODULES) for module in MODULES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_only_modules_that_users_files_name_start_with_an_underscore():
+    private = {module for module in MODULES if "._" in module} - {"labkit.__main__"}
+    # Pickled VAEs hold the first path, and installed ComfyUI loaders the second.
+    assert private == {"labkit.hosts._accelerate", "labkit.hosts.comfyui._nodes"}
 
 
 def test_the_public_names():

@@ -11,10 +11,10 @@ import torch
 from helpers import ROOT, TOLERANCES, relative_error, run, small_vae
 
 import labkit
-from labkit import _device
+from labkit import devices
 from labkit.decode._graphs import Graphs
-from labkit.ops import _attention
-from labkit.ui._launch import launch
+from labkit.ops import attention
+from labkit.ui.launch import launch
 
 CUDA = torch.device("cuda", 0)
 
@@ -25,9 +25,9 @@ def card(monkeypatch):
 
     def pretend(*capability):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-        monkeypatch.setattr(_device, "is_rocm", lambda: False)
-        for cached in (_device.has_triton, _device._is_hopper):
-            monkeypatch.setattr(_device, cached.__name__, cached.__wrapped__)
+        monkeypatch.setattr(devices, "is_rocm", lambda: False)
+        for cached in (devices.has_triton, devices._is_hopper):
+            monkeypatch.setattr(devices, cached.__name__, cached.__wrapped__)
 
     monkeypatch.delenv("LABKIT_KERNELS", raising=False)
     return pretend
@@ -48,7 +48,7 @@ def test_the_kernels_of_each_card(card, monkeypatch, allowed, capability, dtype,
     card(*capability)
     monkeypatch.setitem(sys.modules, "triton", mock.Mock())
     monkeypatch.setenv("LABKIT_KERNELS", allowed)
-    assert _device.kernels(CUDA, dtype) == kernels
+    assert devices.kernels(CUDA, dtype) == kernels
 
 
 def test_a_change_of_kernels_shows_in_the_next_decode(device, monkeypatch):
@@ -57,7 +57,7 @@ def test_a_change_of_kernels_shows_in_the_next_decode(device, monkeypatch):
     for allowed in ("portable", "auto", "torch"):
         monkeypatch.setenv("LABKIT_KERNELS", allowed)
         assert relative_error(decoder(latent), expected) < 0.01
-        assert decoder.stats()["kernels"] == _device.kernels(device, torch.float16)
+        assert decoder.stats()["kernels"] == devices.kernels(device, torch.float16)
     monkeypatch.setenv("LABKIT_KERNELS", "triton")
     with pytest.raises(ValueError, match="LABKIT_KERNELS must be one of auto, portable, torch"):
         decoder(latent)
@@ -67,14 +67,14 @@ def test_without_triton_a_notice_names_its_windows_build(card, monkeypatch):
     card(8, 9)
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.warns(UserWarning, match="triton-windows"):
-        assert _device.kernels(CUDA, torch.float16) == "torch"
+        assert devices.kernels(CUDA, torch.float16) == "torch"
 
 
 @pytest.mark.parametrize(("capability", "widens"), [((7, 5), True), ((8, 6), False)])
 def test_before_ampere_bf16_scores_come_from_an_fp32_matmul(card, capability, widens):
     card(*capability)
-    assert _attention.widens_tokens(CUDA, torch.bfloat16) == widens
-    assert not _attention.widens_tokens(CUDA, torch.float16)
+    assert attention.widens_tokens(CUDA, torch.bfloat16) == widens
+    assert not attention.widens_tokens(CUDA, torch.float16)
 
 
 def test_fp16_accumulation_is_off_for_attention_and_on_again_after(device, monkeypatch, request):
@@ -87,7 +87,7 @@ def test_fp16_accumulation_is_off_for_attention_and_on_again_after(device, monke
     )
     queries, tokens = torch.randn(2, 1, 40, 32, device=device).half()
     exact = (queries.double() @ tokens.double().mT).softmax(-1) @ tokens.double()
-    assert relative_error(_attention.attend(queries, tokens), exact) < TOLERANCES[torch.float16]
+    assert relative_error(attention.attend(queries, tokens), exact) < TOLERANCES[torch.float16]
     assert seen == [False] and matmul.allow_fp16_accumulation
 
 
@@ -119,7 +119,7 @@ def test_a_decode_needs_no_module_or_function_that_windows_lacks():
         for name in [name for name in sys.modules if name.startswith("labkit")]:
             del sys.modules[name]
         del os.register_at_fork, os.fork, mmap.MAP_PRIVATE, mmap.MADV_HUGEPAGE, mmap.MADV_DONTNEED
-        import labkit.cli
+        import labkit.cli.app
         handle = labkit.accelerate(vae)
         print(list(vae.decode(latent).sample.shape), handle.stats()["fallback"])
     """

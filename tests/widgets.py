@@ -4,7 +4,7 @@ import threading
 
 import ipywidgets as widgets
 
-from labkit.ui import _worker
+from labkit.ui import worker
 
 
 def parts(widget):
@@ -24,7 +24,7 @@ def text(live):
 def finish(live):
     while True:
         reached = threading.Event()
-        _worker.submit(reached.set)
+        worker.submit(reached.set)
         assert reached.wait(60)
         if not getattr(live, "_waiting", None):
             return

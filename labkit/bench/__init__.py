@@ -1,1 +1,4 @@
-"""Cases × variants, and their runner. Use it through `labkit.Suite`."""
+"""Suites of cases × variants, and the runner that checks, times and records them.
+
+Use it through `labkit.Suite`.
+"""

@@ -24,10 +24,10 @@ from labkit.decode._steps import (
     convolutions,
     next_norm,
 )
-from labkit.memory._planner import Buffer, Layout, lay_out
-from labkit.memory._pool import ALIGNMENT_BYTES, Spec
-from labkit.ops._attention import scratch_shape
-from labkit.ops._causal import PAST_FRAMES
+from labkit.memory.planner import Buffer, Layout, lay_out
+from labkit.memory.pool import ALIGNMENT_BYTES, Spec
+from labkit.ops.attention import scratch_shape
+from labkit.ops.causal import PAST_FRAMES
 
 
 class Buffers(NamedTuple):

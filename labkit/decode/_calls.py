@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from labkit.decode._stock import require
-from labkit.ops._transforms import is_transformed
+from labkit.ops.transforms import is_transformed
 
 _LEAST_TORCH = (2, 9)  # the first with a switch for the fp32 precision of each op
 _TOO_OLD = "labkit needs PyTorch {}.{} or newer".format(*_LEAST_TORCH)

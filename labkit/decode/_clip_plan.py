@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from labkit import _units
+from labkit import units
 from labkit.decode import _footprint, _shapes, _tiles
 from labkit.decode._buffers import list_buffers, list_pasts
 from labkit.decode._plan import (
@@ -22,10 +22,10 @@ from labkit.decode._plan import (
     why_frames,
 )
 from labkit.decode._steps import Steps, convolutions, latent_channels
-from labkit.memory._planner import aligned, lay_out
-from labkit.memory._pool import ALIGNMENT_BYTES
-from labkit.ops import _attention
-from labkit.ops.conv._problem import Problem
+from labkit.memory.planner import aligned, lay_out
+from labkit.memory.pool import ALIGNMENT_BYTES
+from labkit.ops import attention
+from labkit.ops.conv.problem import Problem
 
 CHUNKS = (1, 2, 4, 8)
 
@@ -124,7 +124,7 @@ class ClipPlanner(Planner):
                 plan = self._chunked(shape, length, None, large_weights, side_by_side=True)
                 if plan.size_bytes <= allowed_bytes:
                     return plan._replace(why="whole frames fit")
-        why = f"whole frames would take {_units.size(plan.size_bytes)}"
+        why = f"whole frames would take {units.size(plan.size_bytes)}"
         for spare_bytes in (_SEGMENT_SHARE * allowed_bytes, 0):
             sized = functools.partial(
                 self._chunked, shape, lengths[-1], large_weights=False, spare_bytes=spare_bytes
@@ -185,7 +185,7 @@ class ClipPlanner(Planner):
         dtype, pixels = self.precision.first_dtype, height * width
         steps = _tiles.Grid(self._steps, height, width, side).bounding_steps()
         most_scores = _SCORES_SHARE * self._largest(steps, part).shape.numel()
-        queries = _attention.chunk_queries(frames, pixels, self.device, most_scores)
+        queries = attention.chunk_queries(frames, pixels, self.device, most_scores)
         steps = _tiles.with_queries(steps, queries)
         layout = lay_out(list_buffers(steps, part, dtype, self.device)[1], ALIGNMENT_BYTES)
         pasts = list_pasts(steps, part, dtype).values()

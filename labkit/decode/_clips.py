@@ -13,9 +13,9 @@ from labkit.decode._execute import Pasts, Progress, execute
 from labkit.decode._plan import Chunks
 from labkit.decode._steps import Steps
 from labkit.decode._workspace import Carve, Workspace
-from labkit.memory._planner import Layout, aligned
-from labkit.memory._pool import ALIGNMENT_BYTES
-from labkit.ops.conv._convolver import Convolver
+from labkit.memory.planner import Layout, aligned
+from labkit.memory.pool import ALIGNMENT_BYTES
+from labkit.ops.conv.convolver import Convolver
 
 
 class Piece(NamedTuple):

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from labkit import _device, _units
-from labkit._errors import InputError, require_choice, switch
+from labkit import devices, units
 from labkit.decode import _host, _latents
 from labkit.decode._calls import check_call
 from labkit.decode._engine import Engine, plain_mode
 from labkit.decode._lower import for_call, own_tile
-from labkit.decode._models import Config, load_vae
 from labkit.decode._runner import Runner
 from labkit.decode._steps import Lowered, Steps
 from labkit.decode._stock import Unsupported
 from labkit.decode._streaming import ClipStream, Report, reporting
+from labkit.errors import InputError, require_choice, switch
+from labkit.vae.files.models import Config, load_vae
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,7 +51,7 @@ class Decoder:
         self._runner = Runner()
         self._runner.configure(precision, memory_budget, graphs=graphs, chunk=chunk)
         if isinstance(vae, str | os.PathLike):
-            vae = load_vae(vae, config=config).to(_device.resolve(None))
+            vae = load_vae(vae, config=config).to(devices.resolve(None))
         elif config is not None:
             raise InputError("config is for a VAE's single file; a module has its own")
         if not isinstance(vae, nn.Module) or not callable(getattr(vae, "decode", None)):
@@ -110,14 +110,14 @@ class Decoder:
         """
         # Here, since a program that only decodes should not wait for pandas and SciPy to load.
         from labkit.decode._tune import tune
-        from labkit.ops.conv._find import MODES
-        from labkit.timing._timer import QUIET
+        from labkit.ops.conv.find import MODES
+        from labkit.timing.timer import QUIET
 
         _latents.check_kind(latent)
         require_choice("mode", mode, MODES)
         progress, limit_bytes = switch("progress", progress), math.inf
         if workspace_limit is not None:
-            limit_bytes = _units.parse_size("workspace_limit", workspace_limit)
+            limit_bytes = units.parse_size("workspace_limit", workspace_limit)
         with QUIET, self._runner.lock:  # in the order of a Lab that times this decoder
             try:
                 _, engine = self._current(latent.detach())

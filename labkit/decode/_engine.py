@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from labkit import _device
+from labkit import devices
 from labkit.decode import _footprint, _shapes
 from labkit.decode._buffers import Buffers
 from labkit.decode._clip_plan import CHUNKS, ClipPlanner
@@ -26,11 +26,11 @@ from labkit.decode._steps import Steps, is_causal, latent_channels
 from labkit.decode._sweep import execute_sweeps
 from labkit.decode._techniques import Techniques, Unfused
 from labkit.decode._workspace import Workspace
-from labkit.memory import _resident
-from labkit.memory._planner import Layout
-from labkit.memory._pool import Pool
-from labkit.ops.conv._convolver import Convolver
-from labkit.ops.conv._database import Database
+from labkit.memory import resident
+from labkit.memory.planner import Layout
+from labkit.memory.pool import Pool
+from labkit.ops.conv.convolver import Convolver
+from labkit.ops.conv.database import Database
 
 _UNTENDED_GROWTH = 3  # of a plan's size, in PyTorch's GPU allocator without `one_block`
 
@@ -69,7 +69,7 @@ def plain_mode(device: torch.device) -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
-        _device.current(device),
+        devices.current(device),
     ):
         yield
 
@@ -103,7 +103,7 @@ class Engine:
         fuses = self._setting.techniques.fusion
         with (
             precision.switches(device),
-            contextlib.nullcontext() if fuses else _device.without_triton(),
+            contextlib.nullcontext() if fuses else devices.without_triton(),
         ):
             yield
 
@@ -325,7 +325,7 @@ class Engine:
         if self.identity.device.type != "cpu":
             return progress
         resident_bytes = min(arena_bytes, self._pool._idle_bytes())
-        tidy = _resident.tidier(
+        tidy = resident.tidier(
             max(plan.size_bytes, self.fitter.allowed_bytes(shape)) - resident_bytes
         )
 

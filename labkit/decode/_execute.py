@@ -23,9 +23,9 @@ from labkit.decode._steps import (
     Upsample,
     next_norm,
 )
-from labkit.ops import _attention, _causal, _norm, _pointwise, _rms, _to_image
-from labkit.ops._sum import Finish, Shortcut, Sum, joined, shortcut_bias
-from labkit.ops.conv._convolver import Convolver, named
+from labkit.ops import attention, causal, group_norm, pointwise, rms_norm, to_image
+from labkit.ops.conv.convolver import Convolver, named
+from labkit.ops.epilogue import Finish, Shortcut, Sum, joined, shortcut_bias
 
 Pasts = Mapping[Tensor, Tensor]  # by the weight that reads each
 Progress = Callable[[float], None]
@@ -67,31 +67,35 @@ def execute(
                 # An RMS norm is applied by the step before it. GroupNorm needs the whole image, so
                 # that step leaves its additions owed, for the pass that gathers the statistics.
                 case Conv(_, bias) if gain is not None:
-                    value = run.onto(_norm.settle(value), step, Finish(bias, gain, new()))
+                    value = run.onto(group_norm.settle(value), step, Finish(bias, gain, new()))
                 case Conv():
-                    value = conv(_norm.settle(value), *step, normed=norm is not None, out=new())
+                    value = conv(
+                        group_norm.settle(value), *step, normed=norm is not None, out=new()
+                    )
                 case Upsample(layer, joins) if gain is not None:
                     how = Finish(layer.bias, gain, new(), adds=bool(joins))
                     if fork is not None and how.total is not None:
-                        _causal.spread(fork, joins, how.total)
+                        causal.spread(fork, joins, how.total)
                     fork = None
                     value = run.onto(value.x, layer, how, upsample=True)
                     del how
                 case Upsample(layer):
-                    value = Sum(_norm.settle(value))  # frees the addend before the larger comes
+                    value = Sum(
+                        group_norm.settle(value)
+                    )  # frees the addend before the larger comes
                     value = conv(value.x, *layer, upsample=True, normed=norm is not None, out=new())
                 case Residual(RmsNorm()):  # a line each, which frees what it replaces
                     value = run.shortcut(step, value)
                     value = run.first_half(step, value)
                     value = run.second_half(step, value, gain)
                 case Residual(Norm() as first):
-                    value, affine = _norm.gather(value, *first)
+                    value, affine = group_norm.gather(value, *first)
                     value = run.residual(step, value, affine)
                 case FoldedAttention(RmsNorm()):
                     value = run.attend_onto(step, value.x, gain)
                 case FoldedAttention(Norm() as first):
-                    value, affine = _norm.gather(value, *first)
-                    y = run.attend(step, _norm.apply(value.x, affine, silu=False, out=new()))
+                    value, affine = group_norm.gather(value, *first)
+                    y = run.attend(step, group_norm.apply(value.x, affine, silu=False, out=new()))
                     value = Sum(y, joined(step.out.bias, value.bias), value.x)
                     del y
                 case Stretch(layer):
@@ -102,10 +106,10 @@ def execute(
                     value = Sum(run.cropped(value.x, step))
                     fork = None if fork is None else run.cropped(fork, step)
                 case Cast(dtype):
-                    value = Sum(_cast(_norm.settle(value), dtype, new()))
+                    value = Sum(_cast(group_norm.settle(value), dtype, new()))
                 case ToImage(last, layer):
-                    value, affine = _norm.gather(value, *last)
-                    return _to_image.to_image(value.x, affine, *layer, conv)
+                    value, affine = group_norm.gather(value, *last)
+                    return to_image.to_image(value.x, affine, *layer, conv)
                 case ToFrames():
                     return run.to_frames(step, value)
     return value.x
@@ -122,10 +126,10 @@ class _Run:
 
     def residual(self, step: Residual, skip: Sum, affine: Tensor) -> Sum:
         assert isinstance(step.norm2, Norm)
-        value = Sum(_norm.apply(skip.x, affine, silu=True, out=self.new()))
+        value = Sum(group_norm.apply(skip.x, affine, silu=True, out=self.new()))
         value = self._conv(value.x, *step.conv1, normed=True, out=self.new())
-        value, affine = _norm.gather(value, *step.norm2)
-        _norm.apply(value.x, affine, silu=True, out=value.x)
+        value, affine = group_norm.gather(value, *step.norm2)
+        group_norm.apply(value.x, affine, silu=True, out=value.x)
         weight, bias = step.conv2
         addend: Tensor | Shortcut = skip.x
         if step.shortcut is None:
@@ -139,7 +143,7 @@ class _Run:
         if step.shortcut is None:
             return value
         weight = step.shortcut.weight.flatten(1)
-        return value._replace(x=_pointwise.linear(value.x, weight, None, self.new()))
+        return value._replace(x=pointwise.linear(value.x, weight, None, self.new()))
 
     def first_half(self, step: Residual, value: Sum) -> Sum:
         how = Finish(step.conv1.bias, step.norm2.weight)
@@ -153,23 +157,25 @@ class _Run:
         return _total(how, self._finished(x, layer, how, upsample))
 
     def attend(self, step: FoldedAttention, tokens: Tensor) -> Tensor:
-        x = _pointwise.linear(self.cropped(tokens, step.crop), *step.query, out=self.new())
-        has_scratch = _attention.scratch_shape(tokens.flatten(1, 2).shape, x.device, x.dtype)
-        x = _attention.attend(
+        x = pointwise.linear(self.cropped(tokens, step.crop), *step.query, out=self.new())
+        has_scratch = attention.scratch_shape(tokens.flatten(1, 2).shape, x.device, x.dtype)
+        x = attention.attend(
             x, tokens, self.new(), self.new() if has_scratch else None, step.queries
         )
         del tokens
-        return _pointwise.linear(x, step.out.weight, None, out=self.new())
+        return pointwise.linear(x, step.out.weight, None, out=self.new())
 
     def attend_onto(self, step: FoldedAttention, x: Tensor, gain: Tensor | None) -> Sum:
-        y = self.attend(step, _rms.finish(x, Finish(gain=step.norm.weight), self.new(), silu=False))
+        y = self.attend(
+            step, rms_norm.finish(x, Finish(gain=step.norm.weight), self.new(), silu=False)
+        )
         how = Finish(step.out.bias, gain, self.cropped(x, step.crop), adds=True)
-        return _total(how, _rms.finish(y, how, y))
+        return _total(how, rms_norm.finish(y, how, y))
 
     def stretch(self, layer: Conv | None, x: Tensor) -> Tensor:
         # Without a convolution it takes two buffers all the same, so that one layout serves both.
         y = self.new().copy_(x) if layer is None else self._finished(x, layer, Finish(layer.bias))
-        return _causal.interleave(y, self.new())
+        return causal.interleave(y, self.new())
 
     def cropped(self, x: Tensor, crop: Crop | None) -> Tensor:
         return x if crop is None else self.new().copy_(x[:, *crop.slices])
@@ -177,13 +183,13 @@ class _Run:
     def to_frames(self, step: ToFrames, value: Sum) -> Tensor:
         weight, bias = step.conv
         taps = self._conv(_activated(value), weight, bias, out=self.new()).x  # the bias is owed
-        return _causal.to_frames(taps, self._pasts.get(weight), bias, step.patch)
+        return causal.to_frames(taps, self._pasts.get(weight), bias, step.patch)
 
     def _finished(self, x: Tensor, layer: Conv, how: Finish, upsample: bool = False) -> Tensor:
         out, past = self.new(), self._pasts.get(layer.weight)
         self._conv.finished(past, x, layer.weight, how, out, upsample=upsample)
         if past is not None:
-            _causal.carry(past, x)
+            causal.carry(past, x)
         return out
 
 

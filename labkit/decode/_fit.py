@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from labkit import _device, _units
-from labkit._errors import InputError, is_out_of_memory
+from labkit import devices, units
 from labkit.decode._monitor import Monitor
 from labkit.decode._plan import MAX_SHAPES, Plan, Planner
-from labkit.memory import _free
-from labkit.memory._pool import Pool
+from labkit.errors import InputError, is_out_of_memory
+from labkit.memory import free
+from labkit.memory.pool import Pool
 
 _FREE_SHARE = 0.9  # other programs and other threads allocate too
 _STEPS_PER_DOUBLING = 4  # free memory is rounded down to these, or no plan would be met twice
@@ -68,7 +68,7 @@ class Fitter:
         if self._budget_bytes is not None:
             return self._budget_bytes
         image_bytes = self._planner.returned_shape(shape).numel() * self._image_dtype.itemsize
-        free_bytes = (self._room.free_bytes or _free.free_bytes)(self._planner.device)
+        free_bytes = (self._room.free_bytes or free.free_bytes)(self._planner.device)
         free_bytes += self._pool._idle_bytes()
         return min(_FREE_SHARE * free_bytes - image_bytes, self._tile_bytes(shape))
 
@@ -88,14 +88,14 @@ class Fitter:
         is_least, precision = False, self._planner.precision
         while True:
             monitor.planned(
-                plan, precision.name, _device.kernels(self._planner.device, precision.dtype)
+                plan, precision.name, devices.kernels(self._planner.device, precision.dtype)
             )
             yield Attempt(plan, is_least)
             # Not in an `except`, where the traceback keeps the failed attempt's tensors alive.
             monitor.events["out_of_memory"] += 1
             release()
             is_least = plan.size_bytes // 2 <= self._planner.least_bytes(shape)
-            why = f"it ran out of memory with a plan for {_units.size(plan.size_bytes)}"
+            why = f"it ran out of memory with a plan for {units.size(plan.size_bytes)}"
             plan = self._at_least(shape, plan.size_bytes // 2)._replace(graph=False, why=why)
 
     def _plan_for_free_memory(self, shape: torch.Size) -> Plan:
@@ -108,15 +108,15 @@ class Fitter:
         allowed_bytes = self.allowed_bytes(shape)
         if plan.size_bytes > allowed_bytes:
             if allowed_bytes == self._tile_bytes(shape):
-                limit = f"the host's tile allows {_units.size(allowed_bytes)}"
+                limit = f"the host's tile allows {units.size(allowed_bytes)}"
             else:
-                limit = f"{_units.size(max(allowed_bytes, 0))} is free"
+                limit = f"{units.size(max(allowed_bytes, 0))} is free"
                 steps = math.floor(math.log2(max(allowed_bytes, 1)) * _STEPS_PER_DOUBLING)
                 allowed_bytes = int(2 ** (steps / _STEPS_PER_DOUBLING))
             plan = self._at_least(shape, allowed_bytes)
             # Others need that memory between calls, so no graph may keep it.
             return plan._replace(graph=False, why=f"{plan.why}; {limit}")
-        if not _free.shares_host_memory(self._planner.device) and len(self.roomy) < MAX_SHAPES:
+        if not free.shares_host_memory(self._planner.device) and len(self.roomy) < MAX_SHAPES:
             self.roomy.add(shape)
         return plan
 

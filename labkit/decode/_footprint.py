@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import torch
 
-from labkit import _device
+from labkit import devices
 from labkit.decode._layers import Layer, Layers
 from labkit.decode._shapes import Activation, activations
 from labkit.decode._steps import FoldedAttention, Steps, ToFrames
 from labkit.decode._stream import Sweep, extent
-from labkit.ops import _attention, _running_norm, _strips, _to_image
-from labkit.ops.conv._problem import Problem
-from labkit.ops.conv._solver import Solver
-from labkit.ops.conv.solvers._stacked import largest_piece
+from labkit.ops import attention, running_norm, strips, to_image
+from labkit.ops.conv.problem import Problem
+from labkit.ops.conv.solver import Solver
+from labkit.ops.conv.solvers.stacked import largest_piece
 
 # An allocator holds more than is live, since a freed block serves only requests that fit it.
 _CPU_SLACK, _GPU_SLACK = 1.25, 1.5
@@ -75,15 +75,15 @@ def frame_bytes(
     pixels, most = batch * height * width, _solving_bytes(solved)
     for layer in layers:
         elements = pixels * layer.scale**2 * layer.channels
-        strip_elements = min(elements, max(_strips.elements(device), batch * layer.channels))
-        if not _device.runs_triton(device):  # a bias is added to the whole tensor at once
+        strip_elements = min(elements, max(strips.elements(device), batch * layer.channels))
+        if not devices.runs_triton(device):  # a bias is added to the whole tensor at once
             most = max(most, _widened_bytes(layer.dtype, device) * elements + 4 * strip_elements)
         if layer.attention is not None:
             x = Activation(batch, height, width, layer.channels, layer.dtype)
             most = max(most, _attending_bytes(x, None, device))
     last = layers[-1]
     image_elements = pixels * last.scale**2 * last.channels
-    if _to_image.is_fused(device, last.channels):
+    if to_image.is_fused(device, last.channels):
         most = max(most, 9 * 4 * image_elements)  # its taps
     most += 4 * (3 * image_elements + 2 * pixels * layers[0].channels)
     return most + batch * _statistics_bytes(layers, device, parts=4)
@@ -99,8 +99,8 @@ def chunk_bytes(
     """The same for a causal VAE's chunk."""
     most = _solving_bytes(solved)
     for step, (x, y) in zip(steps, activations(steps, shape, dtype), strict=True):
-        if not _device.runs_triton(device):  # a strip in fp32, and its norms
-            strip = min(y.shape.numel(), max(_strips.elements(device), y.batch * y.channels))
+        if not devices.runs_triton(device):  # a strip in fp32, and its norms
+            strip = min(y.shape.numel(), max(strips.elements(device), y.batch * y.channels))
             most = max(most, strip * (4 + _widened_bytes(y.dtype, device) + 4 / y.channels))
         if isinstance(step, FoldedAttention):
             most = max(most, _attending_bytes(x, step.queries, device))
@@ -121,9 +121,9 @@ def layer_bytes(layers: Layers, index: int, width: int, device: torch.device) ->
     if device.type == "cpu":
         weight_bytes = _weight_scratch_bytes(layer.conv.weight.shape, layer.upsample)
         copies = _TRANSPOSED_COPIES * layer.upsample
-        if not _device.cpu_has_arithmetic(layer.dtype):  # PyTorch always unfolds these
+        if not devices.cpu_has_arithmetic(layer.dtype):  # PyTorch always unfolds these
             copies = 4 * out / window if layer.upsample else 9
-    measuring = 0 if _device.runs_triton(device) else 4 + widened
+    measuring = 0 if devices.runs_triton(device) else 4 + widened
     stages = (
         source.row_bytes(width) + window + widened * in_elements,
         (1 + copies) * window + out,
@@ -145,7 +145,7 @@ def sweep_bytes(
 ) -> Linear:
     """By the rows of its base. `each` is `layer_bytes`, of an index and a width."""
     _, _, height, width = shape
-    held_bytes = _statistics_bytes(layers, device, parts=_running_norm.MAX_PARTS)
+    held_bytes = _statistics_bytes(layers, device, parts=running_norm.MAX_PARTS)
     if layers[sweep.end].attention is not None:
         fixed_bytes, query_bytes = _attention_bytes(layers[sweep.end], height * width, device)
         return Linear(held_bytes + fixed_bytes, query_bytes)
@@ -168,25 +168,25 @@ def _solving_bytes(solved: Iterable[tuple[Problem, Solver]]) -> float:
 
 def _attending_bytes(x: Activation, queries: int | None, device: torch.device) -> float:
     count = x.height * x.width
-    if scratch := _attention.scratch_shape((x.batch, count, x.channels), device, x.dtype, queries):
+    if scratch := attention.scratch_shape((x.batch, count, x.channels), device, x.dtype, queries):
         # The scratch itself is planned.
-        return 2 * 4 * -(-scratch[2] // _attention.FUSED_TILE) * scratch[:2].numel()
-    queries = queries or _attention.chunk_queries(x.batch, count, device)
+        return 2 * 4 * -(-scratch[2] // attention.FUSED_TILE) * scratch[:2].numel()
+    queries = queries or attention.chunk_queries(x.batch, count, device)
     return x.batch * _attention_bytes(x, count, device).at(queries) + x.size_bytes
 
 
 def _attention_bytes(layer: Layer | Activation, count: int, device: torch.device) -> Linear:
     """By the queries in a chunk."""
-    keys, itemsize = _attention.padded(count), layer.dtype.itemsize
-    widened = 4 * keys * layer.channels * _attention.widens_tokens(device, layer.dtype)
+    keys, itemsize = attention.padded(count), layer.dtype.itemsize
+    widened = 4 * keys * layer.channels * attention.widens_tokens(device, layer.dtype)
     # Scores in fp32, and then their softmax: by Triton rounded at once, else in fp32 first.
-    score_bytes = 4 + (itemsize if _device.runs_triton(device) else 4 + itemsize % 4)
+    score_bytes = 4 + (itemsize if devices.runs_triton(device) else 4 + itemsize % 4)
     return Linear(widened, keys * score_bytes + 20 * layer.channels)
 
 
 def _widened_bytes(dtype: torch.dtype, device: torch.device) -> int:
     """For each element. On a CPU, an op on mixed dtypes makes fp32 copies of input and output."""
-    return 0 if dtype == torch.float32 or _device.runs_triton(device) else 8
+    return 0 if dtype == torch.float32 or devices.runs_triton(device) else 8
 
 
 def _statistics_bytes(layers: Layers, device: torch.device, parts: int) -> int:
@@ -202,9 +202,9 @@ def _vendor_bytes(problem: Problem) -> float:
     if problem.taps > 1:
         problem = largest_piece(problem)
     shape = torch.Size((problem.outputs, problem.inputs, *problem.filter))
-    elements = min(problem.in_elements, _strips.CPU_ELEMENTS + 3 * problem.width * problem.inputs)
+    elements = min(problem.in_elements, strips.CPU_ELEMENTS + 3 * problem.width * problem.inputs)
     copies: float = _TRANSPOSED_COPIES * problem.upsample
-    if not _device.cpu_has_arithmetic(problem.dtype):
+    if not devices.cpu_has_arithmetic(problem.dtype):
         copies = max(9, 16 * problem.upsample * problem.outputs / problem.inputs)
     return (
         _weight_scratch_bytes(shape, problem.upsample) + copies * elements * problem.dtype.itemsize

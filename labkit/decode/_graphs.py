@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from labkit import _fork
-from labkit._errors import one_line
+from labkit import fork
+from labkit.errors import one_line
 
 _MAX_SHAPES = 8
-_CAPTURING = _fork.lock()  # PyTorch allows one capture at a time
+_CAPTURING = fork.lock()  # PyTorch allows one capture at a time
 
 
 class _Captured(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from labkit.decode._lower import takes_only_images
-from labkit.ops._transforms import is_transformed
+from labkit.ops.transforms import is_transformed
 
 
 def decode(vae: Any, latent: Tensor) -> Tensor:

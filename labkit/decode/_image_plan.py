@@ -7,7 +7,7 @@ from collections import Counter
 
 import torch
 
-from labkit import _units
+from labkit import units
 from labkit.decode import _footprint
 from labkit.decode._buffers import list_buffers
 from labkit.decode._layers import Layers, layers_of
@@ -22,9 +22,9 @@ from labkit.decode._plan import (
 )
 from labkit.decode._problems import problems, strip_problems
 from labkit.decode._schedule import Scheduler, one_pixel_bytes, widest_pixel_bytes
-from labkit.memory import _free
-from labkit.memory._planner import peak_live_bytes
-from labkit.ops.conv._problem import Problem
+from labkit.memory import free
+from labkit.memory.planner import peak_live_bytes
+from labkit.ops.conv.problem import Problem
 
 TILES = (256, 512, 768, 1024, 1280)
 
@@ -67,7 +67,7 @@ class ImagePlanner(Planner):
                 if plan := self._frames(shape, allowed_bytes, batch, large_weights):
                     return plan._replace(why=why_frames(shape[0], fastest, batch))
             if plan := self._strips(shape, allowed_bytes, self._tile(), large_weights):
-                frame = _units.size(self._frame_bytes(shape, 1, Solvers(large_weights)))
+                frame = units.size(self._frame_bytes(shape, 1, Solvers(large_weights)))
                 why = f"a whole frame would take {frame}"
                 return plan._replace(why="only strips pad circularly" if self._wraps else why)
         return None
@@ -156,8 +156,8 @@ class ImagePlanner(Planner):
         return size_bytes + _footprint.reserved_bytes(live_bytes, self.device)
 
     def _scheduler(self, shape: torch.Size) -> Scheduler:
-        spills = not _free.shares_host_memory(self.device)
-        host_bytes = _HOST_SHARE * _free.free_host_bytes() if spills else 0
+        spills = not free.shares_host_memory(self.device)
+        host_bytes = _HOST_SHARE * free.free_host_bytes() if spills else 0
         return Scheduler(self.layers, shape, self.device, host_bytes)
 
     def _tile(self) -> int:

@@ -5,8 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from labkit._errors import InputError
 from labkit.decode._steps import Steps, is_causal, latent_channels
+from labkit.errors import InputError
 
 _FAMILIES_BY_CHANNELS = {
     4: "SD 1.5 or SDXL",

@@ -17,7 +17,7 @@ from labkit.decode._steps import (
     Upsample,
     latent_channels,
 )
-from labkit.ops._sum import joined, shortcut_bias
+from labkit.ops.epilogue import joined, shortcut_bias
 
 
 class Layer(NamedTuple):

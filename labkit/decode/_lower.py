@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from labkit import _device
+from labkit import devices
 from labkit.decode import _lower_kl, _lower_wan, _offload
 from labkit.decode._steps import Lowered, Steps, flatten
 from labkit.decode._stock import (
@@ -40,7 +40,7 @@ def for_call(vae: Any, decode: object) -> Lowered:
         device = tensors[0].device
         is_together = all(tensor.device == device for tensor in tensors)
         require(is_together, "the VAE's weights are not all on one device")
-    require(dtype in _device.DTYPES.values(), f"the VAE's weights are {dtype}")
+    require(dtype in devices.DTYPES.values(), f"the VAE's weights are {dtype}")
     if torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
     elif any(tensor.dtype != dtype for tensor in tensors):

@@ -4,7 +4,7 @@ import statistics
 from collections import Counter, deque
 from typing import Any
 
-from labkit import _fork
+from labkit import fork
 from labkit.decode._plan import Plan
 
 _RECENT_CALLS = 1000
@@ -17,7 +17,7 @@ class Monitor:
         self.fallback: str | None = None
         self.graph_error: str | None = None
         self.events = Counter[str]()
-        self._lock = _fork.lock()  # stats are read while another thread decodes
+        self._lock = fork.lock()  # stats are read while another thread decodes
         self._times_s = deque[float](maxlen=_RECENT_CALLS)
         self._plan: dict[str, Any] | None = None
         self._kernels: str | None = None

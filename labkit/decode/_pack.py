@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from labkit import _device
+from labkit import devices
 from labkit.decode._steps import (
     Attention,
     Cast,
@@ -119,7 +119,7 @@ def _conv(conv: Conv, dtype: torch.dtype) -> Conv:
     """In the order that this device's usual solvers want, so that they need no second copy."""
     order: tuple[int, ...] = (0, 2, 3, 1)
     if conv.weight.ndim == 5:
-        is_stacked = conv.weight.device.type != "cuda" or _device.is_rocm()
+        is_stacked = conv.weight.device.type != "cuda" or devices.is_rocm()
         order = (0, 3, 4, 2, 1) if is_stacked else (0, 2, 3, 4, 1)
     weight = torch.empty_permuted(conv.weight.shape, order, dtype=dtype, device=conv.weight.device)
     return Conv(weight.copy_(conv.weight), _wide(conv.bias))

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 import torch
 
-from labkit import _device
+from labkit import devices
 from labkit.decode import _shapes, _techniques
 from labkit.decode._buffers import plan_buffers
 from labkit.decode._precision import Precision
 from labkit.decode._problems import problems
 from labkit.decode._schedule import Schedule
 from labkit.decode._steps import Steps
-from labkit.ops.conv import _select
-from labkit.ops.conv._database import Database
-from labkit.ops.conv._problem import Problem
-from labkit.ops.conv._solver import Solver
+from labkit.ops.conv import select
+from labkit.ops.conv.database import Database
+from labkit.ops.conv.problem import Problem
+from labkit.ops.conv.solver import Solver
 
 MAX_SHAPES = 64
 # The batch is a grid's last dimension in the kernels, and the drivers stop that at 65,535.
@@ -126,9 +126,9 @@ class Planner(ABC):
     def chooser(self, solvers: Solvers) -> Callable[[Problem], Solver]:
         if not self._techniques.solvers:
             return functools.partial(_techniques.vendors, folds=self._techniques.fusion)
-        select = _select.immediate if solvers.large_weights else _select.frugal
+        choose = select.immediate if solvers.large_weights else select.frugal
         return functools.partial(
-            select, database=self._database, limit_bytes=solvers.workspace_bytes
+            choose, database=self._database, limit_bytes=solvers.workspace_bytes
         )
 
     def plan(self, shape: torch.Size, allowed_bytes: float) -> Plan | None:
@@ -192,7 +192,7 @@ class Planner(ABC):
 
     def _may_graph(self, shape: torch.Size, batch: int) -> bool:
         # Under capture, cudaMallocAsync's addresses are not mapped yet, and Triton refuses them.
-        if not _device.has_native_allocator(self.device):
+        if not devices.has_native_allocator(self.device):
             return False
         if shape[2] * shape[3] > _GRAPH_LATENT_PIXELS:
             return False

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from labkit import _device
+from labkit import devices
 
 NAMES = ("auto", "fp32", "tf32", "bf16", "fp16", "mixed", "fp16-accumulate")
 
-_BY_DTYPE = {dtype: name for name, dtype in _device.DTYPES.items()}
+_BY_DTYPE = {dtype: name for name, dtype in devices.DTYPES.items()}
 
 
 class Precision(NamedTuple):
@@ -20,22 +20,22 @@ class Precision(NamedTuple):
     half_sums: bool = False
 
     def switches(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.fp32 is None else _device.fp32_as(device, self.fp32)
+        return contextlib.nullcontext() if self.fp32 is None else devices.fp32_as(device, self.fp32)
 
 
 def resolve(name: str, device: torch.device, host_dtype: torch.dtype) -> Precision:
     """What a device does not have, or gains nothing by, becomes the next wider precision."""
     wide, half = torch.float32, torch.float16
     match name:
-        case "tf32" if _device.has_tf32(device):
+        case "tf32" if devices.has_tf32(device):
             return Precision(name, wide, wide, "tf32")
         case "fp32" | "tf32":
             return Precision("fp32", wide, wide, "ieee")
         case "mixed":
             return Precision(name, half, wide)
-        case "fp16-accumulate" if _device.gains_by_half_sums(device):
+        case "fp16-accumulate" if devices.gains_by_half_sums(device):
             return Precision(name, half, half, half_sums=True)
         case "fp16-accumulate":
             return Precision("fp16", half, half)
-    dtype = _device.DTYPES.get(name, host_dtype)
+    dtype = devices.DTYPES.get(name, host_dtype)
     return Precision(_BY_DTYPE[dtype], dtype, dtype)

@@ -20,9 +20,9 @@ from labkit.decode._steps import (
     next_norm,
 )
 from labkit.decode._stream import Sweep, extent, spans
-from labkit.ops import _to_image
-from labkit.ops.conv._convolver import same_size
-from labkit.ops.conv._problem import FINISHES, Problem
+from labkit.ops import to_image
+from labkit.ops.conv.convolver import same_size
+from labkit.ops.conv.problem import FINISHES, Problem
 
 _EPILOGUES = {type(None): "none", Norm: "norm", RmsNorm: FINISHES[False]}  # by the next norm
 
@@ -62,7 +62,7 @@ def problems(
                 yield problem(x, conv, FINISHES[False])
             case ToFrames(_, conv):
                 yield problem(x, conv, "none")
-            case ToImage(_, conv) if not _to_image.is_fused(device, len(conv.weight)):
+            case ToImage(_, conv) if not to_image.is_fused(device, len(conv.weight)):
                 yield dataclasses.replace(problem(x, conv, "none"), into=False)
 
 

@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from labkit import _device, _fork, _units
-from labkit._errors import InputError, one_line, positive_whole, require_choice
+from labkit import devices, fork, units
 from labkit.decode import _finite, _latents, _precision
 from labkit.decode._calls import check_call, check_device
 from labkit.decode._engine import Engine, Identity, Setting, plain_mode
@@ -22,9 +21,10 @@ from labkit.decode._monitor import Monitor
 from labkit.decode._steps import Lowered, Steps, is_causal
 from labkit.decode._stock import Unsupported
 from labkit.decode._streaming import ClipStream
-from labkit.memory._pool import Pool
-from labkit.ops._fingerprint import fingerprint
-from labkit.ops.conv._database import Database, default_path
+from labkit.errors import InputError, one_line, positive_whole, require_choice
+from labkit.memory.pool import Pool
+from labkit.ops.conv.database import Database, default_path
+from labkit.ops.fingerprint import fingerprint
 
 Lower = Callable[[], Lowered]
 Notify = Callable[[str, type[Warning]], None]
@@ -50,7 +50,7 @@ class Runner:
         self.monitor = Monitor()
         self.setting = Setting(functools.cache(Pool), Database(default_path()), self.monitor)
         self.engine: Engine | None = None
-        self.lock = _fork.lock()  # calls share the graphs' buffers
+        self.lock = fork.lock()  # calls share the graphs' buffers
         self._precision, self._notify = "auto", notify
         self._device = torch.device("cpu")  # of the last engine
         self._wider: Engine | None = None  # for what overflowed in fp16
@@ -73,7 +73,7 @@ class Runner:
             chunk = positive_whole("chunk", chunk)
         require_choice("precision", precision, _precision.NAMES)
         if memory_budget is not None:
-            memory_budget = _units.parse_size("memory_budget", memory_budget)
+            memory_budget = units.parse_size("memory_budget", memory_budget)
         self.change(budget_bytes=memory_budget, graphs=graphs, chunk=chunk)
         self._precision = precision
 
@@ -157,7 +157,7 @@ class Runner:
             is_beside = beside is not None and beside.device == device
             with torch.cuda.stream(beside) if is_beside else contextlib.nullcontext():
                 digest = fingerprint(tensors) if stays else None
-            kernels = _device.kernels(device, precision.dtype)
+            kernels = devices.kernels(device, precision.dtype)
             identity = Identity(
                 device, precision, image_dtype, structure, digest, takes_clips, kernels
             )
@@ -232,7 +232,7 @@ class Runner:
         is_images = latent.ndim == 4 or (latent.ndim == 5 and latent.shape[2] == 1)
         if engine.identity.takes_clips or not is_images:  # a clip dwarfs the check
             return None, None
-        if engine.identity.kernels != _device.kernels(
+        if engine.identity.kernels != devices.kernels(
             latent.device, engine.identity.precision.dtype
         ):
             return None, None  # its plans are for other kernels

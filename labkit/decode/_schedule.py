@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import torch
 
-from labkit import _device
+from labkit import devices
 from labkit.decode import _footprint
 from labkit.decode._layers import Layers, lags
 from labkit.decode._stream import Sweep, extent
 from labkit.decode._sweep import in_arena
-from labkit.ops import _attention
+from labkit.ops import attention
 
 _Stop = tuple[int, bool]  # a kept layer, and whether it is outside the arena
 
@@ -169,7 +169,7 @@ class Scheduler:
             yield _Leg(start, (end, False), sweeps, arena_bytes + new_bytes, host_bytes)
 
     def _attention_leg(self, end: int) -> _Leg:
-        keys = _attention.padded(self._height * self._width)
+        keys = attention.padded(self._height * self._width)
         arena_bytes = self._kept_bytes(end) + in_arena(keys * self._layers[end].pixel_bytes)
         return _Leg((end - 1, False), (end, False), (Sweep(end - 1, end, "base"),), arena_bytes, 0)
 
@@ -181,7 +181,7 @@ class Scheduler:
         most_rows = max(1, int(min((room_bytes - live.fixed_bytes) / live.row_bytes, 2**62)))
         if layers[sweep.end].attention is not None:
             count = self._height * self._width
-            queries = min(most_rows, _attention.chunk_queries(1, count, self._device))
+            queries = min(most_rows, attention.chunk_queries(1, count, self._device))
             reading_s = 2 * self._kept_bytes(sweep.end) / rates.bytes_per_s
             return count / queries * (2 * rates.call_s + reading_s), queries
 
@@ -226,7 +226,7 @@ class Scheduler:
 
 def one_pixel_bytes(layers: Layers) -> int:
     """An arena that holds any schedule's two activations, for a 1×1 latent."""
-    return 2 * in_arena(max(_attention.padded(x.scale**2) * x.pixel_bytes for x in layers))
+    return 2 * in_arena(max(attention.padded(x.scale**2) * x.pixel_bytes for x in layers))
 
 
 def widest_pixel_bytes(layers: Layers) -> int:
@@ -235,7 +235,7 @@ def widest_pixel_bytes(layers: Layers) -> int:
 
 def _rates(device: torch.device, dtype: torch.dtype) -> _Rates:
     if device.type != "cuda":
-        per_thread = 4e10 if _device.cpu_has_arithmetic(dtype) else 2e9
+        per_thread = 4e10 if devices.cpu_has_arithmetic(dtype) else 2e9
         return _Rates(per_thread * torch.get_num_threads(), 5e9, 2e-4)
-    units = _device.multiprocessors(device)
+    units = devices.multiprocessors(device)
     return _Rates(units * 4e12 / dtype.itemsize, units * 1.5e10, 1e-4)

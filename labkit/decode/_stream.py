@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from labkit.decode._layers import Layer, Layers, lags, margin
-from labkit.ops import _norm, _pointwise
-from labkit.ops._sum import Sum
-from labkit.ops.conv._convolver import Convolver
+from labkit.ops import group_norm, pointwise
+from labkit.ops.conv.convolver import Convolver
+from labkit.ops.epilogue import Sum
 
 
 class Sweep(NamedTuple):
@@ -133,9 +133,9 @@ class Stream:
         window = self._rows_of(index - 1, first + count + is_last, layer.dtype)
         new = window[:, first : first + count]
         if layer.norm is not None and count:
-            _norm.apply(x, self._affines[index], silu=True, out=new)
+            group_norm.apply(x, self._affines[index], silu=True, out=new)
         else:
-            _norm.settle(Sum(new.copy_(x), source.owed))
+            group_norm.settle(Sum(new.copy_(x), source.owed))
         if carry is None:
             return window
         window[:, :2] = carry
@@ -199,6 +199,6 @@ def _add(x: Tensor, skip: Tensor, layer: Layer) -> None:
     if not x.numel():
         return
     if layer.shortcut is None:
-        _norm.settle(Sum(x, layer.added, skip))
+        group_norm.settle(Sum(x, layer.added, skip))
     else:
-        _pointwise.add_conv(x, skip, layer.shortcut)
+        pointwise.add_conv(x, skip, layer.shortcut)

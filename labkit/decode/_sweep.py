@@ -12,12 +12,12 @@ from torch import Tensor
 
 from labkit.decode._layers import Layers
 from labkit.decode._stream import Stream, Sweep
-from labkit.memory._planner import aligned
-from labkit.memory._pool import ALIGNMENT_BYTES
-from labkit.ops import _attention, _norm, _pointwise
-from labkit.ops._running_norm import RunningNorm
-from labkit.ops._sum import Sum
-from labkit.ops.conv._convolver import Convolver, named
+from labkit.memory.planner import aligned
+from labkit.memory.pool import ALIGNMENT_BYTES
+from labkit.ops import attention, group_norm, pointwise
+from labkit.ops.conv.convolver import Convolver, named
+from labkit.ops.epilogue import Sum
+from labkit.ops.running_norm import RunningNorm
 
 
 def execute_sweeps(
@@ -119,16 +119,16 @@ class _Decode:
         assert layer.attention is not None
         x = self.kept[sweep.base].view(1, 1, -1, layer.channels)
         count = x.shape[2]
-        shape = torch.Size((1, 1, _attention.padded(count), layer.channels))
+        shape = torch.Size((1, 1, attention.padded(count), layer.channels))
         tokens = self._from_arena(shape, layer.dtype)
         tokens[:, :, count:].zero_()
         chunks = x.split(sweep.rows, 2), tokens[:, :, :count].split(sweep.rows, 2)
         for skip, normed in zip(*chunks, strict=True):
-            _norm.apply(skip, self._affines[sweep.end], silu=False, out=normed)
+            group_norm.apply(skip, self._affines[sweep.end], silu=False, out=normed)
         for skip, normed in zip(*chunks, strict=True):
-            y = _pointwise.linear(normed, *layer.attention.query)[0]
-            y = _attention.mix(y, tokens[0], count, torch.empty_like(y))[None]
-            y = _pointwise.linear(y, layer.attention.out.weight, None)
+            y = pointwise.linear(normed, *layer.attention.query)[0]
+            y = attention.mix(y, tokens[0], count, torch.empty_like(y))[None]
+            y = pointwise.linear(y, layer.attention.out.weight, None)
             _measure(Sum(skip, layer.added, y), running)
 
 
@@ -138,6 +138,6 @@ def in_arena(size_bytes: int) -> int:
 
 def _measure(value: Sum, running: RunningNorm | None) -> None:
     if running is None:
-        _norm.settle(value)
+        group_norm.settle(value)
     else:
         running.add(value)

@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from labkit.ops import _norm
-from labkit.ops._sum import Sum
-from labkit.ops.conv._convolver import Convolver
-from labkit.ops.conv._problem import Problem
-from labkit.ops.conv._registry import SOLVERS
-from labkit.ops.conv._solver import Solver
+from labkit.ops import group_norm
+from labkit.ops.conv.convolver import Convolver
+from labkit.ops.conv.problem import Problem
+from labkit.ops.conv.registry import SOLVERS
+from labkit.ops.conv.solver import Solver
+from labkit.ops.epilogue import Sum
 
 
 class Techniques(NamedTuple):
@@ -30,4 +30,4 @@ class Unfused(Convolver):
         self._fused = fused
 
     def __call__(self, *arguments: Any, **options: Any) -> Sum:
-        return Sum(_norm.settle(self._fused(*arguments, **options)))
+        return Sum(group_norm.settle(self._fused(*arguments, **options)))

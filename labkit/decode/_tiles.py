@@ -21,7 +21,7 @@ from labkit.decode._steps import (
     Upsample,
     convolutions,
 )
-from labkit.ops._causal import PAST_FRAMES
+from labkit.ops.causal import PAST_FRAMES
 
 
 class Tile(NamedTuple):

@@ -10,17 +10,17 @@ import pandas as pd
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from labkit._errors import is_out_of_memory
 from labkit.decode._engine import Engine
 from labkit.decode._plan import Plan
-from labkit.ops.conv import _find, _select
-from labkit.ops.conv._database import Database
-from labkit.ops.conv._problem import Problem
-from labkit.ops.conv._solver import Solver
-from labkit.timing import _timer
-from labkit.timing._timing import Timing
+from labkit.errors import is_out_of_memory
+from labkit.ops.conv import find, select
+from labkit.ops.conv.database import Database
+from labkit.ops.conv.problem import Problem
+from labkit.ops.conv.solver import Solver
+from labkit.timing import timer
+from labkit.timing.result import Timing
 
-_SETTINGS = _timer.Settings(max_time_s=0.5)
+_SETTINGS = timer.Settings(max_time_s=0.5)
 
 
 def tune(
@@ -35,7 +35,7 @@ def tune(
     planner, shape = engine.planner, latent.shape
     # A budget or a limit that is too low is refused now, not after minutes.
     for problem in planner.problems(shape, engine.plan(shape)):
-        _select.candidates(problem, limit_bytes, prefer_dynamic=False)
+        select.candidates(problem, limit_bytes, prefer_dynamic=False)
     plans = tune_plan(engine, latent, database, mode, progress)
     engine.forget_plans()
     plan = engine.plan(shape)
@@ -80,7 +80,7 @@ def _time(engine: Engine, latent: Tensor, plan: Plan) -> Timing | None:
     run = functools.partial(engine.run, latent, plan)
     try:
         # By wall time: many small strips are bound by their launches.
-        return _timer.alone(run, engine.identity.device, _SETTINGS, wall=True)
+        return timer.alone(run, engine.identity.device, _SETTINGS, wall=True)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -102,7 +102,7 @@ def _tune_solvers(
         for problem in bar:
             bar.set_postfix_str(str(problem))
             before = choose(problem)
-            found = _find.MODES[mode](problem, database, limit_bytes)
+            found = find.MODES[mode](problem, database, limit_bytes)
             if found.winner is None:
                 reasons = "; ".join(f"{name}: {why}" for name, why in found.rejected.items())
                 warnings.warn(f"{problem} stays with {before.name}. {reasons}", stacklevel=4)

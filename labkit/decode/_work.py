@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 
-from labkit._errors import InputError
 from labkit.decode import _shapes
 from labkit.decode._pack import still
 from labkit.decode._steps import (
@@ -16,6 +15,7 @@ from labkit.decode._steps import (
     is_causal,
     latent_channels,
 )
+from labkit.errors import InputError
 
 
 def flops(steps: Steps, latent_shape: Sequence[int]) -> float:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from labkit.decode._buffers import Buffers
-from labkit.memory._planner import Layout
-from labkit.memory._pool import Pool, Spec
+from labkit.memory.planner import Layout
+from labkit.memory.pool import Pool, Spec
 
 Carve = Callable[[Sequence[Spec], Sequence[int]], list[Tensor]]  # at these offsets
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from labkit._errors import InputError
 from labkit.decode._fit import Room, Tile
 from labkit.decode._lower import family, for_call, own_tile
 from labkit.decode._runner import Runner
 from labkit.decode._steps import Lowered
 from labkit.decode._stock import StandIn, require
+from labkit.errors import InputError
 
 _REPLACED = ("decode", "_apply", "_replicate_for_data_parallel")
 

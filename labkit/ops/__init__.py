@@ -1,1 +1,1 @@
-"""Operators on channels-last tensors, each with a PyTorch and a Triton path. Private."""
+"""Operators on channels-last tensors. Each has a PyTorch path, and most have a Triton kernel."""

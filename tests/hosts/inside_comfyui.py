@@ -26,11 +26,11 @@ from comfyui_setup import randomized, sd_weights
 from helpers import make_seamless, relative_error
 
 import labkit
-from labkit.bench._peak import Peak
+from labkit.bench.peak_memory import Peak
 from labkit.decode import _calls, _clips, _engine
-from labkit.decode._latent_file import for_vae, read_latent
-from labkit.decode._models import load_vae
-from labkit.hosts.comfyui import _gather, _lower, _models, _nodes
+from labkit.hosts.comfyui import _lower, _nodes, gather, memory
+from labkit.vae.files.latent_file import for_vae, read_latent
+from labkit.vae.files.models import load_vae
 
 ON_GPU = torch.cuda.is_available()
 NODES = _nodes.NODE_CLASS_MAPPINGS
@@ -112,7 +112,7 @@ def assert_same(image, expected):
 
 
 def kept(vae):
-    return _models.runner_of(vae).engine
+    return memory.runner_of(vae).engine
 
 
 def test_the_inputs_and_outputs_are_the_stock_nodes():
@@ -143,7 +143,7 @@ def test_the_image_is_gathered_in_strips(family, monkeypatch):
     vae = make_vae(family)
     latent = latent_for(vae, 2)
     for elements in (50, 500, 5000):
-        monkeypatch.setattr(_gather, "_STRIP_ELEMENTS", elements)
+        monkeypatch.setattr(gather, "_STRIP_ELEMENTS", elements)
         assert_same(ours(vae, latent), stock(vae, latent))
 
 
@@ -161,7 +161,7 @@ def test_nothing_that_is_shared_changes(family):
     assert torch.equal(latent, before) and torch.equal(image, first)
     assert attributes == [set(vars(module)) for module in model.modules()]
     for name, weight in model.state_dict().items():
-        is_reloaded = _models.is_dynamic(vae) and weight.is_cuda  # by ComfyUI, for any decode
+        is_reloaded = memory.is_dynamic(vae) and weight.is_cuda  # by ComfyUI, for any decode
         assert is_reloaded or weight.data_ptr() == weights[name][0]
         assert torch.equal(weight, weights[name][1])
 
@@ -216,7 +216,7 @@ def test_padding_and_weights_changed_after_a_call_show_in_the_next(options):
         weight.neg_()
     edited = ours(vae, latent, **options)
     assert_same(edited, 1 - image)
-    if not _models.is_dynamic(vae):  # there the stock node would undo this edit
+    if not memory.is_dynamic(vae):  # there the stock node would undo this edit
         assert_same(edited, stock(vae, latent))
 
 
@@ -227,7 +227,7 @@ def test_a_patch_on_a_clone_of_the_patcher_shows(key):
     patched.patcher = vae.patcher.clone()
     assert patched.patcher.add_patches({key: (torch.full(vae.get_sd()[key].shape, 0.25),)})
     # Dynamic VRAM patches a large layer each time that it pages it in.
-    image = ours(patched, latent, falls_back=_models.is_dynamic(vae) and "weight" in key)
+    image = ours(patched, latent, falls_back=memory.is_dynamic(vae) and "weight" in key)
     assert relative_error(image, plain) > 0.05
     assert_same(image, stock(patched, latent))
     assert_same(ours(vae, latent), stock(vae, latent))
@@ -291,7 +291,7 @@ def test_a_long_clip_takes_no_more_than_one_copy_of_its_frames():
     for frames in (5, 50):
         latent = latent_for(vae, 1, frames, 4, 4)
         ours(vae, latent)
-        _models.runner_of(vae).setting.pools(vae.device).trim()
+        memory.runner_of(vae).setting.pools(vae.device).trim()
         image, peak_bytes = Peak(vae.device).call(lambda latent=latent: ours(vae, latent))
         beyond[frames] = peak_bytes - image.nbytes * (not ON_GPU)
     assert 0 < beyond[50] <= 1.02 * beyond[5]
@@ -334,7 +334,7 @@ def test_comfyui_is_asked_for_what_the_plan_takes(monkeypatch):
     vae, asked, real = make_vae(), [], model_management.load_models_gpu
 
     def spy(models, memory_required=0, **options):
-        if models != [_models._DECLARED.get(vae.first_stage_model)]:
+        if models != [memory._DECLARED.get(vae.first_stage_model)]:
             assert models == [vae.patcher]
             asked.append(memory_required)
         return real(models, memory_required, **options)
@@ -342,7 +342,7 @@ def test_comfyui_is_asked_for_what_the_plan_takes(monkeypatch):
     monkeypatch.setattr(model_management, "load_models_gpu", spy)
     ours(vae, torch.randn(1, 4, 2, 2))
     assert len(asked) == 1  # where there is room
-    monkeypatch.setattr(_models, "_free_bytes", lambda vae: 0)
+    monkeypatch.setattr(memory, "_free_bytes", lambda vae: 0)
     for side in (4, 24):
         image = ours(vae, torch.randn(1, 4, side, side))
         needed = stats()["plan"]["size_bytes"] + image.nbytes
@@ -367,7 +367,7 @@ def test_unloading_frees_what_labkit_keeps():
 @pytest.fixture
 def as_if_dynamic(monkeypatch):
     """On a GPU, with ComfyUI's defaults, it is so anyway."""
-    monkeypatch.setattr(_models, "is_dynamic", lambda vae: True)
+    monkeypatch.setattr(memory, "is_dynamic", lambda vae: True)
 
 
 def test_under_dynamic_vram_what_is_kept_can_be_evicted(as_if_dynamic, monkeypatch):
@@ -384,7 +384,7 @@ def test_under_dynamic_vram_what_is_kept_can_be_evicted(as_if_dynamic, monkeypat
     assert kept(vae) is None and len(loaded) == 1
 
     monkeypatch.setattr(model_management, "minimum_inference_memory", lambda: 1e30)
-    monkeypatch.setattr(_models, "load", lambda *_: None)
+    monkeypatch.setattr(memory, "load", lambda *_: None)
     ours(vae, latent)
     assert kept(vae) is None and len(loaded) == 1
 
@@ -404,7 +404,7 @@ def test_under_dynamic_vram_only_a_change_loads_it_again(as_if_dynamic, change):
     elif change == "clone":
         model_management.load_models_gpu([clone := patcher.clone()])
         assert clone in model_management.loaded_models()
-    with mock.patch.object(_models, "load", wraps=_models.load) as load:
+    with mock.patch.object(memory, "load", wraps=memory.load) as load:
         image = ours(vae, latent)
     assert load.call_count == (change != "nothing")
     assert_same(image, stock(vae, latent))
@@ -416,7 +416,7 @@ def test_dropping_the_vae_frees_what_labkit_keeps(is_dynamic, request):
         request.getfixturevalue("as_if_dynamic")
     vae = make_vae()
     image = ours(vae, torch.randn(1, 4, 2, 2))
-    runner, model = weakref.ref(_models.runner_of(vae)), weakref.ref(vae.first_stage_model)
+    runner, model = weakref.ref(memory.runner_of(vae)), weakref.ref(vae.first_stage_model)
     del vae
     gc.collect()
     assert model() is None and runner() is None and stats(image)["calls"] == 1
@@ -425,7 +425,7 @@ def test_dropping_the_vae_frees_what_labkit_keeps(is_dynamic, request):
 
 def test_weights_that_comfyui_casts_for_each_call():
     vae, latent = make_vae(), torch.randn(1, 4, 3, 3)
-    if _models.is_dynamic(vae):
+    if memory.is_dynamic(vae):
         pytest.skip("under dynamic VRAM, all other tests are of this")
     stock(vae, latent)
     for layer in vae.first_stage_model.modules():
@@ -436,7 +436,7 @@ def test_weights_that_comfyui_casts_for_each_call():
 
 
 def patch_on_each_call(vae):
-    if _models.is_dynamic(vae):  # loading would undo what follows
+    if memory.is_dynamic(vae):  # loading would undo what follows
         return vae.patcher.add_weight_wrapper("decoder.conv_in.weight", torch.neg)
     layer = vae.first_stage_model.decoder.conv_in
     layer.comfy_cast_weights = True

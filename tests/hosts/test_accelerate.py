@@ -20,7 +20,7 @@ from helpers import (
 )
 
 import labkit
-from labkit.bench._peak import Peak
+from labkit.bench.peak_memory import Peak
 from labkit.decode import _offload
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

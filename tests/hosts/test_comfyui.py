@@ -18,8 +18,8 @@ from helpers import ROOT, free_port, run
 from PIL import Image
 
 import labkit
-from labkit.decode._models import seeded_vae
-from labkit.hosts.comfyui._install import install
+from labkit.hosts.comfyui.install import install
+from labkit.vae.files.models import seeded_vae
 
 HERE = Path(__file__).parent
 PYTHON = os.environ.get("COMFYUI_PYTHON", sys.executable)

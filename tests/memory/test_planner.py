@@ -5,9 +5,9 @@ from helpers import public_file
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from labkit.memory import _planner
-from labkit.memory._planner import Buffer, lay_out
-from labkit.memory._read import read_trace
+from labkit.memory import planner
+from labkit.memory.planner import Buffer, lay_out
+from labkit.memory.traces.read import read_trace
 
 PEAKS = {"C": 1_039_360, "D": 986_112, "J": 989_184}
 COUNTS = dict(
@@ -39,8 +39,8 @@ def test_minimalloc_instances_fit_in_a_fifth_over_capacity(name):
     st.sampled_from([0, 5000]),
 )
 def test_any_plan_is_valid(monkeypatch, drawn, alignment, most_searched):
-    monkeypatch.setattr(_planner, "_MAX_SEARCHED", most_searched)
-    monkeypatch.setattr(_planner, "_MAX_TRIES", 20)
+    monkeypatch.setattr(planner, "_MAX_SEARCHED", most_searched)
+    monkeypatch.setattr(planner, "_MAX_TRIES", 20)
     buffers = [Buffer(lower, lower + life, size) for lower, life, size in drawn]
     layout = lay_out(buffers, alignment)
     assert_valid(buffers, layout)

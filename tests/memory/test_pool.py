@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import labkit
-from labkit.memory import _background, _heaps
-from labkit.memory._driver import driver_source
+from labkit.memory import background, heaps
+from labkit.memory.traces.driver import driver_source
 
 MIB = 2**20
 NAIVE = {"size_check": False, "prefetch": False, "grow": False}
@@ -31,7 +31,7 @@ actions = st.one_of(
 def settle():
     """Twice, since a prefetch queues the warming of its heap."""
     for _ in range(2):
-        _background.submit(int).result(60)
+        background.submit(int).result(60)
 
 
 def watched(pool, fails=lambda: False):
@@ -174,7 +174,7 @@ def test_heaps_double_and_all_but_the_first_come_from_the_background():
 
 
 def test_idle_heaps_go_back_unasked(monkeypatch):
-    monkeypatch.setattr(_heaps, "_IDLE_S", 0.1)
+    monkeypatch.setattr(heaps, "_IDLE_S", 0.1)
     cured, naive = labkit.Pool("cpu"), labkit.Pool("cpu", **NAIVE)
     held = cured.empty(1).fill_(5)
     for pool in (cured, naive):

@@ -15,14 +15,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import labkit
-from labkit import _device
+from labkit import devices
 from labkit.decode import _finite
-from labkit.decode._models import seeded_causal_vae, seeded_vae
-from labkit.ops.conv._operands import Operands
-from labkit.ops.conv._problem import Problem
-from labkit.ops.conv._registry import SOLVERS
-from labkit.ops.interpolate import _tiling
-from labkit.ops.interpolate._axes import dense
+from labkit.ops.conv.operands import Operands
+from labkit.ops.conv.problem import Problem
+from labkit.ops.conv.registry import SOLVERS
+from labkit.ops.interpolate import tiling
+from labkit.ops.interpolate.axes import dense
+from labkit.vae.files.models import seeded_causal_vae, seeded_vae
 
 TARGETS = {
     **{f"sm_{number}": GPUTarget("cuda", number, 32) for number in (86, 89, 90, 120)},
@@ -65,13 +65,13 @@ class AbsentDriver:
 def convolve(solver, dtype, shape, **layer):
     batch, _, height, width = shape
     sizes = {"batch": batch, "height": height, "width": width}
-    problem = Problem(device=torch.device("cpu"), dtype=_device.DTYPES[dtype], **sizes, **layer)
+    problem = Problem(device=torch.device("cpu"), dtype=devices.DTYPES[dtype], **sizes, **layer)
     if solver not in LARGE_TILES or SOLVERS[solver].is_applicable(problem):
         Operands(problem).bind(SOLVERS[solver])()
 
 
 def resize(mode, shape, scale, dtype, last=False):
-    x = dense(torch.randn(shape, dtype=_device.DTYPES[dtype]), last=last).requires_grad_()
+    x = dense(torch.randn(shape, dtype=devices.DTYPES[dtype]), last=last).requires_grad_()
     y = labkit.interpolate(x, scale_factor=scale, mode=mode)
     y.backward(dense(y.detach(), last=last))
 
@@ -89,7 +89,7 @@ def check_resizes(compiled):
     signal = list(compiled.values())[-1].asm  # 16 bytes a load
     assert "ld.global.v4" in signal["ptx"] if "ptx" in signal else "amdgcn" in signal
     resize("trilinear", (2, 8, 3, 6, 5), 4, "fp32", last=True)
-    with mock.patch.multiple(_tiling, _NARROW_ELEMENTS=1, _FP32_SIDE=1):
+    with mock.patch.multiple(tiling, _NARROW_ELEMENTS=1, _FP32_SIDE=1):
         resize("nearest", (2, 8, 6, 5), 2, "bf16")
 
 
@@ -102,14 +102,14 @@ def check_hopper_kernel(kernel):
 
 def main(target, *dtypes):
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[target]))
-    _device.runs_triton = lambda device: True
+    devices.runs_triton = lambda device: True
     is_nvidia = target.startswith("sm_")
-    _device.is_rocm = lambda: not is_nvidia
-    _device.runs_ptx = lambda device: is_nvidia
-    _device.runs_tma = lambda device: target == "sm_90"
-    _device.is_before_ampere = lambda device: False
+    devices.is_rocm = lambda: not is_nvidia
+    devices.runs_ptx = lambda device: is_nvidia
+    devices.runs_tma = lambda device: target == "sm_90"
+    devices.is_before_ampere = lambda device: False
     if is_nvidia:
-        _device.shared_bytes = lambda device: SHARED_BYTES[target]
+        devices.shared_bytes = lambda device: SHARED_BYTES[target]
     _finite.mend = lambda *arguments: []  # no kernel runs, so an image holds whatever was there
     compiled, run = {}, JITFunction.run
 
@@ -124,7 +124,7 @@ def main(target, *dtypes):
     levels = {"dim_mult": [1, 1], "temperal_downsample": [True], "num_res_blocks": 0}
     causal = labkit.Decoder(seeded_causal_vae(base_dim=32, **levels), dtypes[0])
     for dtype in dtypes:
-        vae = seeded_vae((32, 64), layers_per_block=1).to(_device.DTYPES[dtype])
+        vae = seeded_vae((32, 64), layers_per_block=1).to(devices.DTYPES[dtype])
         decoder = labkit.Decoder(vae)
         for shape in SHAPES:
             decoder(latent := torch.randn(shape))
@@ -142,7 +142,7 @@ def main(target, *dtypes):
     for name in (*LARGE_TILES, "triton, one size"):
         convolve(name, dtypes[0], SHAPES[0], inputs=256, outputs=256, epilogue="residual")
     convolve("triton", "fp16", SHAPES[0], **LAYERS[1], half_sums=True)
-    _device.rounds_fp32 = lambda device, op: op == "conv"  # as a GPU does by default
+    devices.rounds_fp32 = lambda device, op: op == "conv"  # as a GPU does by default
     convolve("triton", "fp32", SHAPES[0], **LAYERS[1])
     check_resizes(compiled)
     if target == "sm_90":
@@ -158,7 +158,7 @@ def main(target, *dtypes):
         for kernel in compiled.values():
             if kernel.name in ("_tma_kernel", "_frames_kernel", "_weights_kernel", "_mix_kernel"):
                 check_hopper_kernel(kernel)
-        from labkit.timing._stamps_triton import _stamp_kernel
+        from labkit.timing.gpu.clock_kernel import _stamp_kernel
 
         _stamp_kernel[(1,)](torch.zeros(3, dtype=torch.int64), num_warps=1)
     print(json.dumps({"counts": counts, "kernels": sorted({k.name for k in compiled.values()})}))

@@ -20,8 +20,12 @@ def test_every_kernel_compiles_and_a_new_size_compiles_nothing(target):
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout.splitlines()[-1])
 
-    paths = (ROOT / "labkit/ops").rglob("*_triton.py")
-    sources = [path.read_text() for path in paths if target == "sm_90" or "tma" not in path.name]
+    ops = ROOT / "labkit/ops"
+    paths = [*ops.glob("kernels/*.py"), ops / "interpolate/resize_kernel.py"]
+    hopper_only = {"attention_tma", "conv_tma", "conv_frames"}
+    sources = [
+        path.read_text() for path in paths if target == "sm_90" or path.stem not in hopper_only
+    ]
     assert set(re.findall(r"def (\w+_kernel)\(", "".join(sources))) <= set(result["kernels"])
     for counts in result["counts"].values():
         assert len(set(counts)) == 1

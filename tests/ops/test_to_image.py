@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from helpers import TOLERANCES, convolver, relative_error
 
-from labkit.ops._to_image import to_image
+from labkit.ops.to_image import to_image
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import labkit
-from labkit.profiles import _page
-from labkit.profiles._folded import folded
+from labkit.profiles import flame_page
+from labkit.profiles.folded import folded
 
 
 @pytest.fixture
@@ -124,9 +124,9 @@ def test_speedscope_events_nest_and_add_up(from_stacks, tmp_path):
 
 
 def test_merged_slivers_keep_their_weight_and_their_row(from_stacks, monkeypatch):
-    monkeypatch.setattr(_page, "_MAX_NODES", 4)
+    monkeypatch.setattr(flame_page, "_MAX_NODES", 4)
     text = "m;wide 1000\n" + "".join(f"m;thin {i};malloc 1\n" for i in range(500))
-    data = _page._data(from_stacks(text)._view())
+    data = flame_page._data(from_stacks(text)._view())
     (side,) = data["weights"]["samples"]["sides"]
     assert len(data["parents"]) <= 8 and sum(side["nodeSelf"]) == 1500
     assert "(499 small frames)" in data["names"]

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import labkit
-from labkit.profiles import _events
-from labkit.profiles._folded import folded
+from labkit.profiles import trace_events
+from labkit.profiles.folded import folded
 
 
 @pytest.fixture
@@ -164,7 +164,7 @@ def calls(draw, start=0, depth=0):
 
 @given(calls(), st.randoms(use_true_random=False), st.integers(1, 400))
 def test_any_nesting_in_any_order_and_any_chunks(read, monkeypatch, drawn, random, chunk_chars):
-    monkeypatch.setattr(_events, "_CHUNK_CHARS", chunk_chars)
+    monkeypatch.setattr(trace_events, "_CHUNK_CHARS", chunk_chars)
     expected, events = {}, []
     for path, start, end in drawn[0]:
         parent, _, name = path.rpartition(";")
@@ -268,7 +268,7 @@ def test_the_size_limit_counts_what_gzip_unpacks_to(read, tmp_path, monkeypatch)
         file.truncate(2**30 + 1)
     with pytest.raises(ValueError, match=r"larger than the limit of 1 GiB$"):
         labkit.read_profile(tmp_path / "sparse")
-    monkeypatch.setattr(_events, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(trace_events, "MAX_BYTES", 2**20)
     with pytest.raises(ValueError, match="1 MiB once unpacked"):
         read(gzip.compress(b"a 1\n" * 2**16) * 5)
 

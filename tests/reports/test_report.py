@@ -6,8 +6,8 @@ import pytest
 from helpers import ROOT, run, write_notebook
 
 import labkit
-from labkit.reports._report import report
-from labkit.ui._plot import MIME_TYPE
+from labkit.reports.report import report
+from labkit.ui.figures.plotting import MIME_TYPE
 
 SHIPPED = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
@@ -89,7 +89,7 @@ def test_the_memory_report_draws_offline(tmp_path, page):
     expect(page.locator(".js-plotly-plot").first.locator(".legendtext").first).to_have_text("live")
     flame = page.frame_locator("iframe.lk-flame")
     flame.get_by_role("button", name="naive → all three").click()
-    expect(flame.locator("tbody")).to_contain_text("_pool.py")
+    expect(flame.locator("tbody")).to_contain_text("pool.py")
     assert set(labkit.Store().results("memory")["status"]) == {"ok"} and not page.blocked
 
 

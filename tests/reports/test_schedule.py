@@ -12,10 +12,10 @@ from cronsim import CronSim
 from helpers import AWKWARD, LABKIT, is_gone, result, wait_until, write_notebook
 
 import labkit
-from labkit.reports import _locks
-from labkit.reports._records import records
-from labkit.reports._schedule import read_schedule
-from labkit.reports._when import When
+from labkit.reports import locks
+from labkit.reports.run_records import records
+from labkit.reports.schedule import read_schedule
+from labkit.reports.when import When
 
 # Empty stand-ins for all that a cron reads and writes, which only this process's mounts have.
 APART = """
@@ -164,7 +164,7 @@ def test_a_report_whose_results_failed_has_failed(command, tmp_path):
 
 def test_a_run_waits_for_its_device_and_does_not_pile_up(command, tmp_path):
     path = write_schedule(tmp_path / "s.toml", {"notebook": "matmul"})
-    with _locks.device("cuda:1", {}), subprocess.Popen([*LABKIT, "schedule", "run", path]) as first:
+    with locks.device("cuda:1", {}), subprocess.Popen([*LABKIT, "schedule", "run", path]) as first:
         try:
             wait_until(lambda: records(tmp_path / "reports"))
             assert command("schedule run s.toml")[0] == 0
@@ -192,10 +192,10 @@ def test_only_reports_on_two_named_gpus_overlap(other, env, overlaps):
     entered = threading.Event()
 
     def enter():
-        with _locks.device(other, env):
+        with locks.device(other, env):
             entered.set()
 
-    with _locks.device("cuda:1", {}) as visible:
+    with locks.device("cuda:1", {}) as visible:
         (thread := threading.Thread(target=enter)).start()
         assert entered.wait(60 if overlaps else 0.1) == overlaps
     thread.join()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labkit.results._cases import case_id, label, parse
+from labkit.results.cases import case_id, label, parse
 
 LIKE = {"m": 16, "k": 512, "n": 16, "dtype": "bf16"}
 TEXT = st.sampled_from(["1", "a", "a,b=1", "true", '"a"', "", "=", "1.0"])

@@ -10,12 +10,12 @@ gc.set_threshold(100_000)
 
 # No test asserts a speed, so the programs that tests start need not wait for precise times.
 HURRIED = {
-    "labkit.timing._stabilize": {"_MAX_SETTLE_S": 0.0, "_TRIAL_SAMPLES": 4},
-    "labkit.timing._roofline": {
+    "labkit.timing.stabilize": {"_MAX_SETTLE_S": 0.0, "_TRIAL_SAMPLES": 4},
+    "labkit.timing.roofline": {
         "_MAX_TIME_S": 0.02,
         "_UNCACHED_BYTES": {"cpu": 2**24, "cuda": 2**30},
     },
-    "labkit.suites._options": {"_QUICK_TIME_S": 0.02},
+    "labkit.suites.suite_options": {"_QUICK_TIME_S": 0.02},
 }
 
 

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 import labkit
-from labkit import _device, _shipped
-from labkit.ops.interpolate import _gather, _plan
-from labkit.results._cases import case_id, parse
-from labkit.results._elements import size_of
+from labkit import devices, package_data
+from labkit.ops.interpolate import gather, resize_plan
+from labkit.results.cases import case_id, parse
+from labkit.results.compare.case_size import size_of
 
 
 def test_the_grid_leaves_no_cell_out_and_the_recorded_run_has_it_all():
@@ -19,7 +19,7 @@ def test_the_grid_leaves_no_cell_out_and_the_recorded_run_has_it_all():
         elements = size_of(case).elements
         assert any(0.9 < elements / size < 1.1 for size in (30e3, 1e6, 50e6))
         assert all(int(side).bit_count() > 1 for side in case["shape"].split("x")[2:])
-    recorded = labkit.Store(_shipped.RECORDED / "gpu.sqlite").results("interpolate")
+    recorded = labkit.Store(package_data.RECORDED / "gpu.sqlite").results("interpolate")
     assert sorted(recorded["case"]) == sorted(2 * list(map(case_id, cases)))
 
 
@@ -30,7 +30,7 @@ def test_a_run_checks_both_directions_and_marks_what_pytorch_did():
     suite.cases = suite.cases[2:4]
     table = suite.run()
     assert set(table["status"]) == {"ok"} and (table["floor_s"] > 0).all()
-    without_kernels = not _device.runs_triton(suite._device)
+    without_kernels = not devices.runs_triton(suite._device)
     assert list(table["delegated"]) == [False, True, False, without_kernels]
     result = labkit.compare(table, "PyTorch", "labkit")
     assert math.isfinite(result.geomean) and "own code" in " ".join(result.warnings)
@@ -38,7 +38,7 @@ def test_a_run_checks_both_directions_and_marks_what_pytorch_did():
 
 def test_a_row_is_marked_as_delegated_only_if_none_of_labkits_kernels_ran(monkeypatch):
     ran = []
-    for owner, name in [(_plan.Plan, "_launch"), (_gather, "transposed")]:
+    for owner, name in [(resize_plan.Plan, "_launch"), (gather, "transposed")]:
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, real=real, **k: ran.append(1) or real(*a, **k))
     suite = labkit.suites.interpolate(

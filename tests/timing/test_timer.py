@@ -7,11 +7,11 @@ from collections import Counter
 
 import pytest
 
-from labkit.timing._kernels import Kernel, activity
-from labkit.timing._probe import Activity, Reading
-from labkit.timing._series import Series
-from labkit.timing._stabilize import choose_filler, settle
-from labkit.timing._timer import Settings, alternate, in_turn, resolve_filler
+from labkit.timing.gpu.kernel_trace import Kernel, activity
+from labkit.timing.probe import Activity, Reading
+from labkit.timing.series import Series
+from labkit.timing.stabilize import choose_filler, settle
+from labkit.timing.timer import Settings, alternate, in_turn, resolve_filler
 
 
 class FakeGpu:

@@ -15,8 +15,8 @@ from labkit.decode._engine import Engine
 from labkit.decode._fit import Room, Tile
 from labkit.decode._runner import Runner
 from labkit.decode._steps import Steps
-from labkit.hosts.comfyui import _lower, _models
-from labkit.hosts.comfyui._gather import gather
+from labkit.hosts.comfyui import _lower, memory
+from labkit.hosts.comfyui.gather import gather
 
 _TICKS = 100
 
@@ -30,20 +30,20 @@ def decode(
     model, latent = vae.first_stage_model, _as_the_module_takes(vae, latent)
     if tile is not None:
         tile = _in_latents(vae, tile)
-    runner.change(room=Room(tile, _models.FreeMemory.of(vae)))
+    runner.change(room=Room(tile, memory.FreeMemory.of(vae)))
 
     if runner.engine is None:  # with room for labkit's copy of the weights, which planning needs
-        _models.load(vae, sum(weight.nbytes for weight in model.decoder.parameters()))
-    elif not _models.is_loaded_as_it_is(vae):
-        _models.load(vae, 0)
-    _models.release_on_unload(vae.patcher)
+        memory.load(vae, sum(weight.nbytes for weight in model.decoder.parameters()))
+    elif not memory.is_loaded_as_it_is(vae):
+        memory.load(vae, 0)
+    memory.release_on_unload(vae.patcher)
     lower = functools.partial(_lower.lower, vae, in_own_dtype=in_own_dtype)
     try:
         steps, engine = runner.current(lower, latent)
-        _models.make_room(vae, engine.wanted_bytes(latent))
+        memory.make_room(vae, engine.wanted_bytes(latent))
         return _image(runner, vae, steps, engine, latent)
     finally:
-        _models.declare_kept(vae)
+        memory.declare_kept(vae)
 
 
 def _image(runner: Runner, vae: Any, steps: Steps, engine: Engine, latent: Tensor) -> Tensor:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from labkit import _device
+from labkit import devices
 from labkit.decode._calls import check_device
 from labkit.decode._steps import Lowered, flatten
 from labkit.decode._stock import Unsupported, is_stock, loaded, no_global_hooks, require, runs_own
-from labkit.hosts.comfyui import _lower_sd, _lower_wan, _models
+from labkit.hosts.comfyui import _lower_sd, _lower_wan, memory
 
 
 def family(vae: Any) -> Any:
@@ -38,10 +38,10 @@ def lower(vae: Any, *, in_own_dtype: bool) -> Lowered:
     structure, tensors = flatten(steps)
     loaded(tensors)
     for dtype in {vae.vae_dtype, *(tensor.dtype for tensor in tensors)}:
-        require(dtype in _device.DTYPES.values(), f"the VAE's weights are {dtype}")
+        require(dtype in devices.DTYPES.values(), f"the VAE's weights are {dtype}")
     # Short of memory, ComfyUI leaves weights on the host, and casts them for each call.
-    device = _device.resolve(vae.device)
-    has_room = _models.is_dynamic(vae) or all(tensor.device == device for tensor in tensors)
+    device = devices.resolve(vae.device)
+    has_room = memory.is_dynamic(vae) or all(tensor.device == device for tensor in tensors)
     # The node's image is fp32, so a precision of the user's choice is not rounded on its way.
     dtype = vae.vae_dtype if in_own_dtype else torch.float32
     return Lowered(steps, structure, tensors, device, dtype, stays=has_room)

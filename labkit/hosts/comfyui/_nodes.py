@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from labkit.decode import _precision
-from labkit.hosts.comfyui import _decode, _models
+from labkit.hosts.comfyui import _decode, memory
 
 _CATEGORY = "latent/labkit"
 _SOURCES = {"samples": ("LATENT",), "vae": ("VAE",)}
@@ -131,7 +131,7 @@ def _run(
         latent = latent.unbind()[0]  # the video; then comes its audio
     if isinstance(memory_budget, str) and memory_budget.strip().lower() in ("", "auto"):
         memory_budget = None
-    runner = _models.runner_of(vae)
+    runner = memory.runner_of(vae)
     # A graph would keep gigabytes between decodes, which ComfyUI could not count.
     runner.configure(precision, memory_budget, graphs=False)
 

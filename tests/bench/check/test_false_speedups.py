@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from labkit.bench.check._state import State
+from labkit.bench.check.state import State
 
 
 def statuses(table):

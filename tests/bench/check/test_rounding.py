@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from labkit import _device
+from labkit import devices
 
 SIDES = 257, 96
 
@@ -112,11 +112,11 @@ def faults(fn, seed):
     return {spoil.__name__: with_fault(spoil) for spoil in (element, whole_row, tile)}
 
 
-@pytest.mark.parametrize("dtype", _device.DTYPES)
+@pytest.mark.parametrize("dtype", devices.DTYPES)
 @pytest.mark.parametrize("op", OPS)
 def test_right_ways_pass_and_faults_do_not(judged, op, dtype):
     def inputs():
-        return tuple(torch.randn(SIDES).to(_device.DTYPES[dtype]) for _ in range(3))
+        return tuple(torch.randn(SIDES).to(devices.DTYPES[dtype]) for _ in range(3))
 
     for first, second in (OPS[op], OPS[op][::-1]):
         faulty = faults(second, f"{op} {dtype} {first is OPS[op][0]}")

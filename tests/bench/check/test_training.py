@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from helpers import ROOT
 from torch import nn
 
-from labkit.suites import _find
+from labkit.suites import lookup
 
 
 def statuses(table):
@@ -216,5 +216,5 @@ def test_the_manuals_recipes():
     assert len(blocks) == 3
     for block in blocks:
         exec(block, names)
-        table = _find.quickened(names["suite"]).run()
+        table = lookup.quickened(names["suite"]).run()
         assert set(table["status"]) == {"ok"}, list(table["reason"])

@@ -8,8 +8,8 @@ import torch
 from helpers import small_problem
 
 import labkit
-from labkit.ops.conv import _database
-from labkit.ops.conv._database import Database
+from labkit.ops.conv import database
+from labkit.ops.conv.database import Database
 
 pytestmark = pytest.mark.filterwarnings("error:labkit")
 
@@ -29,11 +29,11 @@ def sql(path, statement):
 def test_a_winner_is_kept_by_problem_device_and_library(path, monkeypatch):
     assert Database(path).winner(small_problem()) == "im2col"
     assert Database(path).winner(small_problem(dtype=torch.float16)) is None
-    device, libraries = _database._setting(torch.device("cpu"))
+    device, libraries = database._setting(torch.device("cpu"))
     assert torch.__version__ in libraries
     for setting in [(device, "torch 9"), ("another CPU", libraries)]:
         with monkeypatch.context() as patch:
-            patch.setattr(_database, "_setting", lambda device, setting=setting: setting)
+            patch.setattr(database, "_setting", lambda device, setting=setting: setting)
             assert Database(path).winner(small_problem()) is None
             Database(path).record(small_problem(), "vendor", 1e-3)
     assert Database(path).winner(small_problem()) == "im2col"
@@ -75,13 +75,13 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_a_warning_and_is_left_alone(path, damage):
     DAMAGE[damage](path)
-    before, database = path.read_bytes(), Database(path)
+    before, opened = path.read_bytes(), Database(path)
     with pytest.warns(UserWarning, match="cannot read its solver database"):
-        assert database.winner(small_problem()) is None
+        assert opened.winner(small_problem()) is None
     with pytest.warns(UserWarning, match="cannot write") as caught:
         for name in ("vendor", "winograd"):
-            database.record(small_problem(), name, 1e-3)
-    assert len(caught) == 1 and database.winner(small_problem()) == "winograd"
+            opened.record(small_problem(), name, 1e-3)
+    assert len(caught) == 1 and opened.winner(small_problem()) == "winograd"
     assert path.read_bytes() == before
 
 
@@ -98,15 +98,15 @@ def test_a_read_only_file_is_still_read(path):
     content[18] = 3
     path.write_bytes(content)
     path.chmod(0o444)
-    database = Database(path)
-    assert database.winner(small_problem()) == "im2col"
+    opened = Database(path)
+    assert opened.winner(small_problem()) == "im2col"
     with pytest.warns(UserWarning, match="readonly"):
-        database.record(small_problem(), "vendor", 1e-3)
-    assert database.winner(small_problem()) == "vendor"
+        opened.record(small_problem(), "vendor", 1e-3)
+    assert opened.winner(small_problem()) == "vendor"
 
 
 def test_many_writers_lose_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(_database, "_BUSY_TIMEOUT_S", 60)
+    monkeypatch.setattr(database, "_BUSY_TIMEOUT_S", 60)
     path, problems = tmp_path / "s.sqlite", [small_problem(width=n) for n in range(1, 17)]
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda problem: Database(path).record(problem, "vendor", 1.0), problems))

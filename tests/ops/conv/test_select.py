@@ -6,21 +6,21 @@ from helpers import small_problem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from labkit import _device
-from labkit.ops.conv import _find, _select
-from labkit.ops.conv._database import Database
-from labkit.ops.conv._operands import Operands
-from labkit.ops.conv._registry import SOLVERS
-from labkit.ops.conv._verify import Verifier
-from labkit.ops.conv.solvers._im2col import Im2col
-from labkit.timing import _timer
+from labkit import devices
+from labkit.ops.conv import find, select
+from labkit.ops.conv.database import Database
+from labkit.ops.conv.operands import Operands
+from labkit.ops.conv.registry import SOLVERS
+from labkit.ops.conv.solvers.im2col import Im2col
+from labkit.ops.conv.verify import Verifier
+from labkit.timing import timer
 
 LIBRARY = ("vendor", "vendor, other layout", "folded upsample")
 
 
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
-    monkeypatch.setattr(_find, "_SETTINGS", _timer.Settings("none", max_time_s=0.001))
+    monkeypatch.setattr(find, "_SETTINGS", timer.Settings("none", max_time_s=0.001))
 
 
 @pytest.fixture
@@ -41,10 +41,10 @@ def spoiled(spoil):
 
 def test_find_stores_the_fastest_and_immediate_gives_it():
     problem, database = small_problem(), Database(None)
-    found = _find.find(problem, database)
+    found = find.find(problem, database)
     assert set(found.times_s) == {"vendor", "vendor, other layout", "im2col", "winograd"}
     assert found.winner.name == min(found.times_s, key=found.times_s.get) and not found.rejected
-    assert _select.immediate(problem, database) is found.winner
+    assert select.immediate(problem, database) is found.winner
     assert database.winner(small_problem(width=7)) is None
 
 
@@ -62,7 +62,7 @@ def test_find_rejects_what_is_wrong_or_fails(add, into):
     answers = []
     add("keeps", run=spoiled(lambda y: answers.append(y) or y))
     add("stale", run=lambda *_: answers[-1])
-    found = _find.find(small_problem(into=into), Database(None))
+    found = find.find(small_problem(into=into), Database(None))
     assert set(found.rejected) == {"one element", "nan", "shape", "raises", "does nothing", "stale"}
     assert "ZeroDivisionError" in found.rejected["raises"] and len(found.times_s) == 5
 
@@ -76,7 +76,7 @@ def test_the_check_passes_every_solver_and_sees_wrong_statistics(device, dtype):
     ]:
         operands = Operands(small_problem(device=device, dtype=dtype, **changes))
         verifier = Verifier(operands)
-        for solver in _select.candidates(operands.problem, math.inf, prefer_dynamic=False):
+        for solver in select.candidates(operands.problem, math.inf, prefer_dynamic=False):
             y, affine = operands.bind(solver)()
             assert verifier.why_wrong((y, affine)) == "", solver
             assert affine is None or "statistics" in verifier.why_wrong((y, 1.2 * affine))
@@ -91,28 +91,28 @@ def test_a_limit_leaves_out_what_does_not_fit(add):
     problem, database = small_problem(), Database(None)
     limit_bytes = SOLVERS["winograd"].workspace_bytes(problem) - 1
     assert SOLVERS["greedy"].workspace_bytes(problem) <= limit_bytes + 2000
-    found = _find.find(problem, database, limit_bytes + 2000)
+    found = find.find(problem, database, limit_bytes + 2000)
     assert "scratch memory" in found.rejected["greedy"]
-    found = _find.find(problem, database, limit_bytes)
+    found = find.find(problem, database, limit_bytes)
     assert "winograd" not in {*found.times_s, *found.rejected}
 
     database.record(problem, "winograd", 1.0)
-    assert _select.immediate(problem, database, limit_bytes).name == "vendor"
+    assert select.immediate(problem, database, limit_bytes).name == "vendor"
     with pytest.raises(
         ValueError, match="5×6, 8→4 within 0 B of workspace: the least is 480 bytes"
     ):
-        _select.immediate(small_problem(into=True), database, 0)
+        select.immediate(small_problem(into=True), database, 0)
 
 
 def test_hybrid_times_only_dynamic_solvers_and_only_on_a_miss(add):
     static = add("static", dynamic=False)
     problem, database = small_problem(), Database(None)
-    missed = _find.hybrid(problem, database)
+    missed = find.hybrid(problem, database)
     assert missed.times_s and "static" not in missed.times_s
-    assert _find.hybrid(problem, database) == _find.Found(missed.winner)
-    assert "static" in _find.find(problem, database).times_s
+    assert find.hybrid(problem, database) == find.Found(missed.winner)
+    assert "static" in find.find(problem, database).times_s
     database.record(problem, "static", 1.0)
-    assert _find.hybrid(problem, database).winner is _select.immediate(problem, database) is static
+    assert find.hybrid(problem, database).winner is select.immediate(problem, database) is static
 
 
 def test_immediate_runs_nothing_and_guesses_among_dynamic_solvers(add, monkeypatch):
@@ -128,7 +128,7 @@ def test_immediate_runs_nothing_and_guesses_among_dynamic_solvers(add, monkeypat
         (wide, "winograd"),
         ({**wide, "stride": (2, 2)}, "vendor"),
     ]:
-        assert _select.immediate(small_problem(**changes), database).name == name
+        assert select.immediate(small_problem(**changes), database).name == name
 
 
 @pytest.mark.parametrize(
@@ -142,15 +142,15 @@ def test_immediate_runs_nothing_and_guesses_among_dynamic_solvers(add, monkeypat
     ],
 )
 def test_the_guess_on_a_gpu(monkeypatch, card, triton, plain, upsampling):
-    monkeypatch.setattr(_device, "_is_hopper", lambda device: card == "Hopper")
-    monkeypatch.setattr(_device, "runs_triton", lambda device: triton)
-    monkeypatch.setattr(_device, "shared_bytes", lambda device: 227 * 1024)
+    monkeypatch.setattr(devices, "_is_hopper", lambda device: card == "Hopper")
+    monkeypatch.setattr(devices, "runs_triton", lambda device: triton)
+    monkeypatch.setattr(devices, "shared_bytes", lambda device: 227 * 1024)
     for name in LIBRARY:
         monkeypatch.setattr(SOLVERS[name], "dynamic", card != "AMD")
     layer = {"device": torch.device("cuda", 0), "dtype": torch.bfloat16, "inputs": 512}
     for upsample, name in [(False, plain), (True, upsampling)]:
         problem = small_problem(**layer, outputs=512, upsample=upsample, epilogue="norm")
-        assert _select.immediate(problem, Database(None)).name == name
+        assert select.immediate(problem, Database(None)).name == name
 
 
 @settings(max_examples=150)
@@ -165,23 +165,23 @@ def test_the_guess_on_a_gpu(monkeypatch, card, triton, plain, upsampling):
     st.booleans(),
 )
 def test_the_skip_changes_no_answer(monkeypatch, sizes, geometry, winner, rocm, triton):
-    monkeypatch.setattr(_device, "runs_triton", lambda device: triton)
+    monkeypatch.setattr(devices, "runs_triton", lambda device: triton)
     for name in LIBRARY:
         monkeypatch.setattr(SOLVERS[name], "dynamic", not rocm)
     problem, database = small_problem(**sizes, **geometry), Database(None)
     database.record(problem, winner, 1.0)
     answers = {}
     for mode in ("immediate", "find"):
-        answers[mode] = _select.workspace_bytes(problem, database, mode)
-        assert answers[mode] == _select.workspace_bytes(problem, database, mode, skip=False)
-    every = _select.candidates(problem, math.inf, prefer_dynamic=False)
+        answers[mode] = select.workspace_bytes(problem, database, mode)
+        assert answers[mode] == select.workspace_bytes(problem, database, mode, skip=False)
+    every = select.candidates(problem, math.inf, prefer_dynamic=False)
     assert answers["find"] == max(solver.workspace_bytes(problem) for solver in every)
-    chosen_bytes = _select.immediate(problem, database).workspace_bytes(problem)
+    chosen_bytes = select.immediate(problem, database).workspace_bytes(problem)
     assert chosen_bytes <= answers["immediate"] <= answers["find"]
 
 
 def test_the_skip_asks_nothing_of_a_solver_that_never_needs_workspace(add):
     add("never", may_need_workspace=False, is_applicable=lambda self, problem: 1 / 0)
-    assert _select.workspace_bytes(small_problem(), Database(None), "immediate") > 0
+    assert select.workspace_bytes(small_problem(), Database(None), "immediate") > 0
     with pytest.raises(ZeroDivisionError):
-        _select.workspace_bytes(small_problem(), Database(None), "immediate", skip=False)
+        select.workspace_bytes(small_problem(), Database(None), "immediate", skip=False)

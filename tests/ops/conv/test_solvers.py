@@ -10,16 +10,16 @@ from helpers import TOLERANCES, relative_error, small_problem
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from labkit import _device
-from labkit.ops import _strips
-from labkit.ops.conv import _library, _pieces
-from labkit.ops.conv._operands import Operands
-from labkit.ops.conv._problem import FINISHES
-from labkit.ops.conv._registry import SOLVERS
-from labkit.ops.conv._solver import CausalSolver
-from labkit.ops.conv._verify import Verifier
-from labkit.ops.conv.solvers import _winograd
-from labkit.profiles._peak import peak_call
+from labkit import devices
+from labkit.ops import strips
+from labkit.ops.conv import library, pieces
+from labkit.ops.conv.operands import Operands
+from labkit.ops.conv.problem import FINISHES
+from labkit.ops.conv.registry import SOLVERS
+from labkit.ops.conv.solver import CausalSolver
+from labkit.ops.conv.solvers import winograd
+from labkit.ops.conv.verify import Verifier
+from labkit.profiles.peak_memory import peak_call
 
 # Their allocations inside the library are not theirs to state.
 LIBRARY_CALLS = ("conv2d", "conv_transpose2d")
@@ -65,9 +65,9 @@ def problems(draw, device):
 @contextlib.contextmanager
 def pieces_of(elements):
     with (
-        mock.patch.multiple(_strips, CPU_ELEMENTS=elements, _GPU_ELEMENTS=elements),
-        mock.patch.object(_pieces, "_GPU_ELEMENTS", elements),
-        mock.patch.multiple(_winograd, _CPU_TILES=elements // 100, _GPU_TILES=elements // 100),
+        mock.patch.multiple(strips, CPU_ELEMENTS=elements, _GPU_ELEMENTS=elements),
+        mock.patch.object(pieces, "_GPU_ELEMENTS", elements),
+        mock.patch.multiple(winograd, _CPU_TILES=elements // 100, _GPU_TILES=elements // 100),
     ):
         yield
 
@@ -142,9 +142,9 @@ def test_any_problem_of_a_causal_vae(device, data, elements):
     ids=str,
 )
 def test_each_of_hoppers_tiles_for_frames(device, layer, monkeypatch):
-    if not _device.runs_tma(device):
+    if not devices.runs_tma(device):
         pytest.skip("needs Hopper, or the interpreter")
-    monkeypatch.setattr(_device, "multiprocessors", lambda device: 1)  # none would be idle
+    monkeypatch.setattr(devices, "multiprocessors", lambda device: 1)  # none would be idle
     options = {"device": device, "dtype": torch.float16, "into": True, "epilogue": "residual rms"}
     operands = Operands(small_problem(**options | layer))
     y, activated = operands.bind(SOLVERS["triton, TMA, frames"])()
@@ -165,7 +165,7 @@ def workspace_used_bytes(solver, operands):
         def call(x, weight, *args, **options):
             shape = real(x.to("meta"), weight.to("meta"), *args, **options).shape
             channels_first = problem.channels_first != (solver.name == "vendor, other layout")
-            layout = _library.memory_format(channels_first)
+            layout = library.memory_format(channels_first)
             return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
 
         return call
@@ -176,7 +176,7 @@ def workspace_used_bytes(solver, operands):
     run()  # a GPU's matmul library keeps what its first call allocates
     with (
         mock.patch.multiple(F, **{name: bare(name) for name in LIBRARY_CALLS}),
-        mock.patch.object(_library, "conv_into", lambda problem, x, weight, out: out),
+        mock.patch.object(library, "conv_into", lambda problem, x, weight, out: out),
     ):
         y, peak_bytes = peak_call(run, problem.device)
     return peak_bytes - (0 if problem.into else y.nbytes)
@@ -283,11 +283,11 @@ def test_the_epilogue_gives_the_next_norm_despite_a_large_mean(device, upsample,
 )
 def test_each_of_hoppers_tiles(device, monkeypatch, tile, layer):
     problem = small_problem(device=device, dtype=torch.float16, **{"outputs": 8, **layer})
-    if not _device.runs_tma(device):
+    if not devices.runs_tma(device):
         pytest.skip("needs Hopper, or the interpreter")
-    from labkit.ops.conv import _tma_triton
+    from labkit.ops.kernels import conv_tma
 
-    monkeypatch.setattr(_tma_triton, tile, getattr(_tma_triton, tile)._replace(wave_time=0))
+    monkeypatch.setattr(conv_tma, tile, getattr(conv_tma, tile)._replace(wave_time=0))
     operands = Operands(problem)
     operands.x += 3  # so that a pixel past the edge would spoil the statistics
     y, affine = operands.bind(SOLVERS["triton, TMA"])()
@@ -297,7 +297,7 @@ def test_each_of_hoppers_tiles(device, monkeypatch, tile, layer):
 
 @pytest.mark.parametrize("name", ["vendor", "folded upsample"])
 def test_a_result_too_large_for_the_library_is_made_in_pieces(monkeypatch, name):
-    monkeypatch.setattr(_library, "MAX_ELEMENTS", 200)
+    monkeypatch.setattr(library, "MAX_ELEMENTS", 200)
     operands = Operands(small_problem(batch=2, upsample=name != "vendor"))
     with pieces_of(100), mock.patch.object(F, "conv2d", wraps=F.conv2d) as conv2d:
         y, _ = operands.bind(SOLVERS[name])()
@@ -317,9 +317,9 @@ def test_no_matmul_stands_in_for_a_convolution_that_is_more_exact(monkeypatch):
     def names(**changes):
         return {solver.name for solver in applicable(small_problem(**changes))}
 
-    monkeypatch.setattr(_device, "rounds_fp32", lambda device, op: op == "matmul")
+    monkeypatch.setattr(devices, "rounds_fp32", lambda device, op: op == "matmul")
     assert names() == names(filter=(1, 1), padding=(0, 0)) == {"vendor", "vendor, other layout"}
-    monkeypatch.setattr(_device, "rounds_fp32", lambda device, op: True)
+    monkeypatch.setattr(devices, "rounds_fp32", lambda device, op: True)
     assert "im2col" in names() and "winograd" not in names()
 
 
@@ -329,6 +329,6 @@ def test_whether_this_cpu_rounds_a_matmul_is_known(precision):
     before, switches.fp32_precision = switches.fp32_precision, precision
     try:
         rounded = relative_error(a @ b, a.double() @ b.double()) > 1e-5
-        assert rounded <= _device.rounds_fp32(torch.device("cpu"), "matmul")
+        assert rounded <= devices.rounds_fp32(torch.device("cpu"), "matmul")
     finally:
         switches.fp32_precision = before

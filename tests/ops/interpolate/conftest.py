@@ -2,8 +2,8 @@ import interpreter
 import pytest
 import torch
 
-from labkit import _device
-from labkit.ops.interpolate import _functional, _hand_over, _plan
+from labkit import devices
+from labkit.ops.interpolate import fallback, functional, resize_plan
 
 _GPU_PATHS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu-without-triton")]
 
@@ -11,8 +11,8 @@ _GPU_PATHS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "gpu
 @pytest.fixture(autouse=True)
 def _fresh_plans():
     """A plan keeps the limits that it was made under, and tests change those."""
-    _functional._PLANS.clear()
-    _plan.cached_plan.cache_clear()
+    functional._PLANS.clear()
+    resize_plan.cached_plan.cache_clear()
 
 
 @pytest.fixture(params=["cpu", "gather", "triton", *_GPU_PATHS])
@@ -26,17 +26,17 @@ def device(path, monkeypatch):
     """Without a GPU, the kernel runs under Triton's interpreter."""
     if path in ("cpu", "gather"):
         if path == "gather":
-            monkeypatch.setattr(_hand_over, "backward_serves", lambda *arguments: False)
+            monkeypatch.setattr(fallback, "backward_serves", lambda *arguments: False)
         return torch.device("cpu")
     if path == "gpu-without-triton":
-        monkeypatch.setattr(_device, "runs_triton", lambda device: False)
+        monkeypatch.setattr(devices, "runs_triton", lambda device: False)
     elif path == "triton":
         pytest.importorskip("triton")
-        monkeypatch.setattr(_hand_over, "forward_is_short", lambda *arguments: False)
+        monkeypatch.setattr(fallback, "forward_is_short", lambda *arguments: False)
         if not torch.cuda.is_available():
-            monkeypatch.setattr(_device, "runs_triton", lambda device: True)
+            monkeypatch.setattr(devices, "runs_triton", lambda device: True)
             interpreter.quicken()
-    return _device.resolve(None)
+    return devices.resolve(None)
 
 
 @pytest.fixture
@@ -48,6 +48,6 @@ def own_kernels(monkeypatch):
         real = getattr(owner, attribute)
         monkeypatch.setattr(owner, attribute, lambda *a, **k: ran.append(name) or real(*a, **k))
 
-    spy(_plan.Plan, "_launch", "triton")
-    spy(_plan._gather, "transposed", "gather")
+    spy(resize_plan.Plan, "_launch", "triton")
+    spy(resize_plan._gather, "transposed", "gather")
     return ran

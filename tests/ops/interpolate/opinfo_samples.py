@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch.testing._internal.common_methods_invocations import op_db
 
 import labkit
-from labkit import _device
-from labkit.ops.interpolate import _hand_over
-from labkit.ops.interpolate._axes import TAPS
+from labkit import devices
+from labkit.ops.interpolate import fallback
+from labkit.ops.interpolate.axes import TAPS
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 import interpreter
@@ -51,15 +51,15 @@ def samples(device, dtypes):
 
 def main():
     counts = collections.Counter()
-    dtypes = list(_device.DTYPES.values())
+    dtypes = list(devices.DTYPES.values())
     for sample in samples("cpu", dtypes):
         check(sample, "plain")
         counts["plain"] += 1
-    _hand_over.forward_is_short = lambda *arguments: False  # or no sample would reach the kernel
+    fallback.forward_is_short = lambda *arguments: False  # or no sample would reach the kernel
     if not torch.cuda.is_available():
         interpreter.quicken()
-        _device.runs_triton, dtypes = lambda device: True, dtypes[:1]
-    for sample in samples(_device.resolve(None), dtypes):
+        devices.runs_triton, dtypes = lambda device: True, dtypes[:1]
+    for sample in samples(devices.resolve(None), dtypes):
         check(sample, "kernel")
         counts["kernel"] += 1
     print(json.dumps(counts))

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import labkit
-from labkit.ops.interpolate import _tiling
-from labkit.ops.interpolate._axes import RANKS, TAPS, Axis, dense
+from labkit.ops.interpolate import tiling
+from labkit.ops.interpolate.axes import RANKS, TAPS, Axis, dense
 
 KINDS = [(mode, rank) for mode, ranks in RANKS.items() for rank in ranks]
 ON_GPU = torch.cuda.is_available()
@@ -162,7 +162,7 @@ def test_views_and_mixed_layouts(device):
 )
 @pytest.mark.parametrize("path", ["triton"])
 def test_the_kernels_for_huge_tensors_on_small_ones(device, monkeypatch, limit):
-    monkeypatch.setattr(_tiling, limit, 1)
+    monkeypatch.setattr(tiling, limit, 1)
     check(torch.randn(1, 2, 5, 7, device=device), size=(8, 10), mode="bicubic")
     check(torch.randn(1, 2, 3, 4, 5, device=device), size=(5, 3, 9), mode="nearest")
 
@@ -172,9 +172,9 @@ def test_the_kernels_for_huge_tensors_on_small_ones(device, monkeypatch, limit):
 def test_the_bound_for_a_long_side_holds_every_output_and_hardly_more(outputs, scale, taps):
     inputs = int(outputs / scale)
     axis = Axis(inputs, outputs, inputs / outputs, 0.5, 0.5 * (taps > 1))
-    with mock.patch.object(_tiling, "_COUNTED_SIDE", math.inf):
-        counted = _tiling._slots(axis, taps, True)
-    assert counted <= _tiling._slots(axis, taps, True) <= counted + 1
+    with mock.patch.object(tiling, "_COUNTED_SIDE", math.inf):
+        counted = tiling._slots(axis, taps, True)
+    assert counted <= tiling._slots(axis, taps, True) <= counted + 1
 
 
 @pytest.mark.gpu

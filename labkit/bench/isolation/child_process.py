@@ -1,0 +1,197 @@
+"""Trials in a process of their own. A variant that takes it down costs its row, and no more."""
+
+import contextlib
+import faulthandler
+import gc
+import mmap
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from labkit import devices, processes
+from labkit.bench.definition import INPUTS, OWN, REFERENCE, Definition, Step
+from labkit.bench.isolation import serialize
+from labkit.bench.trial import profile_trial, run_trial
+from labkit.errors import InputError, one_line
+from labkit.profiles.profile import Profile
+from labkit.results.cases import Case
+from labkit.results.result_rows import Row
+
+_INSIDE = "LABKIT_ISOLATED"
+_POLL_S = 0.1
+_LEAST_OWN_TIMEOUT_S = 600  # importing, or measuring a roofline, is no variant's fault
+_MARK_BYTES = 16  # the step under way, and how many have begun
+
+
+class _Lost(Exception):
+    def __init__(self, step: Step, reason: str) -> None:
+        self.step, self.reason = step, reason
+
+
+class Isolated:
+    """The process starts with the first trial, and again after each loss."""
+
+    def __init__(self, suite: Definition) -> None:
+        if os.environ.get(_INSIDE):
+            raise InputError(
+                "importing the suite runs it, and so would each isolated process: "
+                "put that call under `if __name__ == '__main__':`"
+            )
+        self._suite, self._parcel = suite, serialize.packed(suite)
+        self._steps = _steps_of(suite)
+        self._worker: _Worker | None = None
+
+    def run_trial(self, case: Case, between: Callable[[], None]) -> dict[str, Row]:
+        """The others start over, since times from two processes did not alternate."""
+        lost: dict[Step, str] = {}
+        while True:
+            try:
+                return self._ask(between, "run", case, lost)
+            except _Lost as loss:
+                lost[loss.step] = loss.reason
+                if loss.step in (OWN, INPUTS):
+                    what = "building the inputs failed: " * (loss.step == INPUTS)
+                    reasons = {
+                        name: lost.get(name, what + loss.reason) for name in self._suite.variants
+                    }
+                    return {
+                        name: {"status": "error", "reason": text} for name, text in reasons.items()
+                    }
+
+    def profile_trial(
+        self, case: Case, names: list[str], between: Callable[[], None]
+    ) -> dict[str, Profile | str]:
+        outcomes: dict[str, Profile | str] = {}
+        for name in names:
+            try:
+                outcomes |= self._ask(between, "profile", case, [name])
+            except _Lost as loss:
+                outcomes[name] = loss.reason
+        return outcomes
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+            self._worker = None
+
+    def _ask(self, between: Callable[[], None], *request: object) -> Any:
+        if self._worker is not None and self._worker.process.poll() is not None:
+            self.close()
+        try:
+            if self._worker is None:
+                self._worker = _Worker(self._steps, self._suite._timeout_s)
+                try:
+                    self._worker.ask((self._parcel, self._steps), between)
+                except _Lost as loss:
+                    raise InputError(f"cannot load the suite in isolation: {loss.reason}") from None
+            return self._worker.ask(request, between)
+        except BaseException:  # a loss, Stop or Ctrl-C
+            self.close()
+            raise
+
+
+class _Worker:
+    def __init__(self, steps: list[Step], timeout_s: float) -> None:
+        self._steps, self._timeout_s = steps, timeout_s
+        self._pipe, far_end = Pipe()
+        # In shared memory: a message for each round would wake this process beside the timing.
+        with far_end, tempfile.TemporaryFile() as file:
+            file.truncate(_MARK_BYTES)
+            self._mark = _mark_in(file.fileno())
+            handles = far_end.fileno(), file.fileno()
+            self.process = processes.start(__name__, *handles, env={_INSIDE: "1"}, pass_fds=handles)
+
+    def ask(self, request: object, between: Callable[[], None]) -> Any:
+        try:
+            self._pipe.send(request)
+            self._wait(between)
+            succeeded, answer = self._pipe.recv()
+        except (EOFError, OSError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(self._timeout_s)
+            status = self.process.returncode
+            answer = (
+                "it closed its pipe"
+                if status is None
+                else f"its process {processes.ending(status)}"
+            )
+            succeeded = False
+        if not succeeded:
+            raise _Lost(self._steps[self._mark[0]], answer)
+        return answer
+
+    def close(self) -> None:
+        processes.kill(self.process)
+        self._pipe.close()
+
+    def _wait(self, between: Callable[[], None]) -> None:
+        begun, since_s = self._mark[1], time.monotonic()
+        while not self._pipe.poll(_POLL_S):
+            between()
+            if self.process.poll() is not None and not self._pipe.poll():
+                raise EOFError  # a child of its own still holds the pipe open
+            index, count = self._mark
+            if count != begun:
+                begun, since_s = count, time.monotonic()
+            step = self._steps[index]
+            timeout_s = max(self._timeout_s, _LEAST_OWN_TIMEOUT_S * (step == OWN))
+            if time.monotonic() - since_s > timeout_s:
+                raise _Lost(step, f"it timed out after {timeout_s:g} s")
+
+
+def _steps_of(suite: Definition) -> list[Step]:
+    return [OWN, INPUTS, REFERENCE, *suite.variants]
+
+
+def _mark_in(handle: int) -> memoryview:
+    return memoryview(mmap.mmap(handle, _MARK_BYTES)).cast("q")
+
+
+def main(pipe_handle: str, mark_handle: str) -> None:
+    """In the isolated process."""
+    faulthandler.enable()  # a crash then prints the line that caused it
+    pipe, mark = Connection(int(pipe_handle)), _mark_in(int(mark_handle))
+    with _giving_up(pipe):
+        parcel, steps = pipe.recv()
+        suite = serialize.unpacked(parcel)
+        if _steps_of(suite) != steps:
+            raise InputError("its variants changed during the run")
+        gc.freeze()
+        pipe.send((True, None))
+
+        def begin(step: Step) -> None:
+            # After a fault in a kernel every call fails, so the blame is with the step that ends.
+            if fault := devices.fault(suite._device):
+                raise _Broken(f"it left the GPU unusable: {fault}")
+            mark[1] += 1
+            mark[0] = steps.index(step)
+
+        while True:
+            job, case, more = pipe.recv()
+            if job == "run":
+                answer: object = run_trial(suite, case, begin, more)
+            else:
+                answer = profile_trial(suite, case, more, begin)
+            begin(OWN)
+            sys.stdout.flush()
+            pipe.send((True, answer))
+
+
+class _Broken(BaseException):
+    """Not an Exception, which the trial would record and go on."""
+
+
+@contextlib.contextmanager
+def _giving_up(pipe: Connection) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:  # such as a variant that calls exit()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            pipe.send((False, str(error) if isinstance(error, _Broken) else one_line(error)))
+    os._exit(1)  # a broken driver may hang an orderly exit

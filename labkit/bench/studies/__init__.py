@@ -1,0 +1,1 @@
+"""Measurements beyond one table of times: scorecards, allocation replays and timer steadiness."""

@@ -1,0 +1,1 @@
+"""What the longer subcommands do and print. These modules are imported only when one runs."""

@@ -1,0 +1,101 @@
+"""`labkit decode`: a saved latent to PNG or MP4."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit import devices, text_files
+from labkit.cli.console import say
+from labkit.cli.handlers.media_files import Outputs, check_channels, write_mp4, write_png
+from labkit.decode._decoder import Decoder
+from labkit.errors import InputError, is_out_of_memory, one_line, require_choice
+from labkit.vae.files import latent_scaling, latent_tokens
+from labkit.vae.files.latent_file import for_vae, read_latent
+from labkit.vae.files.models import load_vae
+
+_FPS, _FPS_BY_CHANNELS = 16, {48: 24}  # what Wan 2.1 and Wan 2.2 5B were trained at
+_FPS_RANGE = 0.1, 1000
+
+
+def decode(
+    source: Path,
+    vae_name: str,
+    output: Path,
+    *,
+    scaling: str | None,
+    size: str | None,
+    config: str | None,
+    precision: str,
+    memory_budget: str | None,
+    device: str | None,
+    fps: float | None,
+    force: bool,
+) -> None:
+    source, output = text_files.as_path(source), text_files.as_path(output)
+    if (ending := output.suffix.lower()) not in (".png", ".mp4"):
+        raise InputError(f"the output is a .png or an .mp4 file, not {output.name or output}")
+    if fps is not None and not _FPS_RANGE[0] <= fps <= _FPS_RANGE[1]:
+        raise InputError(f"--fps is from {_FPS_RANGE[0]} to {_FPS_RANGE[1]}, not {fps}")
+    if scaling is not None:
+        require_choice("--scaling", scaling, latent_scaling.CHOICES)
+    size_px = None if size is None else latent_tokens.parse_size(size)
+    os.environ.setdefault(
+        "DIFFUSERS_VERBOSITY", "critical"
+    )  # its errors reach the user through ours
+
+    with warnings.catch_warnings(record=True) as notices:
+        warnings.filterwarnings("ignore", module="huggingface_hub")  # about diffusers' calls to it
+        where, saved = devices.resolve(device), read_latent(source)
+        vae = load_vae(vae_name, config=config).to(where)
+        decoder = Decoder(vae, precision, memory_budget)
+        latent = for_vae(saved, vae, scaling=scaling, size=size_px)
+        del saved  # a long clip's latent may take gigabytes
+        clips = latent.split(1) if latent.ndim == 5 else [latent]
+        pictures = latent.shape[0] * (latent.shape[2] if latent.ndim == 5 else 1)
+        is_many = (len(clips) if ending == ".mp4" else pictures) > 1
+        outputs = Outputs(output, is_many=is_many, overwrites=force)
+        outputs.check()
+        with outputs.writing():
+            for clip in clips:
+                with contextlib.closing(_frames(decoder, clip, ending)) as frames:
+                    if ending == ".mp4":
+                        rate = fps or _FPS_BY_CHANNELS.get(latent.shape[1], _FPS)
+                        write_mp4(outputs.new(), frames, rate)
+                    else:
+                        for pixels in frames:
+                            write_png(outputs.new(), pixels)
+    for notice in notices:
+        say(f"labkit: {' '.join(str(notice.message).split())}", err=True)
+    first, *others = outputs.paths
+    say(f"Wrote {first}" + (f" to {others[-1].name}" if others else ""))
+
+
+def _frames(decoder: Decoder, latent: Tensor, ending: str) -> Generator[Any, None, None]:
+    """Bytes as [height, width, colours], of a batch of images or of one clip."""
+    for piece in _pieces(decoder, latent):
+        check_channels(ending, piece.shape[1])
+        for frame in piece[0].transpose(0, 1) if piece.ndim == 5 else piece:
+            if not frame.isfinite().all():
+                raise InputError("the picture holds NaN or infinity: check the VAE's weights")
+            levels = frame.float().add(1).mul_(127.5).round_().clamp_(0, 255)
+            yield levels.to(torch.uint8).permute(1, 2, 0).contiguous().cpu().numpy()
+
+
+def _pieces(decoder: Decoder, latent: Tensor) -> Iterator[Tensor]:
+    try:
+        yield from decoder.stream(latent, progress=sys.stderr.isatty())
+    except InputError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise InputError(f"there is not enough memory for this: {one_line(error)}") from None
+        if reason := decoder.stats()["fallback"]:
+            raise InputError(f"the VAE's own decode failed ({reason}): {one_line(error)}") from None
+        raise

@@ -1,0 +1,50 @@
+"""One device's results as a table in the terminal."""
+
+import itertools
+
+from rich.text import Text
+
+from labkit import units
+from labkit.cli.console import new_table, open_console
+from labkit.results import formatting
+from labkit.results.cases import label
+from labkit.results.result_rows import Row
+
+_COLOURS = {"faster": "green", "slower": "red"}
+
+
+def print_rows(rows: list[Row]) -> None:
+    figures = ("time", "95%", "speed-up", "error", "memory", "roofline", "first call", "regime")
+    contest = "winner" in rows[0]
+    more = ("workspace", "") if contest else ()
+    kernels = ["kernels' own time"] * any(map(formatting.kernels, rows))
+    console, grid = open_console(), new_table(("case", "variant"), (*figures, *kernels, *more))
+    for row in rows:
+        speedup = row["verdict"] and f"{units.times(row['speedup'])} {row['verdict']}"
+        speedup = speedup or "baseline" * (row["speedup"] == 1)
+        verdict = ", ".join(filter(None, [speedup, formatting.STATUS.get(row["status"])]))
+        colour = _COLOURS.get(row["verdict"], "") if row["status"] == "ok" else "red"
+        grid.add_row(
+            label(row["params"]) if row["variant"] == rows[0]["variant"] else "",
+            row["variant"] + " (PyTorch's own)" * (row.get("delegated") is True),
+            units.seconds(row["median_s"]) + " wall" * formatting.has_become_wall_time(row),
+            formatting.spread(row),
+            Text(verdict or units.MISSING, colour),
+            units.error(row["error"]),
+            units.size(row["peak_bytes"]),
+            formatting.roofline(row),
+            units.seconds(row["first_call_s"]),
+            row["regime"],
+            *[formatting.kernels(row)] * len(kernels),
+            *((units.size(row["workspace_bytes"]), "winner" * row["winner"]) if contest else ()),
+        )
+    caches = {f"{row['cache']} cache" for row in rows if row["n"]}
+    console.print(
+        " · ".join([formatting.conditions(rows[0]), *caches]), style="bold", soft_wrap=True
+    )
+    if rows[0]["note"]:
+        console.print(rows[0]["note"], soft_wrap=True)
+    console.print(grid)
+    for name, case_rows in itertools.groupby(rows, lambda row: label(row["params"])):
+        for remark in formatting.remarks(list(case_rows)):
+            console.print(f"{name}, {remark}", style="yellow", soft_wrap=True)

@@ -1,0 +1,35 @@
+"""The tiles of Hopper's kernel for frames. All are bound by reads from L2, so larger is faster."""
+
+from typing import NamedTuple
+
+from labkit.ops.conv.problem import Problem
+
+
+class Tile(NamedTuple):
+    parts: tuple[int, ...]  # of the outputs: powers of two, all alike but for the last
+    rows: int
+    columns: int
+    inputs: int
+    warps: int
+    stages: int
+    lines: int = 1  # such boxes of pixels, one below another
+
+
+WHOLE_PIXELS = (
+    # With outputs on the left, 96 would be padded to 128. Two of these share a multiprocessor.
+    Tile((64, 32), 1, 64, inputs=32, warps=4, stages=5, lines=4),
+    Tile((128,), 16, 16, inputs=64, warps=8, stages=4),
+    # Twice the pixels would not fit the registers. Two of these share a multiprocessor instead.
+    Tile((64, 64, 64), 8, 16, inputs=64, warps=4, stages=2),
+    Tile((256,), 8, 16, inputs=64, warps=8, stages=4),
+    Tile((256, 128), 8, 16, inputs=64, warps=8, stages=3),
+)
+SPLIT = WHOLE_PIXELS[1]
+
+
+def tile_for(problem: Problem, multiprocessors: int) -> Tile:
+    """Whole pixels, unless they are too wide, or their tiles would leave half of the card idle."""
+    tile = next((tile for tile in WHOLE_PIXELS if problem.outputs <= sum(tile.parts)), SPLIT)
+    pixels = problem.out_elements // problem.outputs
+    is_idle = 2 * pixels < multiprocessors * tile.rows * tile.columns * tile.lines
+    return SPLIT if is_idle and problem.outputs % sum(SPLIT.parts) == 0 else tile

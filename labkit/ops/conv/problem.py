@@ -1,0 +1,143 @@
+"""A convolution to be solved: all that decides which solvers can do it, and how fast."""
+
+import json
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from labkit import devices
+
+Pair = tuple[int, int]  # down, across
+
+# What follows the convolution, and a solver may do on the way: gathering a norm's statistics, or
+# adding a bias and a residual and then gathering them.
+EPILOGUES = ("none", "norm", "residual")
+# Those of a network with RMS norms, as in `rms_norm.finish`: without a residual, and with one.
+FINISHES = ("rms", "residual rms")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """Tensors are indexed [batch, height, width, channels], and weights [out, in, down, across].
+
+    A causal one's batch is frames, and its weights are [out, in, taps, down, across].
+    """
+
+    device: torch.device
+    dtype: torch.dtype
+    batch: int = 1
+    height: int
+    width: int
+    inputs: int
+    outputs: int
+    filter: Pair = (3, 3)
+    padding: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+    upsample: bool = False  # nearest 2× comes first; only with the defaults from `filter` on
+    channels_first: bool = False  # in memory, for the input and the output alike
+    into: bool = False  # whether the caller provides the output
+    epilogue: str = "none"
+    shortcut: int = 0  # the residual's channels, if it has yet to pass a 1×1 convolution
+    taps: int = 1  # the frames that an output reads: 3 if causal, which is plain and finishes
+    half_sums: bool = False  # whether fp16 products may be summed in fp16
+    # Whether PyTorch's switches let fp32 operands be rounded, as to tf32, when this was made.
+    conv_rounds: bool = field(init=False)
+    matmul_rounds: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        conv_rounds = self.dtype == torch.float32 and devices.rounds_fp32(self.device, "conv")
+        object.__setattr__(self, "conv_rounds", conv_rounds)
+        object.__setattr__(self, "matmul_rounds", devices.rounds_fp32(self.device, "matmul"))
+
+    def __str__(self) -> str:
+        shape = f"{self.width}×{self.height}, {self.inputs}→{self.outputs}"
+        remarks = {
+            f"{self.filter[1]}×{self.filter[0]} filter": self.filter != (3, 3),
+            "causal": self.taps > 1,
+            "upsampling": self.upsample,
+            "rows unpadded": self.padding == (0, 1),
+            f"{self.batch} frames" if self.taps > 1 else f"batch {self.batch}": self.batch > 1,
+            f"then {self.epilogue}": self.epilogue != "none",
+            f"shortcut from {self.shortcut}": self.shortcut,
+        }
+        return ", ".join([shape, *(remark for remark, holds in remarks.items() if holds)])
+
+    @cached_property
+    def key(self) -> str:
+        """Its name in the database, which is kept by device."""
+        values = {part.name: getattr(self, part.name) for part in fields(self)[1:]}
+        for name, usual in (("shortcut", 0), ("taps", 1), ("half_sums", False)):
+            if values[name] == usual:  # stored keys do not have it
+                del values[name]
+        return json.dumps(values, default=str, separators=(",", ":"))
+
+    @cached_property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @cached_property
+    def finishes(self) -> bool:
+        return self.epilogue in FINISHES
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """As a decoder's convolutions are."""
+        return (
+            self.groups == 1 and self.stride == self.dilation == (1, 1) and not self.channels_first
+        )
+
+    @cached_property
+    def scale(self) -> int:
+        return 2 if self.upsample else 1
+
+    @cached_property
+    def reach(self) -> Pair:
+        """The input rows and columns that one output spans."""
+        down, across = (d * (f - 1) + 1 for d, f in zip(self.dilation, self.filter, strict=True))
+        return down, across
+
+    @cached_property
+    def out_height(self) -> int:
+        return self._out_size(self.height, 0)
+
+    @cached_property
+    def out_width(self) -> int:
+        return self._out_size(self.width, 1)
+
+    def _out_size(self, size: int, axis: int) -> int:
+        padded = size * self.scale + 2 * self.padding[axis]
+        return (padded - self.reach[axis]) // self.stride[axis] + 1
+
+    @cached_property
+    def in_elements(self) -> int:
+        return self.batch * self.height * self.width * self.inputs
+
+    @cached_property
+    def out_elements(self) -> int:
+        return self.batch * self.out_height * self.out_width * self.outputs
+
+    @cached_property
+    def depth(self) -> int:
+        """The products in one output."""
+        return self.taps * self.filter[0] * self.filter[1] * self.inputs // self.groups
+
+    @cached_property
+    def may_use_matmul(self) -> bool:
+        """Not where a matmul would round what the vendor's convolution keeps."""
+        return self.dtype != torch.float32 or self.conv_rounds or not self.matmul_rounds
+
+    def output(self, given: Tensor | None = None) -> Tensor:
+        if given is not None:
+            return given
+        return self.empty(self.batch, self.out_height, self.out_width, self.outputs)
+
+    def empty(self, batch: int, height: int, width: int, channels: int) -> Tensor:
+        """In the problem's layout."""
+        flat = torch.empty(batch * height * width * channels, dtype=self.dtype, device=self.device)
+        if self.channels_first:
+            return flat.view(batch, channels, height, width).permute(0, 2, 3, 1)
+        return flat.view(batch, height, width, channels)

@@ -1,0 +1,92 @@
+"""What a solver is."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor
+
+from labkit.ops import rms_norm
+from labkit.ops.conv.problem import Problem
+from labkit.ops.epilogue import Finish, Shortcut, Sum
+from labkit.ops.pointwise import add_conv
+
+
+class Solver(ABC):
+    name: str  # stored in databases and results, so it never changes
+    dynamic: bool  # whether it needs no compilation for a new size
+    may_need_workspace: bool  # False promises that no problem needs any; a test holds it to that
+    weight_growth = 0.0  # what packing adds, in fp32 copies of the weight, where that is several
+
+    @abstractmethod
+    def is_applicable(self, problem: Problem) -> bool: ...
+
+    def workspace_bytes(self, problem: Problem) -> int:
+        """The most that `run` holds in temporary tensors.
+
+        Scratch memory inside a vendor's library is not known ahead. Find measures that.
+        """
+        return 0
+
+    @abstractmethod
+    def cost(self, problem: Problem) -> float:
+        """A guess at its time, where the vendor's direct convolution takes 1."""
+
+    @abstractmethod
+    def pack(self, problem: Problem, weight: Tensor) -> Any:
+        """The weight as `run` wants it, for any batch and image size. It may share its memory."""
+
+    @abstractmethod
+    def run(self, problem: Problem, x: Tensor, packed: Any, out: Tensor | None) -> Tensor:
+        """The bare convolution. `out` is given if and only if `problem.into`."""
+
+    def run_and_add(
+        self,
+        problem: Problem,
+        x: Tensor,
+        packed: Any,
+        bias: Tensor,
+        addend: Tensor | Shortcut | None,
+        out: Tensor | None,
+    ) -> Sum:
+        """Whatever of the epilogue a solver does not fuse is left to the next pass."""
+        y = self.run(problem, x, packed, out)
+        if isinstance(addend, Shortcut):
+            return Sum(add_conv(y, *addend), bias)
+        return Sum(y, bias, addend)
+
+    def run_after(
+        self, problem: Problem, past: Tensor | None, x: Tensor, packed: Any, out: Tensor
+    ) -> None:
+        """The bare convolution. `past` is given if and only if the problem is causal."""
+        self.run(problem, x, packed, out)
+
+    def run_and_finish(
+        self,
+        problem: Problem,
+        past: Tensor | None,
+        x: Tensor,
+        packed: Any,
+        how: Finish,
+        out: Tensor,
+    ) -> None:
+        """Where the result is all in `how.total`, `out` is scratch."""
+        self.run_after(problem, past, x, packed, out)
+        rms_norm.finish(out, how, out)
+
+    def __repr__(self) -> str:
+        return f"<solver {self.name!r}>"
+
+
+class CausalSolver(Solver):
+    """One that takes problems with a past. No other may."""
+
+    @abstractmethod
+    def run_after(
+        self, problem: Problem, past: Tensor | None, x: Tensor, packed: Any, out: Tensor
+    ) -> None: ...
+
+    def run(self, problem: Problem, x: Tensor, packed: Any, out: Tensor | None) -> Tensor:
+        """Only for a problem without a past."""
+        assert problem.taps == 1
+        self.run_after(problem, None, x, packed, out := problem.output(out))
+        return out

@@ -1,0 +1,136 @@
+"""What `profile` and `read_profile` give, and the difference of two."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from labkit import text_files
+from labkit.errors import InputError
+from labkit.profiles import flame_page
+from labkit.profiles.folded import folded
+from labkit.profiles.speedscope import speedscope
+from labkit.profiles.tree import UNITS, Tree, rounded
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_PAGES, _FOLDED = (".html", ".htm"), (".folded", ".collapsed", ".txt")
+
+
+class Profile:
+    """A call tree. It shows as a flame graph in a notebook.
+
+    `weights` lists what it can be weighed by, among "device", "host", "samples" and "bytes".
+    `weight` is the one in use, and `unit` its unit. `warnings` says what was odd in the source.
+    """
+
+    def __init__(
+        self, tree: Tree, title: str, warnings: Sequence[str] = (), weight: str | None = None
+    ) -> None:
+        self._tree, self._title = tree, title
+        self.warnings = list(warnings)
+        self.weights = tuple(name for name in UNITS if name in tree.own)
+        self.weight = weight or self.weights[0]
+        self.unit = UNITS[self.weight]
+
+    def by(self, weight: str) -> "Profile":
+        """The same calls, weighed by another of `weights`."""
+        if weight not in self.weights:
+            raise InputError(
+                f"this profile can be weighed by {' or '.join(self.weights)}, not {weight!r}"
+            )
+        return Profile(self._tree, self._title, self.warnings, weight)
+
+    @property
+    def total(self) -> float:
+        return rounded(sum(self._tree.own[self.weight].values()))
+
+    @property
+    def frames(self) -> "pd.DataFrame":
+        """`name`, `self` and `total` of each distinct name, with the largest `self` first."""
+        import pandas as pd  # here, since `labkit flame` can do without it
+
+        return pd.DataFrame(self._frames(), columns=["name", "self", "total"])
+
+    def diff(self, after: "Profile") -> "Difference":
+        """What changed from this profile to `after`."""
+        return Difference(self, after)
+
+    def save(self, path: text_files.PathLike) -> None:
+        """By the name's ending: a page (.html), speedscope's file (.json), or stacks (.folded)."""
+        file = text_files.as_path(path)
+        check_ending(file.suffix)
+        if file.suffix.lower() in _PAGES:
+            text_files.write(file, [flame_page.page(self._view())])
+        elif file.suffix.lower() in _FOLDED:
+            text_files.write(file, folded(self._tree, self.weight))
+        else:
+            text_files.write(file, [speedscope(self._tree, self.weight, self._title)])
+
+    def __repr__(self) -> str:
+        return f"<Profile {self._title!r}: {self.total} {self.unit}, by {self.weight}>"
+
+    def _repr_html_(self) -> str:
+        return flame_page.embedded([self._view()])
+
+    def _frames(self, limit: int | None = None) -> list[tuple[str, float, float]]:
+        names, (own, total) = list(self._tree.numbers), self._tree.by_name(self.weight)
+        order = np.lexsort((-total, -own))[: np.count_nonzero(total)][:limit].tolist()
+        return [(names[i], rounded(own[i]), rounded(total[i])) for i in order]
+
+    def _view(self, title: str | None = None) -> flame_page.View:
+        title = self._title if title is None else title
+        return flame_page.View([(title, self._tree)], self.weight, self.warnings)
+
+
+class Difference:
+    """Two profiles in one flame graph, coloured by what grew and what shrank."""
+
+    def __init__(self, before: Profile, after: Profile) -> None:
+        if not isinstance(after, Profile):
+            raise InputError(f"diff takes another profile, not {type(after).__name__}")
+        both = [name for name in (before.weight, *before.weights) if name in after.weights]
+        if not both:
+            raise InputError(
+                f"these profiles share no weight: one has {', '.join(before.weights)}, "
+                f"and the other {', '.join(after.weights)}"
+            )
+        self._before, self._after = before.by(both[0]), after.by(both[0])
+        self.unit = self._before.unit
+
+    @property
+    def frames(self) -> "pd.DataFrame":
+        """Each name's self and total, before and after. The largest `change` in self is first."""
+        frames = self._before.frames.merge(
+            self._after.frames, "outer", "name", suffixes=("_before", "_after")
+        ).fillna(0)
+        frames["change"] = frames["self_after"] - frames["self_before"]
+        return frames.sort_values("change", key=abs, ascending=False, ignore_index=True)
+
+    def save(self, path: text_files.PathLike) -> None:
+        """As a page that works offline."""
+        file = text_files.as_path(path)
+        if file.suffix.lower() not in _PAGES:
+            raise InputError(f"a difference is saved as an .html file, and {file} is not one")
+        text_files.write(file, [flame_page.page(self._view())])
+
+    def __repr__(self) -> str:
+        return f"<Difference: {self._before.total} {self.unit} to {self._after.total}>"
+
+    def _repr_html_(self) -> str:
+        return flame_page.embedded([self._view()])
+
+    def _view(self, titles: tuple[str, str] | None = None) -> flame_page.View:
+        before, after = self._before, self._after
+        titles = titles or (before._title, after._title)
+        if titles[0] == titles[1]:
+            titles = ("before", "after")
+        warnings = list(dict.fromkeys(before.warnings + after.warnings))
+        sides = [(titles[0], before._tree), (titles[1], after._tree)]
+        return flame_page.View(sides, before.weight, warnings)
+
+
+def check_ending(suffix: str) -> None:
+    if suffix.lower() not in (*_PAGES, *_FOLDED, ".json"):
+        raise InputError(f"give a file that ends in .html, .json or .folded, not in {suffix!r}")

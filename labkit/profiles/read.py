@@ -1,0 +1,35 @@
+"""`labkit.read_profile`."""
+
+from labkit import text_files
+from labkit.errors import InputError
+from labkit.gc_pause import in_bulk
+from labkit.profiles import trace_events
+from labkit.profiles.chrome import read_events
+from labkit.profiles.folded import read_folded
+from labkit.profiles.profile import Profile
+from labkit.profiles.speedscope import read_speedscope
+
+_CUT_OFF = "The file is cut off. What came before the cut is shown."
+
+
+def read_profile(path: text_files.PathLike) -> Profile:
+    """Open a PyTorch, Chrome or speedscope file, or folded stacks: up to 1 GiB, gzipped or not."""
+    file = text_files.as_path(path)
+    with text_files.reading(file, trace_events.MAX_BYTES) as text, in_bulk():
+        cut_off = text.cut_off
+        if (
+            trace_events.is_json(text.head) and file.suffix != ".folded"
+        ):  # a frame may be named "[]"
+            events = trace_events.Events(text.stream)
+            tree, warnings = read_events(events)
+            cut_off |= events.cut_off
+            if "profiles" in events.speedscope and not tree.own:
+                tree = read_speedscope(events.speedscope)
+        else:
+            tree, warnings = read_folded(text.stream)
+        if not tree.own:
+            cause = (
+                "it is cut off before its first span" if cut_off else "it holds no calls to draw"
+            )
+            raise InputError(" ".join([f"{cause}.", *warnings]).removesuffix("."))
+    return Profile(tree, file.name, [_CUT_OFF] * cut_off + warnings)

@@ -1,0 +1,1 @@
+"""`labkit.compare`: verdicts, summaries and their warnings, and the regression gate."""

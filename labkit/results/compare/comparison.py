@@ -1,0 +1,268 @@
+"""`labkit.compare`: each case's verdict, a summary of all, and what to doubt in it."""
+
+import itertools
+import os
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from labkit import text_files
+from labkit.errors import InputError, require_choice
+from labkit.results import comparability
+from labkit.results.cases import label
+from labkit.results.compare import export
+from labkit.results.compare.case_size import RANGES, size_of
+from labkit.results.compare.summary import Judged, Summary, by_device, summarize
+from labkit.results.compare.verdict import Pair, judge_pair
+from labkit.results.compare.warnings import doubts
+from labkit.results.importers.tables import pairing, sheet_reader
+from labkit.results.importers.tables.pairing import Options, Reading
+from labkit.results.result_rows import Row, command_of
+from labkit.results.store import dump
+from labkit.results.store.database import is_store
+from labkit.results.store.store import Store
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Comparison:
+    """`cases` has a row per case: both times, `speedup` with its interval, and `verdict`.
+
+    The figures are over the cases that have a ratio. `warnings` say why not to trust them.
+    """
+
+    baseline: str
+    candidate: str
+    cases: pd.DataFrame
+    geomean: float
+    geomean_low: float
+    geomean_high: float
+    median: float
+    total_ratio: float
+    worst: float
+    worst_case: str
+    regressions: int
+    higher_is_better: bool  # whether the table was read as rates
+    warnings: list[str]
+    _method: str  # how the table was read, in words
+    _judged: list[Judged]
+    _command: str  # that gives this comparison again
+
+    def by(self, parameter: str | None = None) -> pd.DataFrame:
+        """The same figures for each size range, or for each value of a case parameter."""
+        split = self._split(parameter)
+        index = pd.Index(list(split), name=parameter or "elements")
+        return pd.DataFrame(list(split.values()), index=index, columns=Summary._fields)
+
+    def to_markdown(self, *, by: str | Sequence[str] = ()) -> str:
+        """For a pull request: the summary, the warnings, the cases, and the command."""
+        by = [by] if isinstance(by, str) else list(by)
+        command = self._command + "".join(f" --by={shlex.quote(name)}" for name in by)
+        command = f"{command} --markdown" if self._command else ""
+        return export.markdown(
+            self.baseline, self.candidate, self._lines(by), self._footnote(), self.warnings,
+            self._judged, command,
+        )  # fmt: skip
+
+    def _footnote(self) -> str:
+        return export.footnote(self._judged, self.worst_case, self._method)
+
+    def _lines(self, by: Sequence[str] = ()) -> list[tuple[str, Summary]]:
+        """The summary's table: all cases, each size range, and each value of these parameters."""
+        lines = [("all cases", summarize(self._judged))]
+        if len(devices := by_device(self._judged)) > 1:
+            by = [name for name in by if name.casefold() != "device"]
+            for device, cases in devices.items():
+                (_, whole), *rest = replace(self, _judged=cases)._lines(by)
+                lines += [(device, whole), *((f"{device}, {name}", each) for name, each in rest)]
+            return lines
+        if any(case.range for case in self._judged):
+            lines += [(f"{name} elements", each) for name, each in self._split(None).items()]
+        for parameter in by:
+            lines += [(f"{parameter}: {key}", each) for key, each in self._split(parameter).items()]
+        return lines
+
+    def _parameters(self) -> list[str]:
+        return list(dict.fromkeys(key for case in self._judged for key in _settings(case)))
+
+    def _split(self, parameter: str | None) -> dict[str, Summary]:
+        groups: dict[str, list[Judged]] = defaultdict(list)
+        if parameter is None:
+            groups.update({name: [] for name in RANGES})
+            for case in self._judged:
+                groups[case.range or "unknown"].append(case)
+        else:
+            parameter = _choice("a parameter to split by", parameter, self._parameters())
+            for case in self._judged:
+                groups[str(_settings(case).get(parameter, "none"))].append(case)
+        return {key: summarize(cases) for key, cases in groups.items()}
+
+    def __repr__(self) -> str:
+        table = [["", *export.HEADINGS], *([k, *export.figures(s)] for k, s in self._lines())]
+        return "\n".join([
+            f"{self.candidate} against {self.baseline}",
+            pd.DataFrame(table).to_string(index=False, header=False),
+            *filter(None, [self._method]),
+            *(f"warning: {warning}" for warning in self.warnings),
+            self.cases.to_string(index=False, max_rows=export.MOST_CASES),
+        ])  # fmt: skip
+
+    def _repr_markdown_(self) -> str:
+        return self.to_markdown()
+
+
+def compare(
+    table: pd.DataFrame | text_files.PathLike,
+    baseline: str,
+    candidate: str,
+    *,
+    time: str | None = None,
+    decimal: str | None = None,
+    elements: str | None = None,
+    better: str | None = None,
+    sheet: str | None = None,
+    parameters: str | Sequence[str] = (),
+    ignore: str | Sequence[str] = (),
+) -> Comparison:
+    """Judge `candidate` against `baseline`. Without samples there are no intervals.
+
+    `table` comes from `Suite.run` or `Store.results`, and then the latest result of each on each
+    case counts. Or it is a store, or anyone's times or rates, wide or long, as a DataFrame or a
+    file. `elements` names the parameter that holds a case's size.
+
+    The others settle a table that has two readings. `time` names the measured column, `decimal` is
+    "." or ",", `better` is "lower" or "higher", and `sheet` names a workbook's sheet. `parameters`
+    are columns that tell cases apart, and `ignore` those that do not.
+    """
+    for name, value, choices in [("decimal", decimal, ".,"), ("better", better, pairing.KINDS)]:
+        if value is not None:
+            require_choice(name, value, tuple(choices))
+    columns = ([each] if isinstance(each, str) else list(each) for each in (parameters, ignore))
+    options, names = (
+        Options(time, decimal, better, sheet, *columns),
+        (str(baseline), str(candidate)),
+    )
+    if isinstance(table, str | os.PathLike) and is_store(text_files.as_path(table)):
+        table = Store(table).results()
+    if isinstance(table, str | os.PathLike):
+        with sheet_reader.reading(path := text_files.as_path(table)) as sheets:
+            reading = _read_file(sheets, names, options)
+        source = f"labkit compare {shlex.quote(str(path))}"
+    elif not isinstance(table, pd.DataFrame):
+        raise InputError(f"compare takes a DataFrame or a path, not {type(table).__name__}")
+    elif set(table) >= dump.OWN_COLUMNS:
+        reading, source = _read_own(table, names, options), command_of(table)
+    else:
+        reading, source = pairing.read([sheet_reader.of_frame(table)], names, options), ""
+    flags = [
+        *{"time": time, "decimal": decimal, "elements": elements}.items(),
+        *{"better": better, "sheet": sheet}.items(),
+        *(("parameter", name) for name in options.parameters),
+        *(("ignore", name) for name in options.ignore),
+    ]
+    source += "".join(f" --{key}={shlex.quote(value)}" for key, value in flags if value and source)
+    pairs, method, notes = reading
+    return of_pairs(pairs, baseline, candidate, source, elements, method, notes)
+
+
+def of_pairs(
+    pairs: Sequence[Pair],
+    baseline: str,
+    candidate: str,
+    source: str = "",
+    elements: str | None = None,
+    method: str = "",
+    notes: Sequence[str] = (),
+) -> Comparison:
+    """`source` is the command that gives it again, less the two names."""
+    if elements is not None:
+        parameters = list(dict.fromkeys(key for pair in pairs for key in pair.params))
+        elements = _choice("elements", elements, parameters)
+    judged = []
+    for pair in pairs:
+        size = size_of(pair.params, elements)
+        row = judge_pair(pair, baseline, candidate) | {"elements": size.elements}
+        judged.append(Judged(pair, size, row))
+    figures = summarize(judged)._asdict()
+    del figures["cases"]
+    names = f"--baseline={shlex.quote(str(baseline))} --candidate={shlex.quote(str(candidate))}"
+    return Comparison(
+        baseline=baseline,
+        candidate=candidate,
+        cases=pd.DataFrame(case.row for case in judged),
+        **figures,
+        higher_is_better=any("rate" in pair.old or "rate" in pair.new for pair in pairs),
+        _method=method,
+        warnings=[*doubts(judged, baseline, candidate), *notes],
+        _judged=judged,
+        _command=source and f"{source} {names}",
+    )
+
+
+def _read_file(
+    sheets: Iterator[sheet_reader.Sheet], names: tuple[str, str], options: Options
+) -> Reading:
+    first = next(sheets)
+    if (own := dump.restored(first, options.decimal)) is not None:
+        return _read_own(own, names, options)
+    return pairing.read(itertools.chain([first], sheets), names, options)
+
+
+def _read_own(table: pd.DataFrame, names: tuple[str, str], options: Options) -> Reading:
+    if options.better == "higher" or options.parameters or options.ignore:
+        raise InputError("labkit's own results take no --better, --parameter or --ignore")
+    if options.time not in (None, "median_s"):
+        column = _choice("time", options.time, [name for name in table if str(name)[-2:] == "_s"])
+        table = table.assign(median_s=table[column], samples_s=None)
+    return Reading(_own_pairs(table, *names), "These are times: lower is better.")
+
+
+def _own_pairs(table: pd.DataFrame, baseline: str, candidate: str) -> list[Pair]:
+    if not pd.api.types.is_numeric_dtype(table["median_s"]) and len(table):
+        raise InputError("the column 'median_s' must hold numbers, in seconds")
+    variants = list(table["variant"].unique())
+    for name in (baseline, candidate):
+        if name not in variants:
+            raise InputError(f"the table has no variant {name!r}; it has {variants}")
+    # Times from two devices or two suites never meet in one ratio.
+    keys = [name for name in ("case", "suite", "device") if name in table]
+    latest: dict[tuple[object, ...], dict[str, Row]] = {}
+    current: dict[tuple[object, ...], Row] = {}  # each variant's latest result on any case
+    for row in table.to_dict("records"):
+        key = tuple(row[name] for name in keys)
+        latest.setdefault(key, {})[row["variant"]] = current[*key[1:], row["variant"]] = row
+    pairs = []
+    for key, rows in latest.items():
+        row = next(iter(rows.values()))
+        params, name = row.get("params"), str(row["case"])
+        if isinstance(params, dict):
+            name = label(params)
+        else:
+            params = pairing.settings_in(name)
+        sides = rows.get(baseline, {}), rows.get(candidate, {})
+        reasons = (
+            _why_outdated(side, current[*key[1:], side["variant"]]) for side in sides if side
+        )
+        outdated = next(filter(None, reasons), "")
+        pairs.append(Pair(dict(zip(keys, key, strict=True)), name, params, *sides, outdated))
+    return pairs
+
+
+def _why_outdated(row: Row, current: Row) -> str:
+    if not isinstance(current.get("code_hash"), str) or row.get("run", 0) == current.get("run"):
+        return ""
+    return comparability.why_outdated(row, current["code_hash"], comparability.settings_of(current))
+
+
+def _settings(case: Judged) -> Row:
+    return {key: value for key, value in case.pair.keys.items() if key != "case"} | case.pair.params
+
+
+def _choice(what: str, name: str, choices: list[str]) -> str:
+    """In any letter case."""
+    if name not in choices:
+        name = next((each for each in choices if each.casefold() == str(name).casefold()), name)
+    require_choice(what, name, choices or ["the cases' parameters, and they have none"])
+    return name

@@ -1,0 +1,128 @@
+"""A comparison in words, as Markdown and as CSV. Names stay text: never markup, never a formula."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from labkit import units
+from labkit.results.compare.summary import Judged, Summary, with_ratio
+from labkit.results.result_rows import Row
+
+HEADINGS = ("cases", "geometric mean", "95%", "median", "total time", "worst", "regressions")
+MOST_CASES = 60  # beyond this the worst are listed, which a summary would hide
+
+_MARKUP = re.compile(r"[\\`*_\[\]|~#!$]")
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
+
+
+def figures(summary: Summary) -> list[str]:
+    """Under HEADINGS."""
+    return [
+        str(summary.cases),
+        units.times(summary.geomean),
+        _spread(summary.geomean_low, summary.geomean_high),
+        *map(units.times, (summary.median, summary.total_ratio, summary.worst)),
+        str(summary.regressions) if summary.cases else units.MISSING,
+    ]
+
+
+def footnote(cases: Sequence[Judged], worst_case: str, method: str) -> str:
+    """What the figures alone do not say."""
+    sources = list(dict.fromkeys(case.size.source for case in cases if case.size.source))
+    parts = [
+        method,
+        worst_case and f"The worst case is {worst_case}.",
+        f"Size comes from: {max(sources, key=len)}." if sources else "Sizes are unknown.",
+    ]
+    if any(math.isnan(case.row["speedup_low"]) for case in with_ratio(cases)):
+        parts.append("Without samples there is no interval, and a regression may be noise.")
+    return " ".join(filter(None, parts))
+
+
+def listed(cases: Sequence[Judged]) -> list[list[str]]:
+    """Name, both times, speed-up, interval and verdict of all the cases, or of the worst."""
+    if len(cases) > MOST_CASES:
+        cases = sorted(cases, key=lambda case: 0 if case.row["reason"] else case.speedup)
+
+    def time(side: Row) -> str:
+        value = side.get("median_s", math.nan)
+        plain = not side.get("has_unit", True) and units.known(value)
+        return side.get("rate_text") or (f"{value:.4g}" if plain else units.seconds(value))
+
+    return [
+        [
+            case.pair.name,
+            time(case.pair.old),
+            time(case.pair.new),
+            units.times(case.speedup),
+            _spread(case.row["speedup_low"], case.row["speedup_high"]),
+            case.row["reason"] or case.row["verdict"] * units.known(case.row["speedup_low"]),
+        ]
+        for case in cases[:MOST_CASES]
+    ]
+
+
+def listing_title(cases: Sequence[Judged]) -> str:
+    many = len(cases) > MOST_CASES
+    return f"The worst {MOST_CASES} of {len(cases)} cases" if many else "Every case"
+
+
+def markdown(
+    baseline: str,
+    candidate: str,
+    lines: Sequence[tuple[str, Summary]],
+    footnote: str,
+    warnings: Sequence[str],
+    cases: Sequence[Judged],
+    command: str,
+) -> str:
+    headings = ["case", baseline, candidate, "speed-up", "95%", "verdict"]
+    parts = [
+        f"**Speed-up of {_escaped(candidate)} over {_escaped(baseline)}**",
+        _grid(["", *HEADINGS], ([name, *figures(summary)] for name, summary in lines)),
+        _escaped(footnote),
+        "\n".join(f"- ⚠ {_escaped(warning)}" for warning in warnings),
+        f"<details><summary>{listing_title(cases)}</summary>",
+        _grid(headings, listed(cases)),
+        "</details>",
+    ]
+    if command:
+        fence = "`" * max([2, *map(len, re.findall("`+", command))]) + "`"
+        parts.append(f"{fence}sh\n{command}\n{fence}")
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def as_csv(rows: Sequence[Row]) -> str:
+    def cell(value: object) -> object:
+        if isinstance(value, float):
+            return value if math.isfinite(value) else ""
+        return value if type(value) is int else _no_formula(str(value))
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    writer.writerows([header, *([cell(row.get(name, "")) for name in header] for row in rows)])
+    return text.getvalue()
+
+
+def _spread(low: float, high: float) -> str:
+    return f"{units.digits(low)}–{units.digits(high)}" if units.known(low) else units.MISSING
+
+
+def _grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    top, *rest = ([_escaped(_no_formula(str(cell))) for cell in row] for row in (header, *rows))
+    rule = ["---", *["---:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (top, rule, *rest))
+
+
+def _no_formula(text: str) -> str:
+    """A table is pasted into spreadsheets too, which take a leading apostrophe to mean text."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _escaped(text: str) -> str:
+    text = "".join(char for char in " ".join(str(text).split()) if char.isprintable())
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return _MARKUP.sub(r"\\\g<0>", text)

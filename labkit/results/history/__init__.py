@@ -1,0 +1,1 @@
+"""Each case's times over many runs, and the points at which they changed."""

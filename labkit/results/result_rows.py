@@ -1,0 +1,100 @@
+"""A row is one variant's result on one case. The runner, the store and every view share it."""
+
+import math
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+import pandas as pd
+
+from labkit.timing.result import Timing
+
+Row = dict[str, Any]
+
+TEXT = (
+    "id", "run", "measurement", "measured_at", "suite", "case", "variant", "baseline", "code_hash",
+    "status", "reason", "metric", "regime", "cache", "filler", "clock_unit",
+)  # fmt: skip
+NUMBERS = (
+    "median_s", "low_s", "high_s", "mean_s", "min_s", "max_s", "std_s", "wall_s", "first_call_s",
+    "kernel_s", "kernels", "floor_s", "error", "peak_bytes",
+)  # fmt: skip
+COUNTS = ("n", "calls_per_sample")
+NESTED = ("params", "settings", "warnings")
+FAILED = ("wrong", "error")  # the statuses that fail a run, whatever it is held against
+TIMED = ("ok", "unchecked")
+SAMPLES = ("samples_s", "wall_samples_s", "clocks", "flags", "rounds")
+FROM_RUN = ("device", "note", "environment")
+# Under a schedule this variable names the report, and so does its runs' environment.
+SCHEDULED = "LABKIT_SCHEDULED"
+
+_FIRST = ("case", "variant", "status", "median_s")
+_COLUMNS = tuple(dict.fromkeys(_FIRST + NUMBERS + COUNTS + TEXT + NESTED + FROM_RUN + SAMPLES))
+
+
+def blank() -> Row:
+    """The fields of a variant that has not been timed."""
+    return {
+        **dict.fromkeys(TEXT, ""),
+        **dict.fromkeys(NUMBERS, math.nan),
+        **dict.fromkeys(COUNTS, 0),
+        **{name: [] for name in ("warnings", *SAMPLES)},
+        "settings": {},
+    }
+
+
+def timed(timing: Timing) -> Row:
+    low_s, high_s = timing.interval
+    return {
+        "median_s": timing.median,
+        "low_s": low_s,
+        "high_s": high_s,
+        "mean_s": timing.mean,
+        "min_s": timing.min,
+        "max_s": timing.max,
+        "std_s": timing.std,
+        "wall_s": timing.wall,
+        "first_call_s": timing.first_call,
+        "kernel_s": math.nan if timing.kernel_time is None else timing.kernel_time,
+        "kernels": math.nan if timing.kernels is None else float(timing.kernels),
+        "metric": timing.metric,
+        "n": timing.n,
+        "calls_per_sample": timing.calls_per_sample,
+        "regime": timing.regime,
+        "cache": timing.cache,
+        "filler": timing.filler,
+        "clock_unit": timing.clock_unit,
+        "samples_s": list(timing.samples),
+        "wall_samples_s": list(timing.wall_samples),
+        "clocks": list(timing.clocks),
+        "flags": list(timing.flags),
+        "rounds": list(timing.rounds),
+    }
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def frame(rows: Iterable[Row]) -> pd.DataFrame:
+    return pd.DataFrame(list(rows), columns=list(_COLUMNS))
+
+
+def with_command(table: pd.DataFrame, command: str) -> pd.DataFrame:
+    table.attrs["labkit"] = {"command": command, "rows": len(table)}
+    return table
+
+
+def command_of(table: pd.DataFrame) -> str:
+    """Empty for a selection of the rows, which inherits a command that would not give it."""
+    source = table.attrs.get("labkit", {})
+    return source["command"] if source.get("rows") == len(table) else ""
+
+
+def without_nan(value: Any) -> Any:
+    """`value` as JSON can hold it: what is not finite becomes None."""
+    if isinstance(value, dict):
+        return {key: without_nan(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

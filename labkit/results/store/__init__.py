@@ -1,0 +1,1 @@
+"""`labkit.Store`: its SQLite file, its runs and pins, merging and export."""

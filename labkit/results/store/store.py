@@ -1,0 +1,172 @@
+"""`labkit.Store`: recorded runs in one SQLite file. Rows are only ever added."""
+
+import os
+import shlex
+import tempfile
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+import platformdirs
+
+from labkit import text_files
+from labkit.errors import InputError, one_line
+from labkit.profiles.profile import Profile
+from labkit.profiles.tree import Tree
+from labkit.results import result_rows
+from labkit.results.compare.verdict import with_speedups
+from labkit.results.history.series import History
+from labkit.results.importers import benchmark_json
+from labkit.results.result_rows import Row
+from labkit.results.store import dump, merging, run_index
+from labkit.results.store.database import ORDER, StoreFile, of_suite
+
+_PROFILE_COLUMNS = ("suite", "case", "variant", "profile", "profiled_at", "result", "environment")
+_SELECT_PROFILES = """
+    SELECT profiles.*, suite, "case", variant FROM results
+    JOIN profiles ON results.id = result JOIN runs ON runs.id = run"""
+
+
+class Store(StoreFile):
+    """Recorded runs. The file is made when the first result is recorded.
+
+    Without a path: `$LABKIT_STORE`, or else results.sqlite in the user's data folder.
+    """
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r})"
+
+    def results(self, suite: str | None = None) -> pd.DataFrame:
+        """A row for each variant of each measurement, oldest first, with its raw samples."""
+        table = with_speedups(result_rows.frame(self._select(*of_suite(suite))))
+        return result_rows.with_command(table, self._command(suite))
+
+    def profiles(self, suite: str | None = None) -> pd.DataFrame:
+        """A row for each stored `profile`, oldest first. `result` is the `id` of its result."""
+        where, values = of_suite(suite)
+        rows = sorted(self._profiles(where, values), key=lambda r: (r["profiled_at"], r["seq"]))
+        return pd.DataFrame(rows, columns=list(_PROFILE_COLUMNS))
+
+    def runs(self, suite: str | None = None) -> pd.DataFrame:
+        """A row for each run, oldest first, with its devices, its commit and its pins."""
+        return run_index.runs(self, suite)
+
+    def steps(self, suite: str | None = None) -> pd.DataFrame:
+        """A row for each lasting change in a case's time, newest first, with what else changed."""
+        return History(self, suite).steps
+
+    def pin(
+        self, name: str = run_index.DEFAULT_PIN, *, run: str | None = None, suite: str | None = None
+    ) -> str:
+        """Name a run, by default the latest, for `labkit run --against`. Gives its id."""
+        return run_index.pin(self, name, run, suite)
+
+    def merge(self, other: "Store | text_files.PathLike") -> int:
+        """Add what another store has and this one lacks. Gives the number of results added."""
+        return merging.merge(
+            self, other.path if isinstance(other, Store) else text_files.as_path(other)
+        )
+
+    def import_json(
+        self,
+        path: text_files.PathLike,
+        *,
+        suite: str | None = None,
+        device: str | None = None,
+        commit: str | None = None,
+    ) -> int:
+        """Add a report of Google Benchmark, pytest-benchmark or nvbench. Gives the number added.
+
+        The options replace what the file says. A file that was imported before adds nothing.
+        """
+        return self._append_new(
+            benchmark_json.rows(text_files.as_path(path), suite, device, commit)
+        )
+
+    def export(self, path: text_files.PathLike, *, suite: str | None = None) -> int:
+        """Write the results as .csv or .parquet. Gives their number."""
+        return dump.dump(self, text_files.as_path(path), suite)
+
+    def _command(self, suite: str | None) -> str:
+        """The start of the command that compares these results."""
+        path = self.path
+        path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        only = "" if suite is None else f" --suite={shlex.quote(suite)}"
+        return f"labkit compare {shlex.quote(str(path))}{only}"
+
+    def _recent(self, suite: str, device: str, baseline: str) -> pd.DataFrame:
+        """Each case's latest measurement, and without its samples the one before."""
+        newest_first = f"""
+            SELECT json_group_array(seq) AS seqs, row_number() OVER (
+                PARTITION BY "case" ORDER BY max({ORDER}) DESC, max(seq) DESC) AS place
+            FROM results NOT INDEXED JOIN runs ON runs.id = run
+            WHERE (suite, device, baseline) = (?, ?, ?) GROUP BY "case", measurement"""
+        wanted = f"seq IN (SELECT value FROM ({newest_first}), json_each(seqs) WHERE place = ?)"
+        earlier = self._select(wanted, (suite, device, baseline, 2), samples=False)
+        latest = self._select(wanted, (suite, device, baseline, 1))
+        return with_speedups(result_rows.frame(earlier + latest))
+
+    def _record(self, rows: Sequence[Row]) -> None:
+        """One case's rows. If the disk has filled, they are kept on another, where there is one."""
+        try:
+            self._append_new(rows, are_latest=True)
+        except InputError as error:
+            for folder in (platformdirs.user_cache_path("labkit"), None, "/dev/shm"):
+                if spare := _kept_in(folder, rows):
+                    merge = shlex.join(["merge", spare, "--store", str(self.path)])
+                    advice = f"The last case is kept elsewhere. Add it with: labkit history {merge}"
+                    raise InputError(f"{error}. {advice}") from error
+            raise
+
+    def _last_profiles(self, like: Row) -> list[Row]:
+        """Of this variant, case and device: the newest, and the one before."""
+        return self._profiles(
+            '(suite, "case", variant, device) = (?, ?, ?, ?) '
+            "ORDER BY profiled_at DESC, profiles.seq DESC LIMIT 2",
+            [like[name] for name in ("suite", "case", "variant", "device")],
+        )
+
+    def _profiles(self, where: str, values: Sequence[object]) -> list[Row]:
+        rows = self._query(f"{_SELECT_PROFILES} WHERE {where}", values, needs="profiles")
+        try:
+            for row in rows:
+                tree = Tree.from_json(row["tree"])
+                row["profile"] = Profile(tree, row["variant"], row["warnings"])
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(f"a profile in {self.path} is damaged: {one_line(error)}") from error
+        return rows
+
+    def _append_profile(self, result: str, profile: Profile, environment: Row) -> None:
+        if not self._query("SELECT seq FROM results WHERE id = ?", [result]):
+            raise InputError(f"{self.path} no longer holds the result that was profiled")
+        fields = {
+            "id": uuid.uuid4().hex,
+            "result": result,
+            "profiled_at": result_rows.now(),
+            "environment": environment,
+            "warnings": profile.warnings,
+            "tree": profile._tree.to_json(),
+        }
+        self._add("profiles", fields)
+
+
+StoreLike = Store | str | os.PathLike[str] | None
+
+
+def as_store(store: StoreLike) -> Store:
+    return store if isinstance(store, Store) else Store(store)
+
+
+def _kept_in(folder: text_files.PathLike | None, rows: Sequence[Row]) -> str | None:
+    try:
+        handle, path = tempfile.mkstemp(".sqlite", "labkit-unsaved-", folder)
+        os.close(handle)
+    except OSError:
+        return None
+    try:
+        StoreFile(path)._append(rows)
+    except InputError:
+        os.unlink(path)
+        return None
+    return path

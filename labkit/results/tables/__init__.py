@@ -1,1 +1,0 @@
-"""Reads anyone's table: a file to sheets, a sheet to a layout, and a layout to pairs of results."""

@@ -1,0 +1,77 @@
+"""The `chunks` suite: one clip in chunks of several lengths, and in small budgets."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from labkit import devices, units
+from labkit.bench.reproduce import reproducible
+from labkit.bench.suite import Suite
+from labkit.errors import InputError, positive_whole, switch
+from labkit.suites import suite_options
+from labkit.suites.vae import image_models, video_models
+
+_SIZES = {"cpu": "64x48x33", "cuda": "832x480x81"}
+_QUICK_SIZES = {"cpu": "32x32x9", "cuda": "256x256x9"}
+_LENGTHS, _QUICK_LENGTHS = (1, 2, 4, 8), (1, 2)
+_BUDGETS = {"cpu": (), "cuda": ("2GiB", "1GiB")}
+_TIME_S = {"cpu": 2.0, "cuda": 4.0}
+
+
+@reproducible
+def chunks(
+    *,
+    sizes: suite_options.Shapes | None = None,
+    lengths: str | int | Sequence[int] | None = None,
+    budgets: str | Sequence[int | str] | None = None,
+    family: str = "Wan 2.1",
+    dtype: str | None = None,
+    checkpoint: image_models.Checkpoint = None,
+    device: devices.DeviceLike = None,
+    quick: bool = False,
+) -> Suite:
+    """Wall time and memory per clip. `lengths` are in latent frames, such as "1 2 4"."""
+    where, quick = devices.resolve(device), switch("quick", quick)
+    vae = video_models.case_name(family, checkpoint, where)
+    dtype = suite_options.dtype_name(dtype, where)
+    default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
+    cases = video_models.cases(default_sizes if sizes is None else sizes, vae, dtype=dtype)
+    variants: dict[str, Callable[..., Tensor]] = {"diffusers": image_models.by_diffusers}
+    for length in (_QUICK_LENGTHS if quick else _LENGTHS) if lengths is None else _parsed(lengths):
+        variants[f"chunks of {length}"] = functools.partial(_labkit, None, length)
+    if budgets is None:
+        budgets = () if quick else _BUDGETS[where.type]
+    for budget_bytes in suite_options.budgets(budgets):
+        variants[f"in {units.size(budget_bytes)}"] = functools.partial(_labkit, budget_bytes, None)
+    return Suite(
+        "chunks",
+        cases,
+        video_models.Models(checkpoint, where).inputs,
+        variants,
+        reference=image_models.reference,
+        tolerance=lambda dtype, **_: image_models.tolerance(dtype, where),
+        metric="wall",
+        note=f"{video_models.note(checkpoint, where)} All but the first are labkit. Errors are "
+        "against diffusers in fp32. Peak memory includes the clip.",
+        device=where,
+        max_time_s=suite_options.max_time_s(quick) if quick else _TIME_S[where.type],
+    )
+
+
+def _parsed(lengths: object) -> list[int]:
+    if isinstance(lengths, str):
+        words = re.findall(r"[^\s,;]+", lengths)
+        lengths = [int(word) if re.fullmatch(r"[0-9]{1,9}", word) else word for word in words]
+    elif isinstance(lengths, int):
+        lengths = [lengths]
+    if not isinstance(lengths, Sequence):
+        raise InputError(f'lengths are a list, or text such as "1 2 4", not {lengths!r}')
+    return [positive_whole("a chunk's length", length) for length in lengths]
+
+
+def _labkit(
+    budget_bytes: int | None, length: int | None, peers: image_models.Peers, latent: Tensor
+) -> Tensor:
+    return image_models.by_engine(peers.decoder(budget_bytes, chunk=length), latent)

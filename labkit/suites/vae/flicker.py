@@ -1,0 +1,67 @@
+"""Each frame's error, which shows any flicker where chunks meet."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from labkit import devices
+from labkit.decode import _shapes
+from labkit.decode._decoder import Decoder
+from labkit.errors import positive_whole
+from labkit.results.cases import label
+from labkit.suites.vae import image_models, video_models
+
+_SIZE = {"cpu": "48x32x49", "cuda": "416x240x49"}
+_QUICK_SIZE = "16x16x21"
+
+
+class FrameErrors(NamedTuple):
+    title: str
+    errors: dict[str, list[float]]  # against diffusers in fp32, by decoder and then by frame
+    borders: list[int]  # the first frame of each chunk but the first
+
+
+@torch.no_grad()
+def study(
+    size: str | None,
+    chunk: int,
+    family: str,
+    checkpoint: image_models.Checkpoint,
+    device: torch.device,
+    quick: bool,
+) -> FrameErrors:
+    chunk = positive_whole("chunk", chunk)
+    vae = video_models.case_name(family, checkpoint, device)
+    size = (_QUICK_SIZE if quick else _SIZE[device.type]) if size is None else size
+    (case,) = video_models.cases([size], vae)
+    model = video_models.ClipModel(vae, device)
+    with torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
+        torch.manual_seed(0)
+        latent = model.latent(1, case["height"], case["width"], case["frames"]).bfloat16()
+    starts, half = range(1, latent.shape[2], chunk), model.cast(torch.bfloat16)
+    decodes: dict[str, Callable[[], Tensor]] = {
+        "diffusers in fp32, each chunk on its own": lambda: _apart(model, latent, starts),
+        "diffusers in bf16": lambda: half.decode(latent).sample,
+        "labkit in bf16": lambda: image_models.by_engine(Decoder(half, chunk=chunk), latent),
+        "labkit in fp32": lambda: image_models.by_engine(
+            Decoder(model.wide, "fp32", chunk=chunk), latent
+        ),
+    }
+    exact = model.reference(latent)
+    errors = {name: _by_frame(decode(), exact) for name, decode in decodes.items()}
+    title = f"{label(case)} · chunks of {chunk} · {devices.name(device)}"
+    return FrameErrors(title, errors, [_shapes.frames(model.steps, start) for start in starts])
+
+
+def _apart(model: Any, latent: Tensor, starts: range) -> Tensor:
+    """As temporal tiles do: each starts afresh, one latent frame early."""
+    parts = [latent[:, :, start - 1 : start + starts.step] for start in starts]
+    later = [model.reference(part)[:, :, 1:] for part in parts]
+    return torch.cat([model.reference(latent[:, :, :1]), *later], 2)
+
+
+def _by_frame(clip: Tensor, exact: Tensor) -> list[float]:
+    pairs = zip(clip.unbind(2), exact.unbind(2), strict=True)
+    return [((frame - wanted).norm() / wanted.norm()).item() for frame, wanted in pairs]

@@ -1,0 +1,158 @@
+"""The `techniques` suite: a decode whose every technique has a switch, for scorecards."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit import devices
+from labkit.bench.reproduce import reproducible
+from labkit.bench.suite import Suite
+from labkit.decode import _tune
+from labkit.decode._decoder import Decoder
+from labkit.decode._techniques import Techniques
+from labkit.errors import InputError, switch
+from labkit.ops.conv.database import Database
+from labkit.suites import suite_options
+from labkit.suites.vae import image_models
+from labkit.suites.vae.photograph import Photograph
+from labkit.suites.vae.video_models import TINY, ClipModel
+
+_SIZES = {"cpu": "96x96", "cuda": "512x512 768x768 1024x1024"}
+_QUICK_SIZES = {"cpu": "16x16", "cuda": "256x256"}
+_BATCH = 2
+_WORKLOAD_SIDES = {"cpu": (32, 48, 64), "cuda": (512, 768, 1024)}
+_WORKLOAD_CALLS = 20
+
+
+@reproducible
+def techniques(
+    *,
+    sizes: suite_options.Shapes | None = None,
+    checkpoint: image_models.Checkpoint = None,
+    device: devices.DeviceLike = None,
+    quick: bool = False,
+) -> Suite:
+    """diffusers in fp32 and bf16, and a variant `labkit` with a keyword for each technique."""
+    where, quick = devices.resolve(device), switch("quick", quick)
+    model, vae, note = image_models.studied(checkpoint, where)
+    default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
+    like = {"width": 512, "height": 512, **vae, "batch": _BATCH}
+    wan_name = TINY if where.type == "cpu" else "Wan 2.1"
+    wan = functools.cache(lambda: ClipModel(wan_name, where))
+    note += f" Any clip is of {wan_name} with seeded weights."
+
+    def inputs(
+        width: int, height: int, vae: str, batch: int, frames: int = 1
+    ) -> tuple[_Peers, Tensor]:
+        own = wan() if vae == "Wan" else model
+        return _Peers(own), own.latent(batch, height, width, frames)
+
+    @functools.cache
+    def workload(**switches: bool) -> dict[str, Any]:
+        decoder = _decoder(model.wide, **switches)
+        sides = _WORKLOAD_SIDES[where.type]
+        for index in range(_WORKLOAD_CALLS):
+            decoder(model.latent(1, sides[index % 3], sides[index % 3]))
+        return decoder.stats()
+
+    def of_pool(figure: str, **switches: bool) -> float:
+        pool = workload(**switches)["pool"]
+        if not pool["requests"]:
+            raise InputError("these decodes took nothing from the pool")
+        return pool[figure]
+
+    def psnr_db(**switches: bool) -> float:
+        photograph = Photograph(checkpoint, where, quick=quick)
+        return photograph.quality(_decoder(photograph.vae, **switches)(photograph.latent)).psnr_db
+
+    suite = Suite(
+        "techniques",
+        suite_options.cases_from(default_sizes if sizes is None else sizes, like),
+        inputs,
+        {
+            "diffusers fp32": functools.partial(_diffusers, torch.float32, False),
+            "diffusers bf16": functools.partial(_diffusers, torch.bfloat16, False),
+            "labkit": _labkit,
+        },
+        reference=image_models.reference,
+        tolerance=image_models.TOLERANCES["bf16"],
+        metric="wall",
+        note=note + " This CPU has no bf16 arithmetic." * _lacks_bf16(where),
+        device=where,
+        max_time_s=suite_options.max_time_s(quick) / (2 if where.type == "cpu" else 1),
+    )
+    suite._figures = {
+        "efficiency": functools.partial(of_pool, "efficiency"),
+        "fragmentation": functools.partial(of_pool, "fragmentation"),
+        "cache_hit_rate": lambda **switches: workload(**switches)["caches"]["hit_rate"],
+        "psnr_db": psnr_db,
+    }
+    return suite
+
+
+class _Peers:
+    def __init__(self, model: image_models.Model) -> None:
+        self.model = model
+        self.decoders: dict[tuple[bool, Techniques], Decoder] = {}
+
+
+@torch.no_grad()
+def _diffusers(dtype: torch.dtype, channels_last: bool, peers: _Peers, latent: Tensor) -> Tensor:
+    if channels_last:
+        return (
+            peers.model.channels_last(dtype)
+            .decode(image_models.channels_last(latent.to(dtype)))
+            .sample
+        )
+    return peers.model.cast(dtype).decode(latent.to(dtype)).sample
+
+
+def _labkit(
+    peers: _Peers,
+    latent: Tensor,
+    *,
+    layout: bool = True,
+    precision: bool = True,
+    engine: bool = True,
+    pooling: bool = True,
+    tiles: bool = True,
+    caches: bool = True,
+    batching: bool = True,
+    chunks: bool = True,
+    fusion: bool = True,
+    solvers: bool = True,
+) -> Tensor:
+    """Without `engine`, or for a clip without `chunks`, it is diffusers, which has only `layout`
+    and `precision`.
+    """
+    if not engine or (latent.ndim == 5 and not chunks):
+        return _diffusers(torch.bfloat16 if precision else torch.float32, layout, peers, latent)
+    on = Techniques(pooling, tiles, caches, batching, fusion, solvers)
+    if (precision, on) not in peers.decoders:
+        decoder = _decoder(peers.model.wide, precision=precision, **on._asdict())
+        peers.decoders[precision, on] = decoder
+        if tiles:
+            _tune_tiles(decoder, latent)
+    return image_models.by_engine(peers.decoders[precision, on], latent)
+
+
+def _decoder(vae: torch.nn.Module, **switches: bool) -> Decoder:
+    if not switches.get("engine", True):
+        raise InputError("this figure needs the technique engine")
+    decoder = Decoder(vae, "bf16" if switches.get("precision", True) else "auto")
+    on = Techniques(*(switches.get(name, True) for name in Techniques._fields))
+    # A database of its own: what was tuned on this machine is no technique of the plan's.
+    decoder._runner.change(techniques=on, database=Database(None))
+    return decoder
+
+
+def _tune_tiles(decoder: Decoder, latent: Tensor) -> None:
+    engine = decoder._current(latent)[1]
+    with torch.no_grad(), engine.switched():
+        _tune.tune_plan(engine, latent, decoder._runner.setting.database, "find", progress=False)
+
+
+def _lacks_bf16(device: torch.device) -> bool:
+    return device.type == "cpu" and not devices.cpu_has_arithmetic(torch.bfloat16)

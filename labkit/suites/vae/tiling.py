@@ -1,0 +1,105 @@
+"""The `tiling` suite: diffusers whole and in blended tiles, and labkit in several budgets."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from labkit import devices, units
+from labkit.bench.definition import NotApplicable
+from labkit.bench.reproduce import reproducible
+from labkit.bench.suite import Suite
+from labkit.decode import _shapes
+from labkit.decode._decoder import Decoder
+from labkit.errors import switch
+from labkit.suites import suite_options
+from labkit.suites.vae import image_models
+
+BLENDED = "diffusers tiled"
+
+_SIZES = {"cpu": "512x512", "cuda": "1024x1024 4096x4096"}
+_QUICK_SIZES = {"cpu": "128x96", "cuda": "1024x1024"}
+_BUDGETS = {"cpu": ("48MiB", "24MiB", "12MiB"), "cuda": ("2GiB", "0.75GiB")}
+_QUICK_BUDGETS = {"cpu": ("3MiB",), "cuda": ("0.75GiB",)}
+_TILE = 512  # as diffusers tiles SD; for smaller images, half their longer side
+_TIME_S = 6.0  # these decodes take up to seconds, and an interval needs several rounds
+# Past this, diffusers in fp32 needs more memory than most cards have.
+_MOST_REFERENCE_PIXELS = 2048**2
+# A default budget with less than this for each pixel is near the least, and would take minutes.
+_LEAST_PIXEL_BYTES = 64
+
+
+@reproducible
+def tiling(
+    *,
+    sizes: suite_options.Shapes | None = None,
+    budgets: str | Sequence[int | str] | None = None,
+    dtype: str | None = None,
+    checkpoint: image_models.Checkpoint = None,
+    device: devices.DeviceLike = None,
+    quick: bool = False,
+) -> Suite:
+    """Wall time and memory per decode. `budgets` are such as "2GiB, 768MiB"."""
+    where, quick = devices.resolve(device), switch("quick", quick)
+    model, vae, note = image_models.studied(checkpoint, where)
+    like = {"width": 512, "height": 512, "dtype": suite_options.dtype_name(dtype, where), **vae}
+    default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
+    is_default = budgets is None
+    if budgets is None:
+        budgets = (_QUICK_BUDGETS if quick else _BUDGETS)[where.type]
+
+    def inputs(width: int, height: int, dtype: str, vae: str) -> tuple[_Peers, Tensor]:
+        latent = model.latent(1, height, width).to(suite_options.torch_dtype(dtype))
+        return _Peers(model, latent.dtype, min(_TILE, max(width, height) // 2)), latent
+
+    variants: dict[str, Callable[..., Tensor]] = {
+        BLENDED: _blended,
+        "diffusers": image_models.by_diffusers,
+        "labkit": functools.partial(_labkit, None),
+    }
+    for budget_bytes in suite_options.budgets(budgets):
+        name = f"labkit in {units.size(budget_bytes)}"
+        variants[name] = functools.partial(_unless_slow if is_default else _labkit, budget_bytes)
+    suite = Suite(
+        "tiling",
+        suite_options.cases_from(default_sizes if sizes is None else sizes, like),
+        inputs,
+        variants,
+        reference=_reference,
+        tolerance=lambda dtype, **_: image_models.tolerance(dtype, where),
+        metric="wall",
+        note=f"{note} Errors are against diffusers' whole decode in fp32, or past 2048×2048 "
+        "labkit's. Blended tiles are timed whatever their error. Peak memory includes the image.",
+        device=where,
+        max_time_s=suite_options.max_time_s(quick) if quick else _TIME_S,
+    )
+    suite._inexact = frozenset([BLENDED])
+    return suite
+
+
+class _Peers(image_models.Peers):
+    def __init__(self, model: image_models.Model, dtype: torch.dtype, tile: int) -> None:
+        super().__init__(model, dtype)
+        self.scale = _shapes.scale(model.steps)
+        self.tile = max(1, tile // (4 * self.scale)) * 4 * self.scale  # it overlaps by a quarter
+
+
+def _blended(peers: _Peers, latent: Tensor) -> Tensor:
+    return image_models.blended(peers.vae, latent, peers.tile, peers.scale)
+
+
+def _labkit(budget_bytes: int | None, peers: _Peers, latent: Tensor) -> Tensor:
+    return image_models.by_engine(peers.decoder(budget_bytes), latent)
+
+
+def _unless_slow(budget_bytes: int, peers: _Peers, latent: Tensor) -> Tensor:
+    if latent.is_cuda and latent[0, 0].numel() * peers.scale**2 * _LEAST_PIXEL_BYTES > budget_bytes:
+        raise NotApplicable
+    return _labkit(budget_bytes, peers, latent)
+
+
+def _reference(peers: _Peers, latent: Tensor) -> Tensor:
+    if latent[0, 0].numel() * peers.scale**2 > _MOST_REFERENCE_PIXELS:
+        return image_models.by_engine(Decoder(peers.model.wide, "fp32"), latent.float())
+    return peers.model.reference(latent)

@@ -1,0 +1,1 @@
+"""Plotly figures: a Lab's charts, heat maps and timelines."""

@@ -1,0 +1,1 @@
+"""`labkit.Lab`: a suite's results as a table, and the widgets that browse and measure them."""

@@ -1,0 +1,113 @@
+"""What a Lab shows: for each case, its latest result and the one before."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from labkit.bench.definition import Definition
+from labkit.bench.settings import settings_of
+from labkit.bench.source.code_hash import code_hash
+from labkit.results import comparability
+from labkit.results.cases import Case, case_id, label
+from labkit.results.compare.comparison import Comparison, of_pairs
+from labkit.results.compare.verdict import Pair
+from labkit.results.result_rows import Row
+from labkit.results.store.store import Store
+
+_MOST_ROWS = 60  # that are shown at once
+
+
+@dataclass
+class Entry:
+    case: Case
+    latest: dict[str, Row] = field(default_factory=dict)  # by variant
+    earlier: dict[str, Row] = field(default_factory=dict)
+    failure: str = ""  # of the last attempt to measure or profile it
+    outdated: dict[str, str] = field(default_factory=dict)  # by variant: why a rerun would differ
+
+    @property
+    def problem(self) -> str:
+        reasons = dict.fromkeys(self.outdated.values())
+        notes = [f"{text[0].upper()}{text[1:]} since this was measured." for text in reasons]
+        return " ".join(filter(None, [self.failure, *notes]))
+
+
+@dataclass
+class Board:
+    store: Store
+    variants: list[str]
+    baseline: str
+    note: str
+    recorded: bool = False
+    entries: dict[str, Entry] = field(default_factory=dict)  # by case id
+    newest: Row | None = None
+    # A contest among many variants is shown as a matrix, whose rows have a workspace and a winner.
+    contest: bool = False
+    skipped: list[str] = field(default_factory=list)  # command lines that gave no case
+    # Gives the command that measures these cases again.
+    command: Callable[[list[Case]], str] = lambda cases: ""
+    watchers: list[Callable[[], None]] = field(default_factory=list)  # redraw when results are in
+    _comparisons: dict[str, Comparison] | None = None
+
+    @property
+    def is_long(self) -> bool:
+        """A contest's rows are low, and its point is to see them together."""
+        return len(self.entries) > _MOST_ROWS and not self.contest
+
+    def follow(self, suite: Definition) -> None:
+        """Take a suite's variants and cases, and mark the results of other code or settings."""
+        self.variants, self.baseline, self.note = list(suite.variants), suite.baseline, suite._note
+        self.add_cases(suite.cases)
+        hashes = {name: code_hash(fn) for name, fn in suite.variants.items()}
+        settings = settings_of(suite)
+        for entry in self.entries.values():
+            entry.outdated = {
+                name: reason
+                for name, row in entry.latest.items()
+                if name in hashes
+                and (reason := comparability.why_outdated(row, hashes[name], settings))
+            }
+
+    def add_cases(self, cases: Iterable[Case]) -> None:
+        self._comparisons = None
+        for case in cases:
+            self.entries.setdefault(case_id(case), Entry(case))
+
+    def add_results(self, table: pd.DataFrame) -> None:
+        """Oldest first. Results for other cases are passed over."""
+        self._comparisons = None
+        for row in table[table["case"].isin(self.entries)].to_dict("records"):
+            entry = self.entries[row["case"]]
+            if any(other["measurement"] != row["measurement"] for other in entry.latest.values()):
+                entry.earlier, entry.latest = entry.latest, {}
+                entry.failure, entry.outdated = "", {}
+            entry.latest[row["variant"]] = row
+            self.newest = row
+
+    def timed(self, entry: Entry) -> list[Row]:
+        rows = (entry.latest.get(variant) for variant in self.variants)
+        return [row for row in rows if row and row["n"]]
+
+    def comparisons(self) -> dict[str, Comparison]:
+        """Against the baseline, for each other variant that has a ratio in some case."""
+        if self._comparisons is None:
+            command = self.command([entry.case for entry in self.entries.values()])
+            others = [name for name in self.variants if name != self.baseline]
+            every = [of_pairs(self._pairs(name), self.baseline, name, command) for name in others]
+            self._comparisons = {each.candidate: each for each in every if each.worst_case}
+        return self._comparisons
+
+    def _pairs(self, candidate: str) -> list[Pair]:
+        sides = self.baseline, candidate
+        return [
+            Pair(
+                {"case": key},
+                label(entry.case),
+                entry.case,
+                entry.latest.get(self.baseline, {}),
+                entry.latest.get(candidate, {}),
+                next((entry.outdated[name] for name in sides if name in entry.outdated), ""),
+            )
+            for key, entry in self.entries.items()
+        ]

@@ -1,0 +1,1 @@
+"""Views of particular studies, such as solvers, scorecards, replays and histories."""

@@ -1,0 +1,101 @@
+"""What tiles and precision do to a photograph."""
+
+import base64
+import io
+import math
+from html import escape
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+from torch import Tensor
+
+from labkit import units
+from labkit.decode._decoder import Decoder
+from labkit.results import formatting
+from labkit.results.cases import label
+from labkit.results.result_rows import Row
+from labkit.suites.vae import image_models
+from labkit.suites.vae.photograph import Photograph, Quality
+from labkit.ui import markup
+
+_TILES_ACROSS = 2.5  # so that seams cross the picture both ways
+_SHARE_OF_FRAME = 0.2
+_WHITE_ERROR = 1 / 16  # of the range from black to white
+
+
+def tiles(photograph: Photograph) -> str:
+    """Decoded whole, in blended tiles and in labkit's, and beneath each its difference."""
+    vae, latent, scale = photograph.vae, photograph.latent, photograph.scale
+    tile = 4 * scale * max(1, round(latent.shape[3] / _TILES_ACROSS / 4))
+    engine = Decoder(vae, "fp32")._current(latent)[1]
+    frame_bytes, least_bytes = (
+        engine.plan(latent.shape).size_bytes,
+        engine.planner.least_bytes(latent.shape),
+    )
+    budget_bytes = max(least_bytes, _SHARE_OF_FRAME * frame_bytes)
+    decodes = {
+        f"diffusers, blended tiles of {tile}": image_models.blended(vae, latent, tile, scale),
+        f"labkit in {units.size(budget_bytes)}": image_models.by_engine(
+            Decoder(vae, "fp32", budget_bytes), latent
+        ),
+    }
+    top = [_figure(photograph.whole / 2 + 0.5, "diffusers, whole", "the reference, in fp32")]
+    bottom = [
+        markup.soft(
+            "Beneath each decode is its difference from the whole one. Black is none, and white is "
+            f"{255 * _WHITE_ERROR:.0f} levels of 255 or more."
+        )
+    ]
+    for name, image in decodes.items():
+        psnr, largest = _words_for(photograph.quality(image))
+        error = (image - photograph.whole).abs().amax(1, keepdim=True) / 2
+        top.append(_figure(image / 2 + 0.5, name, f"PSNR {psnr}"))
+        bottom.append(_figure(error / _WHITE_ERROR, "", f"largest error {largest}"))
+    return f'{markup.style()}<div class="lk lk-pictures">{"".join(top + bottom)}</div>'
+
+
+def precisions(study: pd.DataFrame, weights: str) -> str:
+    rows = study.to_dict("records")
+    about = markup.soft(
+        f"Speed: {label(rows[0]['params'])}. {rows[0]['note']} "
+        f"Quality: a photograph through {weights}, against diffusers in fp32."
+    )
+    header = ["precision", "time, 95%", "over fp32", "peak memory", "PSNR", "largest error"]
+    remarks = markup.warnings(formatting.remarks(rows))
+    return (
+        f'{markup.style()}<div class="lk"><div class="lk-about">'
+        f"<b>{escape(formatting.conditions(rows[0]))}</b><br>{about}</div>"
+        f"{markup.grid(header, map(_precision, rows))}{remarks}</div>"
+    )
+
+
+def _precision(row: Row) -> list[str]:
+    ran_as = markup.soft(f"is {row['ran_as']} here") if row["ran_as"] != row["variant"] else ""
+    speedup = units.times(row["speedup"])
+    return [
+        f"<b>{escape(row['variant'])}</b> {ran_as}",
+        f"<b>{units.seconds(row['median_s'])}</b> {markup.soft(formatting.spread(row))}",
+        markup.tag(f"{speedup} {row['verdict']}", row["verdict"]) if row["verdict"] else speedup,
+        units.size(row["peak_bytes"]),
+        *_words_for(Quality(row["psnr_db"], row["largest_error"])),
+    ]
+
+
+def _words_for(quality: Quality) -> tuple[str, str]:
+    psnr = "∞" if quality.psnr_db == math.inf else f"{quality.psnr_db:.1f}"
+    levels = np.format_float_positional(255 * quality.largest_error, 2, fractional=False, trim="-")
+    return f"{psnr} dB", f"{levels} of 255"
+
+
+def _figure(image: Tensor, title: str, caption: str) -> str:
+    """`image` is [1, 1 or 3, height, width], from 0 to 1."""
+    levels = (255 * image[0].clamp(0, 1)).round().to("cpu", torch.uint8)
+    file = io.BytesIO()
+    Image.fromarray(levels.permute(1, 2, 0).squeeze(2).numpy()).save(file, "PNG")
+    source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return (
+        f'<figure><img src="{source}" alt="{escape(title or "difference")}">'
+        f"<figcaption><b>{escape(title)}</b> {markup.soft(caption)}</figcaption></figure>"
+    )

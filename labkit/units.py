@@ -1,0 +1,86 @@
+"""Numbers as people read them. What is missing is a dash."""
+
+import math
+import numbers
+import re
+
+from labkit.errors import InputError
+
+MISSING = "–"
+
+_TYPED_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE)
+
+
+def known(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+def digits(value: float) -> str:
+    """Three significant digits, never in exponent form."""
+    rounded = abs(float(f"{value:.3g}"))
+    return f"{value:.{0 if rounded >= 100 else 1 if rounded >= 10 else 2}f}"
+
+
+def time_unit(time_s: float) -> tuple[str, float]:
+    """The unit that suits a time, and how many of it make a second."""
+    for unit, per_second in (("s", 1.0), ("ms", 1e3), ("µs", 1e6)):
+        if time_s * per_second >= 0.9995:
+            return unit, per_second
+    return "ns", 1e9
+
+
+def seconds(time_s: float) -> str:
+    if not known(time_s):
+        return MISSING
+    unit, per_second = time_unit(time_s)
+    return f"{digits(time_s * per_second)} {unit}"
+
+
+def kernels(count: float | None, time_s: float | None) -> str:
+    """Such as "11.6 µs in 10 kernels". Empty if there were none, or they were not counted."""
+    if not count or not known(count) or time_s is None:
+        return ""
+    return f"{seconds(time_s)} in {count:,.0f} kernel{'s' * (count != 1)}"
+
+
+def size(size_bytes: float) -> str:
+    if not known(size_bytes):
+        return MISSING
+    for unit, unit_bytes in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size_bytes >= unit_bytes:
+            return f"{digits(size_bytes / unit_bytes)} {unit}"
+    return f"{size_bytes:.0f} B"
+
+
+def parse_size(name: str, value: object) -> int:
+    """Bytes, from a number or from text such as "64MiB" or "1.5 GB"."""
+    if isinstance(value, str) and (match := _TYPED_SIZE.fullmatch(value)):
+        power = " kmgt".index((match[2] or " ").lower())
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    if (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and 0 <= float(value) < math.inf
+    ):
+        return int(float(value))
+    raise InputError(f'{name} is a number of bytes, or text such as "64MiB", not {value!r}')
+
+
+def percent(share: float) -> str:
+    if not known(share):
+        return MISSING
+    return f"{share:.0%}" if abs(share) >= 0.0995 else f"{share:.1%}"
+
+
+def times(ratio: float) -> str:
+    return f"{digits(ratio)}×" if known(ratio) else MISSING
+
+
+def error(relative: float) -> str:
+    if not known(relative):
+        return MISSING
+    return (
+        f"{relative:.2g}"
+        if relative >= 1e-3 or not relative
+        else f"{relative:.0e}".replace("-0", "-")
+    )

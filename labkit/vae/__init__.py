@@ -1,0 +1,1 @@
+"""The VAE engine. Use it through `labkit.Decoder`."""

@@ -1,0 +1,1 @@
+"""Reads users' files: VAE checkpoints, diffusers folders and saved latents."""

@@ -1,0 +1,71 @@
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import small_suite
+from typer.testing import CliRunner
+
+import labkit
+from labkit.bench import reproduce
+from labkit.cli.app import app
+
+NAMES = ["--baseline", "before", "--candidate", "after"]
+
+
+@pytest.fixture(autouse=True)
+def _table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("my times.csv").write_text("op,n,before_ms,after_ms\n=a,10,8,1\n[b],9000000,1,2\n")
+
+
+def printed(*arguments):
+    return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+
+def test_the_terminal_json_and_files_agree():
+    text = printed("compare", "my times.csv", *NAMES, "-o", "out.csv")
+    assert "2.00×" in text and "[b]" in text and "warning: Tiny cases" in text
+    facts = json.loads(printed("compare", "my times.csv", *NAMES, "--json", "--by", "op"))
+    assert facts["geomean"] == pytest.approx(2) and facts["geomean_low"] is None
+    assert facts["by"]["op"]["[b]"]["regressions"] == 1
+    assert "\"'=a" in Path("out.csv").read_text()
+
+
+def test_the_markdown_ends_in_the_command_that_gives_it():
+    text = labkit.compare("my times.csv", "before", "after").to_markdown(by="op")
+    assert printed(*shlex.split(text.splitlines()[-2])[1:]) == text
+
+
+def test_the_direction_is_printed_and_the_flags_reach_the_reader():
+    Path("t.csv").write_text("seed,v,score\n7,before,8\n9,before,8\n11,after,2\n13,after,2\n")
+    flags = ["compare", "t.csv", *NAMES, "--ignore", "seed"]
+    assert "4.00×" in printed(*flags) and "lower is better" in printed(*flags)
+    facts = json.loads(printed(*flags, "--better", "higher", "--json"))
+    assert (facts["geomean"], facts["higher_is_better"]) == (0.25, True)
+
+
+def test_the_input_is_never_replaced():
+    with pytest.raises(ValueError, match="would replace"):
+        printed("compare", "my times.csv", *NAMES, "-o", "./my times.csv")
+
+
+def test_a_store_and_a_selection_of_its_rows():
+    table = small_suite({"before": abs, "after": abs}, [{"n": 1}, {"n": 2}]).run(store="s.sqlite")
+    text = labkit.compare(table, "before", "after").to_markdown()
+    assert printed(*shlex.split(text.splitlines()[-2])[1:]) == text
+    assert "```" not in labkit.compare(table[:2], "before", "after").to_markdown()
+
+
+def test_a_shipped_suites_command_measures_it_again():
+    quick = labkit.suites.matmul(quick=True)
+    assert reproduce.command(quick, quick.cases, None).startswith("labkit run matmul --quick ")
+    suite = labkit.suites.matmul(shapes="8x8x8", dtype="fp32", quick=True)
+    cases = [*suite.cases, {"m": 4, "k": 2, "n": 3, "dtype": "fp32"}]
+    measure, compare = reproduce.command(suite, cases, None).splitlines()
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(measure, shell=True, check=True, env={**os.environ, "PATH": path})
+    assert list(labkit.Store(compare.split()[-1]).results()["params"][::2]) == cases

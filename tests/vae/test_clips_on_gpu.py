@@ -1,0 +1,67 @@
+"""The real widths on a real card: its kernels, its allocator and its graphs."""
+
+import copy
+
+import pytest
+import torch
+from helpers import clip_latent, least_bytes, relative_error
+from torch import nn
+
+import labkit
+from labkit import devices
+from labkit.vae.files.models import seeded_causal_vae
+
+pytestmark = pytest.mark.gpu
+
+
+def vaes(family, **config):
+    wide = nn.Module.to(seeded_causal_vae(family, **config), "cuda")
+    return wide, nn.Module.to(copy.deepcopy(wide), torch.bfloat16)
+
+
+@pytest.mark.parametrize("family", ["Wan 2.1", "Wan 2.2"])
+def test_chunks_tiles_and_streams_are_no_further_from_fp32_than_diffusers(family):
+    wide, vae = vaes(family, **{"Wan 2.2": {"decoder_base_dim": 128}}.get(family, {}))
+    latent = clip_latent(vae, 4, 27, 45).bfloat16()
+    exact = wide.decode(latent.float()).sample
+    allowed = relative_error(vae.decode(latent).sample, exact)
+    for options in ({}, {"chunk": 1}, {"memory_budget": 1.3 * least_bytes(vae, latent)}):
+        decoder = labkit.Decoder(vae, **options)
+        clip = decoder(latent)
+        assert relative_error(clip, exact) < allowed and torch.equal(clip, decoder(latent))
+        assert relative_error(torch.cat([*decoder.stream(latent)], 2), exact) < allowed
+    assert decoder.stats()["plan"]["tile"]
+
+
+@pytest.mark.parametrize("on_hopper", [True, False])
+@pytest.mark.parametrize("budget_gib", [1.25, 3.5])
+def test_what_pytorch_reserves_stays_within_the_budget(budget_gib, on_hopper, monkeypatch):
+    """Some versions of PyTorch take three times the memory for a half-precision Conv3d."""
+    if not on_hopper:
+        monkeypatch.setattr(devices, "runs_tma", lambda device: False)
+    _, vae = vaes("Wan 2.1")
+    latent = clip_latent(vae, 3, 60, 104).bfloat16()
+    decoder = labkit.Decoder(vae, memory_budget=budget_gib * 2**30)
+    expected = vae.decode(latent).sample.cpu()
+    torch.cuda.empty_cache()  # or the weights would pin diffusers' blocks, to be used for free
+    decoder(latent[:, :, :2, :1, :1])  # packs the weights
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before_bytes = torch.cuda.memory_reserved()
+    clip = decoder(latent)
+    assert torch.cuda.max_memory_reserved() - before_bytes - clip.nbytes <= budget_gib * 2**30
+    assert relative_error(clip, expected) < 0.05
+
+
+def test_a_still_is_replayed_as_a_graph_that_sees_new_latents_and_weights():
+    wide, vae = vaes("Qwen-Image")
+    decoder = labkit.Decoder(vae)
+    for call in range(5):
+        latent = clip_latent(vae, 1, 24, 17, items=2).bfloat16()
+        if call == 4:
+            assert decoder.stats()["caches"]["graphs"] == 0.5
+            for each in (wide, vae):
+                each.decoder.norm_out.gamma.data *= -1
+        exact = wide.decode(latent.float()).sample
+        allowed = relative_error(vae.decode(latent).sample, exact)
+        assert relative_error(decoder(latent), exact) < allowed
