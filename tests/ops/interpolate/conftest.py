@@ -49,5 +49,5 @@ def own_kernels(monkeypatch):
         monkeypatch.setattr(owner, attribute, lambda *a, **k: ran.append(name) or real(*a, **k))
 
     spy(resize_plan.Plan, "_launch", "triton")
-    spy(resize_plan._gather, "transposed", "gather")
+    spy(resize_plan.gather, "transposed", "gather")
     return ran
