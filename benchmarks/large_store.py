@@ -18,7 +18,7 @@ from labkit.bench.runner import Station
 from labkit.results.cases import case_id
 from labkit.results.history.series import History
 from labkit.results.result_rows import SAMPLES
-from labkit.ui.lab.live import Live
+from labkit.ui.lab.live import LiveBrowser
 from labkit.ui.studies import history_view
 
 RESULTS, REPEATS = 100_000, 5
@@ -70,9 +70,9 @@ def study(path: Path, count: int) -> None:
     show("the history widget", lambda: history_view.Browser(History(store), "time"))
     if count == 1000:
         lab = labkit.Lab(suite, store=store, headless=False)
-        live = Live(lab._board, suite)
+        live = LiveBrowser(lab._board, suite)
         opened = lambda: labkit.Lab(suite, store=store, headless=False)._board  # noqa: E731
-        show("opening the Lab", lambda: Live(opened(), suite))
+        show("opening the Lab", lambda: LiveBrowser(opened(), suite))
         show("the next page", lambda: live._pager._turn(1))
         show("a case's samples", lambda: live._select(case_id(cases[500])))
         show("the summary, after a rerun", lambda: (lab._board.add_cases([]), live._summarize()))

@@ -125,7 +125,8 @@ def _unpacked(
         cut_off = unpacked.cut_off
     if size_bytes > max_bytes:
         limit = units.size(max_bytes).replace(".00", "").replace(".0 ", " ")
-        raise InputError(f"it is larger than the limit of {limit}{' once unpacked' * gzipped}")
+        when = " once unpacked" if gzipped else ""
+        raise InputError(f"it is larger than the limit of {limit}{when}")
 
     def from_start() -> io.BufferedReader:
         file.seek(0)

@@ -40,7 +40,8 @@ def kernels(count: float | None, time_s: float | None) -> str:
     """Such as "11.6 µs in 10 kernels". Empty if there were none, or they were not counted."""
     if not count or not known(count) or time_s is None:
         return ""
-    return f"{seconds(time_s)} in {count:,.0f} kernel{'s' * (count != 1)}"
+    noun = "kernel" if count == 1 else "kernels"
+    return f"{seconds(time_s)} in {count:,.0f} {noun}"
 
 
 def size(size_bytes: float) -> str:

@@ -47,7 +47,7 @@ def test_a_repository_installs_what_the_wheel_holds(tmp_path):
     assert {path.relative_to(target).as_posix() for path in installed} == held
 
 
-def test_lab_and_report(tmp_path, monkeypatch):
+def test_an_installed_labkit_runs_lab_and_report(tmp_path, monkeypatch):
     # A new environment borrows this one's libraries, but not its editable labkit: a folder that a
     # .pth file names is not searched for further .pth files.
     venv.create(tmp_path / "env", symlinks=True)

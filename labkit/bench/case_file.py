@@ -17,7 +17,7 @@ from labkit.results.importers.tables import sheet_reader
 from labkit.results.importers.tables.column_roles import INDEX
 from labkit.results.importers.tables.layout import MOST_TITLE_LINES
 from labkit.results.importers.tables.measurements import TOTAL
-from labkit.results.importers.tables.quantities import folded, is_number, words
+from labkit.results.importers.tables.quantities import is_number, normalized, words
 from labkit.results.importers.tables.sheet_reader import Sheet
 from labkit.text_files import KEYWORDS, quoted
 
@@ -107,7 +107,7 @@ def _cases(sheet: Sheet, start: int, parameters: _Parameters, path: Path) -> lis
     while len(lines) > 1 and _ends_in_total(lines):
         warnings.warn(f"{path}: line {lines.pop()[0]} is left out, as a summary", stacklevel=5)
     switches = [
-        name not in parameters.texts and {folded(c[at]) for _, c in lines} <= {"", *_SWITCHES}
+        name not in parameters.texts and {normalized(c[at]) for _, c in lines} <= {"", *_SWITCHES}
         for at, name in enumerate(names)
     ]
     by_id: dict[str, Case] = {}
@@ -116,7 +116,7 @@ def _cases(sheet: Sheet, start: int, parameters: _Parameters, path: Path) -> lis
             if any(cells[len(names) :]):
                 raise InputError("it has more cells than the header; put a list in quotes")
             case = {
-                name: _SWITCHES[folded(cell)] if is_switch else _value(cell, sheet.delimiter)
+                name: _SWITCHES[normalized(cell)] if is_switch else _value(cell, sheet.delimiter)
                 for name, cell, is_switch in zip(names, cells, switches, strict=False)
                 if name and cell
             }
@@ -138,11 +138,11 @@ def _ends_in_total(lines: list[tuple[int, list[str]]]) -> bool:
     """A word such as "average" may name a case too, unless it stands where cases have numbers."""
     (_, first), (_, last) = lines[0], lines[-1]
     at = next((at for at, cell in enumerate(last) if cell and not is_number(cell)), 0)
-    if not TOTAL.fullmatch(label := folded(last[at])):
+    if not TOTAL.fullmatch(label := normalized(last[at])):
         return False
     if is_number(first[at]) or not first[at]:
         return True
-    return "total" in label and all(folded(cells[at]) != label for _, cells in lines[:-1])
+    return "total" in label and all(normalized(cells[at]) != label for _, cells in lines[:-1])
 
 
 def _is_remark(cells: list[str]) -> bool:

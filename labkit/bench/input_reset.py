@@ -12,7 +12,7 @@ from labkit.bench.check.state import Memory
 from labkit.errors import FAILURES
 
 
-class Turns:
+class InputReset:
     def __init__(self, checker: Checker) -> None:
         self._checker, self._state = checker, checker.arguments.state
         self._restores = False

@@ -39,7 +39,7 @@ def command(suite: Definition, cases: Sequence[Case], store: Store) -> str:
     if origin is None or origin.variants != suite.variants:
         return store._command(suite.name)
     if origin.cases == cases and origin.options in ({}, {"quick": True}):
-        return of_shipped(origin.function + " --quick" * bool(origin.options))
+        return of_shipped(f"{origin.function} --quick" if origin.options else origin.function)
     options = ", ".join(f"{key}={_literal(value)}" for key, value in origin.options.items())
     steps = ["import labkit", f"suite = labkit.suites.{origin.function}({options})"]
     if origin.cases != cases:

@@ -16,7 +16,7 @@ _BACKEND_SWITCHES = (
 )  # fmt: skip
 
 
-def read_switches() -> dict[str, Any]:
+def read_torch_settings() -> dict[str, Any]:
     values = {}
     for name, (read, _) in _switches().items():
         with contextlib.suppress(RuntimeError, AttributeError):
@@ -24,7 +24,7 @@ def read_switches() -> dict[str, Any]:
     return values
 
 
-def set_switches(values: Mapping[str, Any]) -> None:
+def set_torch_settings(values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         read, write = _switches()[name]
         with contextlib.suppress(RuntimeError):

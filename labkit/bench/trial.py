@@ -13,7 +13,7 @@ from labkit.bench.check.arguments import Arguments
 from labkit.bench.check.checker import Checker
 from labkit.bench.check.recheck import Recheck
 from labkit.bench.definition import INPUTS, OWN, REFERENCE, Definition, NotApplicable, Step
-from labkit.bench.input_reset import Turns
+from labkit.bench.input_reset import InputReset
 from labkit.bench.source.code_hash import code_hash, keeping_hashes
 from labkit.errors import FAILURES, is_out_of_memory, one_line
 from labkit.profiles.capture import profile
@@ -100,7 +100,7 @@ class _Trial:
         self._suite, self._case, self._probe = suite, case, probe
         self._outcomes, self._begin = outcomes, begin
         self._checker = Checker(suite, case, begin)
-        self._turns = Turns(self._checker)
+        self._input_reset = InputReset(self._checker)
 
     def run(self, lost: Mapping[Step, str]) -> None:
         try:
@@ -153,7 +153,7 @@ class _Trial:
         if not checker.accepts(name, series.first_output):
             return None
         series.first_output = None
-        reset = self._turns.study(name, fn) if changes_state else None
+        reset = self._input_reset.study(name, fn) if changes_state else None
         checker.arguments.state.restore()
         series.warm(filler, suite._settings.cache, reset)
 
@@ -165,7 +165,7 @@ class _Trial:
     def _time(self, ready: dict[Series, str]) -> dict[str, Timing]:
         def begin_turn(series: Series) -> None:
             self._begin(ready[series])
-            self._turns.begin(ready[series])
+            self._input_reset.begin(ready[series])
 
         self._begin(OWN)
         self._checker.arguments.state.restore()
@@ -176,7 +176,7 @@ class _Trial:
             between=begin_turn,
             on_error=lambda series, error: self._fail(ready[series], error),
         )
-        if self._turns.were_kept_apart():
+        if self._input_reset.were_kept_apart():
             return {ready[series]: timing for series, timing in timings.items()}
         return self._time({series: ready[series] for series in timings})
 

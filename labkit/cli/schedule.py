@@ -46,14 +46,14 @@ def _list(json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")
 
     from labkit.cli.console import new_table, open_console
     from labkit.reports import crontab
-    from labkit.reports.when import When
+    from labkit.reports.when import Recurrence
 
     rows = [entry._asdict() | {"next": ""} for entry in crontab.entries()]
     grid = new_table(("report", "cron", "next", "file"), ())
     for row in rows:
         with contextlib.suppress(InputError):  # it was edited into something that only cron reads
-            row["next"] = f"{When(row['cron']).next():%Y-%m-%d %H:%M}"
-        file = row["file"] + " (missing)" * (not Path(row["file"]).exists())
+            row["next"] = f"{Recurrence(row['cron']).next():%Y-%m-%d %H:%M}"
+        file = row["file"] if Path(row["file"]).exists() else f"{row['file']} (missing)"
         grid.add_row(row["report"], row["cron"], row["next"], file)
     if json:
         print(dumps(rows, indent=1))
@@ -68,7 +68,7 @@ def _remove(file: _File) -> None:
 
     if not (count := crontab.remove(file)):
         raise InputError(f"{file} has no reports in your crontab; `schedule list` shows which do")
-    say(f"Removed {count} report{'s' * (count > 1)}.")
+    say(f"Removed {count} reports." if count > 1 else "Removed 1 report.")
 
 
 @app.command("systemd")
@@ -120,10 +120,10 @@ def _run(
 
 def _checked(file: Path) -> "Schedule":
     """Now, and not in the middle of the night."""
-    from labkit.reports.report import checked
+    from labkit.reports.report import load_notebook
     from labkit.reports.schedule import read_schedule
 
     schedule = read_schedule(file)
     for report in schedule.reports:
-        checked(report.notebook, report.parameters)
+        load_notebook(report.notebook, report.parameters)
     return schedule

@@ -45,7 +45,7 @@ class _Lease(weakref.ref[torch.UntypedStorage]):
 class Pool:
     """Tensors carved from a few large heaps. `device` defaults to the GPU, if there is one.
 
-    Each option cures a fault of a naive pool, and can be switched off to measure it. `size_check`
+    Each option fixes a fault of a naive pool, and can be switched off to measure it. `size_check`
     sends a large request straight to memory of its own. `prefetch` makes the next heap in the
     background. `grow` starts with small heaps, enlarges them with demand, and gives idle ones back.
     """

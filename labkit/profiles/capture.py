@@ -57,13 +57,15 @@ def profile(
 
 
 def _trace(fn: Callable[[], object], device: torch.device) -> torch.profiler.profile:
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
+    activities = [ProfilerActivity.CPU]
+    if device.type == "cuda":
+        activities.append(ProfilerActivity.CUDA)
     # Modules come from its Python tracer. Hooks would change what runs: Decoder falls back on them.
     profiler = torch.profiler.profile(activities=activities, profile_memory=True, with_stack=True)
     devices.synchronize(device)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Profiler clears events")  # of schedules, unused here
-        with kineto.quietly(profiler):
+        with kineto.without_logging(profiler):
             # Its first events cost it milliseconds of setting up, which are not the call's.
             with torch.profiler.record_function("warm-up"):
                 torch.empty(0, device="cpu")

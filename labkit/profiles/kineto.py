@@ -7,7 +7,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def quietly(profiler: Any) -> Iterator[None]:
+def without_logging(profiler: Any) -> Iterator[None]:
     """Kineto logs every start and stop, straight to the file descriptor."""
     with _muted_stderr():
         profiler.__enter__()

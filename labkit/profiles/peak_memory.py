@@ -27,7 +27,7 @@ def _call_on_cpu(fn: Callable[[], object]) -> tuple[object, float]:
         return fn(), math.nan
     # The CPU allocator keeps no statistics, but it reports each block to a profiler.
     profiler = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
-    with kineto.quietly(profiler):
+    with kineto.without_logging(profiler):
         output = fn()
     assert profiler.kineto_results is not None
     events: list[Any] = [

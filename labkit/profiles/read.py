@@ -32,4 +32,4 @@ def read_profile(path: text_files.PathLike) -> Profile:
                 "it is cut off before its first span" if cut_off else "it holds no calls to draw"
             )
             raise InputError(" ".join([f"{cause}.", *warnings]).removesuffix("."))
-    return Profile(tree, file.name, [_CUT_OFF] * cut_off + warnings)
+    return Profile(tree, file.name, [_CUT_OFF, *warnings] if cut_off else warnings)

@@ -31,14 +31,14 @@ def write_index(schedule: Schedule) -> None:
         ended = [
             next((each for each in runs if each.results), runs[0]) for runs in by_report.values()
         ]
-        updated = markup.soft(f"Updated {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}")
-        earlier = formatting.counted("run", len(every), _MOST_RUNS, "newest")
+        updated = markup.muted(f"Updated {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}")
+        earlier = formatting.count_heading("run", len(every), _MOST_RUNS, "newest")
         body = (
             f'{markup.style()}<h1>{escape(schedule.title)}</h1><div class="lk">{updated}'
             + _runs([runs[0] for _, runs in sorted(by_report.items())])
             + f"<h2>Regressed since the last run</h2>{_regressions(ended)}"
             + "".join(_history(*place) for place in _suites(ended))
-            + f"<h2>All runs</h2>{markup.folded(earlier, _runs(every[:_MOST_RUNS]))}</div>"
+            + f"<h2>All runs</h2>{markup.collapsible(earlier, _runs(every[:_MOST_RUNS]))}</div>"
         )
         text_files.write(
             schedule.output / "index.html", [whole_page(schedule.title, body, has_figures=False)]
@@ -71,22 +71,22 @@ def _runs(listed: list[Record]) -> str:
     rows = (
         [
             f"<b>{escape(record.report)}</b>",
-            escape(formatting.moment(record.started_at)),
+            escape(formatting.timestamp(record.started_at)),
             markup.tag(record.status, _COLOURS.get(record.status, "bad"))
-            + f"<br>{markup.soft(record.reason)}" * bool(record.reason),
+            + (f"<br>{markup.muted(record.reason)}" if record.reason else ""),
             _duration(record.took_s),
             results(record),
             links(record),
         ]
         for record in listed
     )
-    return markup.worded(["report", "started", "status", "took", "results", ""], rows)
+    return markup.text_grid(["report", "started", "status", "took", "results", ""], rows)
 
 
 def _regressions(latest: list[Record]) -> str:
     rows = [
         [
-            f"<b>{escape(case)}</b><br>{markup.soft(device)}",
+            f"<b>{escape(case)}</b><br>{markup.muted(device)}",
             markup.problem(words),
             escape(record.report),
         ]
@@ -95,16 +95,18 @@ def _regressions(latest: list[Record]) -> str:
     ]
     rule = f"failed or slowed by over {THRESHOLD_PERCENT:g}%"
     if not (compared := sum(record.compared for record in latest)):
-        return markup.soft("There is nothing to compare until a report has recorded results twice.")
+        return markup.muted(
+            "There is nothing to compare until a report has recorded results twice."
+        )
     if not rows:
-        return markup.soft(f"None of the {compared:,} results with an earlier time {rule}.")
+        return markup.muted(f"None of the {compared:,} results with an earlier time {rule}.")
     text = f"{len(rows):,} of {compared:,} results {rule}. One run may be a blip: a step is not."
     head = ["case", "time", "report"]
-    more = markup.folded("The rest", markup.worded(head, rows[_MOST_REGRESSIONS:]))
+    more = markup.collapsible("The rest", markup.text_grid(head, rows[_MOST_REGRESSIONS:]))
     return (
-        markup.soft(text)
-        + markup.worded(head, rows[:_MOST_REGRESSIONS])
-        + more * (len(rows) > _MOST_REGRESSIONS)
+        markup.muted(text)
+        + markup.text_grid(head, rows[:_MOST_REGRESSIONS])
+        + (more if len(rows) > _MOST_REGRESSIONS else "")
     )
 
 
@@ -117,8 +119,8 @@ def _history(suite: str, store: str) -> str:
     try:
         history = History(Store(store), suite)
         groups = history_html.groups(history)
-        counted = formatting.counted("case", len(groups), _MOST_TRENDS, "first")
-        steps = history_html.steps(history, _MOST_STEPS) * bool(history.step_count)
+        counted = formatting.count_heading("case", len(groups), _MOST_TRENDS, "first")
+        steps = history_html.steps(history, _MOST_STEPS) if history.step_count else ""
         trends = history_html.trends(history, groups[:_MOST_TRENDS])
     except InputError as error:
         return heading + markup.problem(one_line(error))

@@ -25,7 +25,8 @@ def held(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[boo
     try:
         try:
             fcntl.flock(
-                handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB * (not wait)
+                handle,
+                (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB),
             )
             is_held = True
         except BlockingIOError:

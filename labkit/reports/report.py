@@ -34,7 +34,7 @@ def report(name: str, parameters: dict[str, str], output: Path) -> str | None:
     return execute(name, {key: _typed(value) for key, value in parameters.items()}, output)
 
 
-def checked(name: str, parameters: Collection[str]) -> Any:
+def load_notebook(name: str, parameters: Collection[str]) -> Any:
     """The notebook, if it can be read and takes these."""
     path = _find(name)
     notebook = _prepared(path)
@@ -71,7 +71,7 @@ def execute(
     name: str, parameters: dict[str, Any], output: Path, kept: Path | None = None
 ) -> str | None:
     """As `report`. The executed notebook is saved as `kept`, cell by cell."""
-    notebook, failure = checked(name, parameters), None
+    notebook, failure = load_notebook(name, parameters), None
     _check_output(output)
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         source, executed = Path(scratch, "in.ipynb"), kept or Path(scratch, "out.ipynb")

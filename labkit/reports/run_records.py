@@ -45,7 +45,8 @@ class Record:
 def new_record(output: Path, report: str, slug: str) -> Record:
     now = datetime.now().astimezone()
     for number in itertools.count(1):
-        folder = output / f"{now:%Y-%m-%d}" / (f"{now:%H%M%S}-{slug}" + f".{number}" * (number > 1))
+        suffix = f".{number}" if number > 1 else ""
+        folder = output / f"{now:%Y-%m-%d}" / f"{now:%H%M%S}-{slug}{suffix}"
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from labkit import package_data, text_files, toml_file
 from labkit.errors import InputError
-from labkit.reports.when import When
+from labkit.reports.when import Recurrence
 from labkit.toml_file import Table
 
 _MAX_REPORTS = 100
@@ -30,7 +30,7 @@ class Report(NamedTuple):
     name: str
     notebook: str  # a shipped name or an absolute path
     parameters: dict[str, Any]
-    when: When | None
+    when: Recurrence | None
     timeout_s: float
     device: str | None
 
@@ -49,7 +49,7 @@ class Schedule(NamedTuple):
     env: dict[str, str]
     reports: list[Report]
 
-    def timed(self) -> list[tuple[Report, When]]:
+    def timed(self) -> list[tuple[Report, Recurrence]]:
         found = [(report, report.when) for report in self.reports if report.when is not None]
         if not found:
             raise InputError(f'no report in {self.path} has a time: add when = "02:30"')
@@ -59,7 +59,8 @@ class Schedule(NamedTuple):
         """That runs one report, from any folder and with any PATH."""
         carried = [f"{name}={_carried(name)}" for name in _CARRIED if name in os.environ]
         run = [sys.executable, "-P", "-m", "labkit", "schedule", "run", str(self.path)]
-        return [*["/usr/bin/env", *carried] * bool(carried), *run, f"--only={report.name}"]
+        prefix = ["/usr/bin/env", *carried] if carried else []
+        return [*prefix, *run, f"--only={report.name}"]
 
 
 def read_schedule(path: Path) -> Schedule:
@@ -123,7 +124,7 @@ def _report(table: Table, folder: Path) -> Report:
         raise InputError(f'device in {table.where} must be "cpu" or like "cuda:1", not {device!r}')
     try:
         parameters = json.loads(json.dumps(parameters, default=str))  # a date becomes text
-        when = None if when is None else When(str(when))
+        when = None if when is None else Recurrence(str(when))
     except InputError as error:
         raise InputError(f"{table.where}: {error}") from None
     notebook = notebook if notebook in package_data.notebooks() else str(_within(folder, notebook))

@@ -27,7 +27,7 @@ _FIELD = re.compile(r"\*(/\d{1,2})?|((\d{1,2}|[a-z]{3})(-(\d{1,2}|[a-z]{3}))?(/\
 _MAX_CHARS = 200
 
 
-class When:
+class Recurrence:
     """In the machine's own time zone."""
 
     def __init__(self, text: str) -> None:
@@ -60,7 +60,8 @@ class When:
             for values, whole in zip(self._sets, (60, 24, 31, 12), strict=False)
         )
         names = ",".join(_DAYS[day].title() for day in sorted(self._sets[4]))
-        weekdays, time = f"{names} " * (len(self._sets[4]) < 7), f"{hours}:{minutes}:00"
+        weekdays = f"{names} " if len(self._sets[4]) < 7 else ""
+        time = f"{hours}:{minutes}:00"
         if self._needs_both_days:
             return [f"{weekdays}*-{months}-{days} {time}"]
         return [f"{weekdays}*-{months}-* {time}", f"*-{months}-{days} {time}"]

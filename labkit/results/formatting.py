@@ -62,14 +62,14 @@ def conditions(row: Row) -> str:
         *(f"{name} {versions[name]}" for name in ("torch", "diffusers") if name in versions),
         environment["driver"] and f"driver {environment['driver']}",
         environment["commit"]
-        and f"commit {environment['commit'][:7]}{'+' * bool(environment['dirty'])}",
+        and f"commit {environment['commit'][:7]}{'+' if environment['dirty'] else ''}",
         f"{row['settings'].get('metric', row['metric'])} time per call"
-        + " unless marked" * has_become_wall_time(row),
+        + (" unless marked" if has_become_wall_time(row) else ""),
     ]
     return " · ".join(filter(None, parts))
 
 
-def against_naive(row: Row, what: str) -> str:
+def speedup_over_naive(row: Row, what: str) -> str:
     """A replayed policy's speed-up in `what`, "allocate" or "whole"."""
     verdict = row[f"{what}_verdict"]
     return verdict and f"{units.times(row[f'{what}_speedup'])} {verdict}"
@@ -85,7 +85,7 @@ def pool_figures(row: Row) -> list[str]:
     return [units.size(row["peak_reserved_bytes"]), *shares, heaps]
 
 
-def moment(time: str) -> str:
+def timestamp(time: str) -> str:
     return time[:16].replace("T", " ")
 
 
@@ -94,16 +94,16 @@ def levels(step: Row) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def counted(noun: str, count: int, most: int, which: str) -> str:
+def count_heading(noun: str, count: int, most: int, which: str) -> str:
     """Such as "No steps", "1 step" or "The newest 20 of 300 steps"."""
     text = plural(count, noun) if count else f"No {noun}s"
     return f"The {which} {most} of {text}" if count > most else text
 
 
-def heights(times_s: np.ndarray) -> np.ndarray:
+def plot_heights(times_s: np.ndarray) -> np.ndarray:
     """From 0 to 1, for a plot without an axis."""
     if not len(logs := np.log(times_s)):
         return logs

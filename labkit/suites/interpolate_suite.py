@@ -163,7 +163,7 @@ def _is_handed_over(case: Case, device: torch.device) -> bool:
     plan = functional.plan_call(shape, strides, kind, device, None, case["scale"], case["mode"])
     if plan is None:
         return True
-    return plan.hands_over_backward() if case["direction"] == "backward" else not plan.runs_triton()
+    return plan.backward_falls_back() if case["direction"] == "backward" else not plan.runs_triton()
 
 
 def _reference(x: Tensor, options: Case, ys: Any = None, grad: Any = None) -> Tensor:

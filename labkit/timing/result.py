@@ -72,7 +72,7 @@ class Timing:
         return "\n".join([
             f"{time(self.median)} {self.metric} time (95%: {time(low)} to {time(high)}), "
             f"wall {time(self.wall)}, first call {time(self.first_call)}",
-            *[kernels] * bool(kernels),
+            *([kernels] if kernels else []),
             f"n={self.n}, mean {time(self.mean)}, min {time(self.min)}, max {time(self.max)}, "
             f"std {time(self.std)}",
             f"{self.regime}, {self.cache} cache, {self.filler} filler",

@@ -122,7 +122,7 @@ def alternate(
             series.use_wall_time("another variant's work shows only in wall time")
     start_s, rounds = probe.now_s(), 0
     while active and not _done(active, rounds, probe.now_s() - start_s, settings):
-        take_turns(in_turn(active, rounds), functools.partial(Series.take_round, index=rounds))
+        take_turns(round_order(active, rounds), functools.partial(Series.take_round, index=rounds))
         throttles.update(probe.throttle_reasons())
         rounds += 1
 
@@ -136,7 +136,7 @@ def alternate(
     return {series: series.timing(regime, warnings) for series in active}
 
 
-def in_turn(items: Sequence[_T], round_index: int) -> list[_T]:
+def round_order(items: Sequence[_T], round_index: int) -> list[_T]:
     """One round's order. Each item goes first, and follows each other, equally often.
 
     Plain rotation would always put the same one after an item that leaves the caches cold. These

@@ -21,7 +21,7 @@ from labkit.ui.lab.flame_tabs import flames
 @contextlib.contextmanager
 def working(text: str) -> Iterator[None]:
     """Say so to whoever is watching, and let nothing else draw or measure meanwhile."""
-    notice = None if is_headless(None) else display(HTML(markup.soft(f"{text}…")), display_id=True)
+    notice = None if is_headless(None) else display(HTML(markup.muted(f"{text}…")), display_id=True)
     if notice is not None:
         worker.let_browser_draw()
     try:
@@ -34,18 +34,18 @@ def working(text: str) -> Iterator[None]:
 
 def static(board: Board) -> None:
     display(HTML(board_html.table(board)))
-    if board.contest:  # its many shapes would bury what follows
+    if board.is_solver_table:  # its many shapes would bury what follows
         details = "".join(board_html.details(board, entry) for entry in board.entries.values())
-        display(HTML(markup.folded("Each shape in full", details)))
-    crowded = board.contest or board.is_long
+        display(HTML(markup.collapsible("Each shape in full", details)))
+    crowded = board.is_solver_table or board.is_long
     opened = True  # only the first, so that the page stays short
     for entry in board.entries.values():
         if not crowded and (figure := charts.samples(board, entry)) is not None:
             display(HTML(board_html.details(board, entry)))
             display(plotting.bundle(figure), raw=True)
         if graph := flames(board, entry):
-            title = "Flame graphs" + f" of {label(entry.case)}" * crowded
-            display({"text/html": markup.folded(title, graph, opened=opened)}, raw=True)
+            title = f"Flame graphs of {label(entry.case)}" if crowded else "Flame graphs"
+            display({"text/html": markup.collapsible(title, graph, opened=opened)}, raw=True)
             opened = False
 
 

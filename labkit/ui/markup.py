@@ -26,7 +26,7 @@ def grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return f'<table class="lk-table"><tr>{top}</tr>{body}</table>'
 
 
-def worded(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def text_grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """A `grid` of words, which line up on the left."""
     return f'<div class="lk-words">{grid(header, rows)}</div>'
 
@@ -50,18 +50,18 @@ def warning(text: str) -> str:
 def warnings(texts: Sequence[str]) -> str:
     """Many would bury the table that they are about."""
     inner = "".join(map(warning, texts))
-    return folded(f"⚠ {len(texts)} warnings", inner) if len(texts) > _MOST_WARNINGS else inner
+    return collapsible(f"⚠ {len(texts)} warnings", inner) if len(texts) > _MOST_WARNINGS else inner
 
 
-def folded(summary: str, inner: str, *, opened: bool = False) -> str:
+def collapsible(summary: str, inner: str, *, opened: bool = False) -> str:
     """`summary` is text, and `inner` is HTML."""
     top = f"<summary>{escape(summary)}</summary>"
-    return f'<details class="lk lk-folded"{" open" * opened}>{top}{inner}</details>'
+    return f'<details class="lk lk-folded"{" open" if opened else ""}>{top}{inner}</details>'
 
 
 def tag(text: str, kind: str) -> str:
     return f'<span class="lk-tag lk-{escape(kind)}">{escape(text)}</span>'
 
 
-def soft(text: str) -> str:
+def muted(text: str) -> str:
     return f'<span class="lk-soft">{escape(text)}</span>'

@@ -24,11 +24,11 @@ def read(tmp_path, text, inputs=lambda m, batch_size, scale=1, dtype="fp32": m, 
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_however_it_was_saved(tmp_path, text, encoding):
+def test_a_case_file_is_read_however_it_was_saved(tmp_path, text, encoding):
     assert repr(read(tmp_path, text, encoding=encoding)) == repr(CLEAN)
 
 
-def test_values(tmp_path):
+def test_cells_become_typed_values(tmp_path):
     quoted = AWKWARD.replace('"', '""')
     text = f'shape,causal,name,size\n"(2, 3)",TRUE,"{quoted}",64x64\n'
     wanted = {"shape": [2, 3], "causal": True, "name": AWKWARD, "size": "64x64"}
@@ -56,7 +56,7 @@ def test_a_column_that_inputs_does_not_take_is_named(tmp_path):
         ("m,batch_size\n1,1e999", "line 2: a case holds JSON values"),
     ],
 )
-def test_what_is_wrong_is_named(tmp_path, text, cause):
+def test_a_bad_case_file_names_its_fault(tmp_path, text, cause):
     with pytest.raises(ValueError, match=f"shapes.csv: .*{cause}"):
         read(tmp_path, text)
 
@@ -68,7 +68,7 @@ def test_the_index_that_pandas_saved_is_no_parameter(tmp_path, first):
     assert read(tmp_path, text, lambda **case: 0) == wanted
 
 
-def test_yes_and_no_are_switches_unless_the_parameter_is_text(tmp_path):
+def test_yes_and_no_are_booleans_unless_the_parameter_is_text(tmp_path):
     text = "causal,bias,mode,land\nno,WAHR,no,no\nYes,FALSCH,yes,se\n"
     assert read(tmp_path, text, lambda causal, bias, land, mode="no": 0) == [
         {"causal": False, "bias": True, "mode": "no", "land": "no"},
@@ -88,6 +88,6 @@ def test_a_last_case_may_be_named_like_a_summary(tmp_path, names):
     assert [case["op"] for case in read(tmp_path, text, lambda op, n: 0)] == names
 
 
-def test_a_workbook(tmp_path):
+def test_cases_are_read_from_a_workbook(tmp_path):
     pd.DataFrame(CLEAN).to_excel(tmp_path / "shapes.xlsx")
     assert small_suite(cases=tmp_path / "shapes.xlsx", inputs=lambda **case: 0).cases == CLEAN

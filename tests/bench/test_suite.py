@@ -43,7 +43,7 @@ def test_a_wrong_variant_is_not_timed_and_has_no_speedup():
     assert wrong["error"] > 0.1 and "relative error" in wrong["reason"]
 
 
-def test_a_variant_that_goes_wrong_once_warm():
+def test_a_variant_that_goes_wrong_once_warm_is_caught():
     calls = itertools.count()
     table = one_case({"right": torch.clone, "stale": lambda x: x * (next(calls) == 0)})
     assert table.loc["stale", "status"] == "wrong"
@@ -106,7 +106,7 @@ def test_reruns_get_the_same_data_and_leave_the_random_stream_alone():
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_peak_memory(where):
+def test_each_row_has_its_peak_memory(where):
     variants = {"two": lambda x: (x + x).relu(), "one": lambda x: (x + x).relu_()}
     table = one_case(variants, inputs=lambda n: torch.randn(2**18, device=where), device=where)
     assert list(table["peak_bytes"]) == [2 * 2**20, 2**20]
@@ -144,6 +144,6 @@ def test_each_case_is_recorded_before_the_next_starts():
         ({"backward": "yes"}, "backward must be True or False"),
     ],
 )
-def test_bad_definitions(options, cause):
+def test_a_bad_suite_definition_is_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
         small_suite(**options)

@@ -58,7 +58,7 @@ def test_only_a_regression_that_repeats_exits_1(run, times_s, options, status):
     assert len(labkit.Store().results()) == 2 + len(times_s) and len(labkit.Store().runs()) == 2
 
 
-def test_a_difference_within_the_intervals_is_none(run):
+def test_a_difference_within_the_intervals_is_no_regression(run):
     assert run([1.1, 1.1], "--against main", spread=0.2)[0] == 0
 
 
@@ -68,7 +68,7 @@ def test_a_lower_clock_is_no_regression(run):
     assert run([2] * 6, "--against main", clock=0.8)[0] == 1
 
 
-def test_what_it_prints(run):
+def test_the_printed_comparison_with_a_baseline(run):
     _, out, err = run([1, 1.2, 1.2, 1.2], "--against main")
     assert "1.00 s → 1.20 s (+20.0%)" in out and err.endswith("1 result regressed against main\n")
     rows = json.loads(run([1, 1.2, 1.2, 1.2], "--against main --json")[1])

@@ -51,7 +51,7 @@ def test_json_is_all_that_standard_output_holds(main):
     assert labkit.Store("s.db").results()["median_s"][0] == right["median_s"]
 
 
-def test_flame(main, tmp_path):
+def test_the_flame_command_reads_a_trace(main, tmp_path):
     status, out, _ = main("flame t.folded --json -o t.html")
     frames = [
         {"name": "[b]\x1b[2J", "self": 3, "total": 3},
@@ -62,7 +62,7 @@ def test_flame(main, tmp_path):
     assert "[b]\\x1b[2J" in main("flame t.folded")[1]
 
 
-def test_replay(main, tmp_path):
+def test_the_replay_command_reads_a_trace(main, tmp_path):
     (tmp_path / "t.csv").write_text("id,lower,upper,size\na,0,2,100\nb,1,3,20\nc,2,4,90\n")
     status, out, _ = main("replay t.csv --quick --json")
     facts = json.loads(out, parse_constant=pytest.fail)
@@ -80,7 +80,7 @@ def test_run_stores_profiles_when_asked(main):
     assert list(labkit.Store().profiles()["variant"]) == ["[/b] :x:"]
 
 
-def test_the_table(main):
+def test_run_prints_a_table_of_results(main):
     status, out, _ = main("run mine.py --quick")
     assert status == 1 and "[/b] :x:" in out and "n=8, abs: its output has a relative error" in out
     assert "n=9" not in out
@@ -150,7 +150,7 @@ def test_run_needs_neither_jupyter_nor_plotly():
 
 
 @pytest.mark.parametrize("line", ["lab", "report matmul -o r.html"])
-def test_the_other_commands_name_what_is_missing(tmp_path, line):
+def test_notebook_commands_name_the_missing_package(tmp_path, line):
     command = [sys.executable, "-c", f"{WITHOUT_JUPYTER}main()"]
     done = run(*line.split(), command=command, cwd=tmp_path)
     assert done.returncode == 2 and "not installed" in done.stderr

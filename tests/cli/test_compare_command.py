@@ -53,7 +53,7 @@ def test_the_input_is_never_replaced():
         printed("compare", "my times.csv", *NAMES, "-o", "./my times.csv")
 
 
-def test_a_store_and_a_selection_of_its_rows():
+def test_compare_reads_a_store_and_a_selection_of_its_rows():
     table = small_suite({"before": abs, "after": abs}, [{"n": 1}, {"n": 2}]).run(store="s.sqlite")
     text = labkit.compare(table, "before", "after").to_markdown()
     assert printed(*shlex.split(text.splitlines()[-2])[1:]) == text

@@ -32,7 +32,9 @@ def test_a_containers_limit_counts_but_its_page_cache_does_not(tmp_path, version
 @pytest.mark.parametrize(
     ("integrated", "fraction", "expected_gib"), [(0, 1.0, 41), (1, 1.0, 9), (0, 0.25, 14)]
 )
-def test_a_card_an_apu_and_a_capped_process(monkeypatch, integrated, fraction, expected_gib):
+def test_free_memory_of_a_card_an_apu_and_a_capped_process(
+    monkeypatch, integrated, fraction, expected_gib
+):
     answers = {
         "get_device_properties": SimpleNamespace(is_integrated=integrated),
         "mem_get_info": (40 * GIB, 64 * GIB),

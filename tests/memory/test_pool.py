@@ -136,7 +136,7 @@ def test_bad_input_names_the_cause_and_changes_nothing():
     assert pool.stats()["live_bytes"] == 64 and pool.stats()["requests"] == 3
 
 
-def test_the_figures_by_their_definitions():
+def test_pool_statistics_follow_their_definitions():
     pool = labkit.Pool("cpu", **NAIVE)
     pool.release(pool.empty(6 * MIB, torch.uint8))  # idle from now on: wasted, but not stranded
     held = [pool.empty(size * MIB, torch.uint8) for size in (3, 3, 1)]
@@ -173,16 +173,16 @@ def test_heaps_double_and_all_but_the_first_come_from_the_background():
     assert pool.stats()["hit_rate"] == 79 / 80
 
 
-def test_idle_heaps_go_back_unasked(monkeypatch):
+def test_idle_heaps_are_released_in_the_background(monkeypatch):
     monkeypatch.setattr(heaps, "_IDLE_S", 0.1)
-    cured, naive = labkit.Pool("cpu"), labkit.Pool("cpu", **NAIVE)
-    held = cured.empty(1).fill_(5)
-    for pool in (cured, naive):
+    tuned, naive = labkit.Pool("cpu"), labkit.Pool("cpu", **NAIVE)
+    held = tuned.empty(1).fill_(5)
+    for pool in (tuned, naive):
         pool.empty(20 * MIB, torch.uint8)
     deadline_s = time.monotonic() + 60
-    while cured._heaps.reserved_bytes > 2 * MIB and time.monotonic() < deadline_s:
+    while tuned.stats()["reserved_bytes"] > 2 * MIB and time.monotonic() < deadline_s:
         time.sleep(0.05)
-    assert (cured.stats()["reserved_bytes"], held.item()) == (2 * MIB, 5)
+    assert (tuned.stats()["reserved_bytes"], held.item()) == (2 * MIB, 5)
     assert naive.stats()["reserved_bytes"] == 20 * MIB
 
 

@@ -6,7 +6,6 @@ import torch
 
 import labkit
 from labkit.profiles import flame_page
-from labkit.profiles.folded import folded
 
 
 @pytest.fixture
@@ -29,10 +28,15 @@ def model_call(device="cpu"):
     return forward_pass
 
 
-def test_modules_hold_their_ops_and_bytes_are_the_outputs():
+def saved_stacks(profile, folder):
+    profile.save(folder / "saved.folded")
+    return (folder / "saved.folded").read_text().splitlines()
+
+
+def test_modules_hold_their_ops_and_bytes_are_the_outputs(tmp_path):
     profile = labkit.profile(model_call(), "cpu")
     assert (profile.unit, profile.weights, profile.warnings) == ("us", ("host", "bytes"), [])
-    lines = list(folded(profile._tree, "host"))
+    lines = saved_stacks(profile, tmp_path)
     path = "(profiled call);nn.Module: Sequential;nn.Module: Linear;aten::linear;aten::addmm "
     assert sum(line.startswith(path) for line in lines) == 1  # both layers, in one frame
     assert all(line.startswith("(profiled call)") and ".py" not in line for line in lines)
@@ -48,10 +52,10 @@ def test_python_frames_line_up_between_runs():
 
 
 @pytest.mark.gpu
-def test_each_kernel_is_under_its_op():
+def test_each_kernel_is_under_its_op(tmp_path):
     profile = labkit.profile(model_call("cuda"))
     assert profile.weights == ("device", "host", "bytes")
-    paths = [line.split(";") for line in folded(profile._tree, "device")]
+    paths = [line.split(";") for line in saved_stacks(profile, tmp_path)]
     assert len(paths) >= 2 and all(path[-2].startswith("aten::") for path in paths)
 
 
@@ -85,7 +89,7 @@ def test_a_timing_under_a_profiler_says_so():
     assert any("profiler" in warning for warning in timing.warnings)
 
 
-def test_a_difference(from_stacks):
+def test_the_difference_of_two_profiles(from_stacks):
     before, after = from_stacks("m;gone 5\nm;kept 2\n"), from_stacks("m;kept 3\nm;new 2\n")
     frames = before.diff(after).frames
     assert dict(zip(frames["name"], frames["change"], strict=True)) == {

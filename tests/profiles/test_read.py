@@ -55,17 +55,20 @@ def test_kineto_traces(file, names, kernels_us, copies_us, largest, largest_us, 
     assert largest not in " ".join(profile.by("host").frames["name"])
 
 
-def test_the_chrome_trace():
+def test_a_public_chrome_trace_is_read():
     profile = labkit.read_profile(public_file("traces/chrome69_begin_end.json"))
     assert profile.frames.set_index("name")["total"]["RasterTask"] == 9865
     assert len(profile.warnings) == 1 and profile.warnings[0].endswith("last event: 5.")
 
 
-def test_the_folded_stacks():
+def test_public_folded_stacks_are_read():
     profile = labkit.read_profile(public_file("traces/perf_vertx.folded"))
     assert (profile.unit, profile.total, profile.warnings) == ("samples", 285, [])
     assert tuple(profile.frames.iloc[0][["name", "self"]]) == ("hypercall_page_[k]", 23)
-    assert max(profile._tree.depths) == 69 and len(stacks(profile)) == 199
+    assert (
+        max(len(stack.split(";")) for stack in stacks(profile)) == 69
+        and len(stacks(profile)) == 199
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,7 +92,7 @@ def test_self_and_total_count_recursion_once(read):
     assert frames.values.tolist() == [["f", 80, 100], ["g", 20, 50]]
 
 
-def test_unmatched_marks(read):
+def test_unmatched_begin_and_end_events(read):
     events = [
         mark("E", 0),
         *(mark("B", ts, name) for ts, name in [(1, "a"), (2, "b"), (3, "lost its end")]),
@@ -127,7 +130,7 @@ def test_threads_do_not_nest_in_each_other(read):
     assert stacks(profile) == {"main;a": 9, "thread 2;b": 2}
 
 
-def test_where_kernels_go(read):
+def test_where_kernels_are_placed_in_the_call_tree(read):
     def kernel(name, **args):
         return span(name, 500, 3, cat="Kernel", pid=0, tid="stream 7", args=args)
 
@@ -228,7 +231,7 @@ def speedscope(**profile):
     return {"shared": {"frames": [{"name": "a"}]}, "profiles": [common | profile]}
 
 
-def test_odd_folded_files_say_so(read):
+def test_odd_folded_files_give_a_warning(read):
     assert "Line 2 is cut off" in read("a;b 1\na;c").warnings[0]
     assert "two numbers" in read("a;b 1 2\na;c 3 4\n").warnings[0]
     assert stacks(read(b"caf\xe9 1\n#0 main 2\n")) == {"caf\\xe9": 1, "#0 main": 2}

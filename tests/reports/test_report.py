@@ -125,7 +125,7 @@ def test_the_video_report_draws_offline(tmp_path, page):
         ("scorecard", "techniques scorecard", 22, "cache hit rate"),
     ],
 )
-def test_reports_of_one_study(tmp_path, name, suite, variants, words):
+def test_each_single_study_notebook_gives_a_report(tmp_path, name, suite, variants, words):
     assert report(name, {"quick": "true"}, tmp_path / "page.html") is None
     assert list(labkit.Store().results(suite)["status"]) == ["ok"] * variants
     assert words in (tmp_path / "page.html").read_text()
@@ -147,7 +147,7 @@ def test_the_kernels_own_log_stays_out_of_the_terminal(tmp_path):
     assert not done.stdout
 
 
-def test_a_dead_kernel_is_a_failure_with_its_last_words(tmp_path):
+def test_a_dead_kernel_is_a_failure_that_quotes_its_log(tmp_path):
     death = "get_ipython().kernel.log.error('a cause'); import os; os._exit(1)"
     failure = report(str(write_notebook(tmp_path / "n.ipynb", "", death)), {}, tmp_path / "n.html")
     assert failure.startswith("the kernel died") and failure.endswith("a cause")
@@ -171,7 +171,7 @@ def test_a_notebook_saved_on_another_machine(tmp_path, encoding):
 @pytest.mark.parametrize(
     "content", ["", "[]", "{}", '{"nbformat": 4, "cells": 3}', pytest.param("[" * 10**5, id="deep")]
 )
-def test_files_that_are_no_notebook(tmp_path, content):
+def test_a_file_that_is_no_notebook_is_refused(tmp_path, content):
     (tmp_path / "n.ipynb").write_text(content)
     with pytest.raises(ValueError, match="as a notebook"):
         report(str(tmp_path / "n.ipynb"), {}, tmp_path / "n.html")
@@ -191,7 +191,7 @@ def test_start_here_links_every_notebook():
     assert sorted([*links, "start-here.ipynb"]) == [path.name for path in SHIPPED]
 
 
-def test_the_three_notebooks_of_a_newcomer(tmp_path):
+def test_the_three_introductory_notebooks_run(tmp_path):
     """In one kernel, which takes longer to start than they do."""
     notebook, *others = (
         json.loads((ROOT / f"notebooks/{name}.ipynb").read_text())

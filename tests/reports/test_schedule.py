@@ -15,7 +15,7 @@ import labkit
 from labkit.reports import locks
 from labkit.reports.run_records import records
 from labkit.reports.schedule import read_schedule
-from labkit.reports.when import When
+from labkit.reports.when import Recurrence
 
 # Empty stand-ins for all that a cron reads and writes, which only this process's mounts have.
 APART = """
@@ -129,7 +129,7 @@ def test_install_list_and_remove_leave_other_lines_alone(cron, command, tmp_path
     assert crontab() == theirs
 
 
-def test_failures_show_and_the_others_go_on(command, tmp_path):
+def test_a_failed_report_is_shown_and_other_reports_still_run(command, tmp_path):
     write_notebook(tmp_path / "records.ipynb", "fail = False", RECORDS, "assert not fail, '<b>why'")
     hang = "import os, time; open('pid', 'w').write(str(os.getpid())); time.sleep(1000)"
     write_notebook(tmp_path / "hangs.ipynb", "", hang)
@@ -216,7 +216,7 @@ TIMES = {
 
 @pytest.mark.parametrize("typed", TIMES)
 def test_cron_and_systemd_get_the_same_times(typed):
-    when = When(typed)
+    when = Recurrence(typed)
     assert when.cron == TIMES[typed]
     if not shutil.which("systemd-analyze"):
         pytest.skip("needs systemd-analyze")

@@ -38,6 +38,6 @@ def test_a_shape_with_a_setting():
 @pytest.mark.parametrize(
     "text", ["", "1x2", "1x2x3x4", "0x1x1", "-1x2x3", "1.5x2x3", "1,024x8x8", "big"]
 )
-def test_unreadable_shapes(text):
+def test_an_unreadable_shape_is_refused(text):
     with pytest.raises(ValueError, match="m×k×n in positive whole numbers, such as 16x512x16"):
         parse(text, LIKE)

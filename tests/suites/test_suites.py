@@ -30,7 +30,7 @@ def test_a_size_that_no_latent_gives_is_a_row_with_its_reason():
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_matmul(dtype):
+def test_the_matmul_suite_runs(dtype):
     table = labkit.suites.matmul(shapes="3x5x7", dtype=dtype, quick=True).run()
     assert set(table["status"]) == {"ok"} and (table["error"] > 0).all()
 
@@ -46,6 +46,6 @@ def test_ways_to_list_shapes(shapes):
     "options",
     [{"dtype": "half"}, {"quick": "false"}, {"shapes": 64}, {"shapes": ""}, {"shapes": "8x8"}],
 )
-def test_bad_options(options):
+def test_a_bad_suite_option_is_refused(options):
     with pytest.raises(ValueError, match=r"dtype|True or False|shapes|case|m×k×n"):
         labkit.suites.matmul(**options)

@@ -12,7 +12,7 @@ import labkit
 
 
 @pytest.mark.parametrize("filler", ["auto", "none", "spin", "heavy"])
-def test_on_the_cpu(filler):
+def test_measure_times_a_call_on_the_cpu(filler):
     state = torch.get_rng_state()
     timing = labkit.measure(lambda: time.sleep(0.002), "cpu", filler=filler, max_time_s=0.05)
     assert 0.002 <= timing.min <= timing.median == timing.wall <= timing.max
@@ -45,7 +45,7 @@ def test_an_error_in_the_function_is_raised():
         ({"max_time_s": 0}, "positive"),
     ],
 )
-def test_bad_arguments(options, cause):
+def test_measure_refuses_bad_arguments(options, cause):
     with pytest.raises(ValueError, match=cause):
         labkit.measure(**{"fn": print, **options})
 

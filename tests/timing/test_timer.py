@@ -11,7 +11,7 @@ from labkit.timing.gpu.kernel_trace import Kernel, activity
 from labkit.timing.probe import Activity, Reading
 from labkit.timing.series import Series
 from labkit.timing.stabilize import choose_filler, settle
-from labkit.timing.timer import Settings, alternate, in_turn, resolve_filler
+from labkit.timing.timer import Settings, alternate, resolve_filler, round_order
 
 
 class FakeGpu:
@@ -78,7 +78,7 @@ def test_a_full_launch_queue_means_fewer_calls():
     assert (timing.calls_per_sample, timing.median) == (4, pytest.approx(4e-6))
 
 
-def test_the_wall_metric():
+def test_the_wall_metric_reports_wall_time():
     assert timed(FakeGpu(), lambda: 1e-3, wall=True).median == pytest.approx(1.02e-3)
 
 
@@ -197,7 +197,7 @@ def test_disturbed_samples_are_flagged_and_kept():
     assert timing.median == pytest.approx(1e-4) and timing.max >= 9e-4
 
 
-def test_it_stops_early_when_steady_and_at_the_limit_when_not():
+def test_sampling_stops_early_when_steady_and_at_the_limit_when_not():
     rng, calm, noisy = random.Random(0), FakeGpu(), FakeGpu()
     steady = timed(calm, lambda: 1e-4, max_time_s=5, filler="spin")
     unsteady = timed(noisy, lambda: rng.uniform(1e-5, 1e-3), max_time_s=5, filler="spin")
@@ -209,7 +209,7 @@ def test_a_slow_function_still_gets_an_interval():
     assert timing.n == 3 and timing.interval == pytest.approx((30, 30))
 
 
-def test_burst_and_sustained():
+def test_burst_and_sustained_regimes():
     rng = random.Random(0)
 
     def noisy():
@@ -220,7 +220,7 @@ def test_burst_and_sustained():
     assert timed(FakeGpu(), lambda: 0.2, filler="spin").regime == "sustained"
 
 
-def test_alternation_spreads_drift_over_both():
+def test_alternation_spreads_drift_over_both_variants():
     probe = FakeGpu(lambda filler: 2000 - 100 * probe.time_s)
     first, second = timed(probe, lambda: 2e-3, lambda: 2e-3, filler="spin")
     assert first.max > 1.1 * first.min
@@ -234,8 +234,8 @@ def test_throttling_is_reported():
 
 
 @pytest.mark.parametrize("count", range(1, 8))
-def test_each_goes_first_and_follows_each_other_equally_often(count):
-    orders = [in_turn(range(count), index) for index in range(2 * count)]
+def test_the_order_of_variants_is_balanced_over_rounds(count):
+    orders = [round_order(range(count), index) for index in range(2 * count)]
     assert all(sorted(order) == list(range(count)) for order in orders)
     assert Counter(order[0] for order in orders) == dict.fromkeys(range(count), 2)
     neighbours = Counter(pair for order in orders for pair in itertools.pairwise(order))

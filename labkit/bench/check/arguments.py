@@ -204,7 +204,7 @@ def _in_words(leaf: object, tensor: Tensor | None, value: object) -> str:
         return repr(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value)
     return (
         f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-        + f" strides {list(tensor.stride())}" * (not tensor.is_contiguous())
+        + ("" if tensor.is_contiguous() else f" strides {list(tensor.stride())}")
         + f" on {tensor.device.type}"
-        + " with gradient" * getattr(leaf, "requires_grad", False)
+        + (" with gradient" if getattr(leaf, "requires_grad", False) else "")
     )

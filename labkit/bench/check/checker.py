@@ -13,8 +13,8 @@ from torch import Tensor
 from labkit import devices
 from labkit.bench.check.arguments import Arguments, seeded
 from labkit.bench.check.expected import Expected
-from labkit.bench.check.judge import Finding, Traits, judge, judge_by
-from labkit.bench.check.outputs import Product, product_of
+from labkit.bench.check.judge import Finding, ReferenceTraits, judge, judge_by
+from labkit.bench.check.outputs import CallResult, capture_result
 from labkit.bench.check.poison import poisoned
 from labkit.bench.definition import REFERENCE, Definition, Step
 from labkit.errors import FAILURES, one_line
@@ -59,14 +59,14 @@ class Checker:
     def accepts(self, name: str, output: object) -> bool:
         if name == self.source and self.suite._check and self._repeats is None:
             again = functools.partial(self.call, name, self.arguments)
-            product = self._product(output, self.arguments)
-            self.expected = Expected(product, self.arguments, again)
+            result = self._capture(output, self.arguments)
+            self.expected = Expected(result, self.arguments, again)
             self.arguments.state.note_results()
             self._test_repeating()  # now: if it strays later, it is wrong and not random
-            return self.expected is None or self.judge(name, product, self.expected)
+            return self.expected is None or self.judge(name, result, self.expected)
         if self.expected is None:
             return True
-        return self.judge(name, self._product(output, self.arguments), self.expected)
+        return self.judge(name, self._capture(output, self.arguments), self.expected)
 
     def outcome(self, name: str) -> Row:
         findings = self.findings[name]
@@ -80,7 +80,7 @@ class Checker:
         elif all(each.unproven for each in findings):
             reason = reason or findings[0].unproven
         elif self.suite._backward and not any(
-            part.is_gradient for part in self.expected.product.changes.values()
+            part.is_gradient for part in self.expected.result.changes.values()
         ):
             reason = reason or "the reference gives no gradient: its output does not require one"
         if reason:
@@ -96,32 +96,32 @@ class Checker:
             self._repeats = True
             if not callable(self.suite._check):
                 again = self.call(self.source, self.arguments)
-                self._repeats = not judge(again, self.expected.product, self.tolerance).wrong
+                self._repeats = not judge(again, self.expected.result, self.tolerance).wrong
             if not self._repeats:
                 self.expected, self.no_reference = None, _UNREPEATABLE
 
-    def call(self, step: Step, arguments: Arguments) -> Product:
+    def call(self, step: Step, arguments: Arguments) -> CallResult:
         suite = self.suite
         fn = suite.variants[step] if isinstance(step, str) else suite._reference
         assert fn is not None
         self.begin(step)
         arguments.state.restore()
-        call, likely = arguments.bind(fn), self.expected.product.outputs if self.expected else {}
+        call, likely = arguments.bind(fn), self.expected.result.outputs if self.expected else {}
         sizes = [part.value.nbytes for part in likely.values() if type(part.value) is Tensor]
         with seeded(_CALL_SEED, suite._device), poisoned(suite._device, sizes):
             start_s = time.perf_counter()
             output = call()
             devices.synchronize_gpus()
             self.took_s = time.perf_counter() - start_s
-        return self._product(output, arguments)
+        return self._capture(output, arguments)
 
-    def _product(self, output: object, arguments: Arguments) -> Product:
+    def _capture(self, output: object, arguments: Arguments) -> CallResult:
         devices.synchronize_gpus()  # it may have left work on another stream
         with torch.no_grad():
-            return product_of(output, arguments, whole=callable(self.suite._check))
+            return capture_result(output, arguments, whole=callable(self.suite._check))
 
-    def judge(self, name: str, product: Product, expected: Expected, when: str = "") -> bool:
-        finding = self._finding(name, product, expected.product, expected.traits)
+    def judge(self, name: str, result: CallResult, expected: Expected, when: str = "") -> bool:
+        finding = self._finding(name, result, expected.result, expected.traits)
         if finding.wrong:
             if not when:
                 self._test_repeating()
@@ -132,11 +132,11 @@ class Checker:
         self.findings[name].append(finding)
         return not finding.wrong
 
-    def agrees(self, name: str, got: Product, want: Product) -> bool:
+    def agrees(self, name: str, got: CallResult, want: CallResult) -> bool:
         return not self._finding(name, got, want).wrong
 
     def _finding(
-        self, name: str, got: Product, want: Product, traits: Traits | None = None
+        self, name: str, got: CallResult, want: CallResult, traits: ReferenceTraits | None = None
     ) -> Finding:
         if callable(self.suite._check):
             return judge_by(self.suite._check, got, want, traits)

@@ -103,7 +103,8 @@ def extent(got: Tensor, want: Tensor, before: Tensor | None, tolerance: float) -
     ]
     if not count or want.numel() == 1:
         return ""
-    return f"{count:,} of {want.numel():,} elements" + f" ({', '.join(spans)})" * bool(spans)
+    text = f"{count:,} of {want.numel():,} elements"
+    return f"{text} ({', '.join(spans)})" if spans else text
 
 
 def is_inexact(tensor: Tensor) -> bool:

@@ -8,8 +8,8 @@ import torch
 
 from labkit.bench.check import fresh_data
 from labkit.bench.check.arguments import Arguments
-from labkit.bench.check.judge import Noise, Traits, judge, noise_of
-from labkit.bench.check.outputs import Product
+from labkit.bench.check.judge import Noise, ReferenceTraits, judge, noise_of
+from labkit.bench.check.outputs import CallResult
 from labkit.errors import FAILURES
 
 
@@ -17,20 +17,20 @@ class Expected:
     """Make it right after the reference's call. `again` calls that on the same arguments."""
 
     def __init__(
-        self, product: Product, arguments: Arguments, again: Callable[[], Product]
+        self, result: CallResult, arguments: Arguments, again: Callable[[], CallResult]
     ) -> None:
-        self.product, self._arguments, self._again = product, arguments, again
+        self.result, self._arguments, self._again = result, arguments, again
         state = arguments.state
         changed = set(state.changed_memories())
         self._unchanged = [memory for memory in state.memories.values() if memory not in changed]
-        self.traits = Traits(functools.cache(self._noise), functools.cache(self._reads))
+        self.traits = ReferenceTraits(functools.cache(self._noise), functools.cache(self._reads))
 
     def _noise(self) -> Mapping[str, Noise]:
-        rounded = fresh_data.rounded(self._unchanged)
+        rounded = fresh_data.nudged_by_one_rounding(self._unchanged)
         with contextlib.suppress(*FAILURES):
-            if not judge(self._again(), self.product, None).wrong:  # or it is random, and no noise
+            if not judge(self._again(), self.result, None).wrong:  # or it is random, and no noise
                 with self._arguments.loaded(rounded):
-                    return noise_of(self._again(), self.product)
+                    return noise_of(self._again(), self.result)
         return {}
 
     def _reads(self, name: str) -> bool:
@@ -42,7 +42,7 @@ class Expected:
             filled = {memory: torch.full_like(memory.wanted, byte)}
             try:
                 with self._arguments.loaded(filled):
-                    if judge(self._again(), self.product, None).wrong:
+                    if judge(self._again(), self.result, None).wrong:
                         return True
             except FAILURES:
                 return True

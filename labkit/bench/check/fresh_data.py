@@ -45,7 +45,7 @@ def altered(memories: Iterable[Memory], seed: int = 1) -> Contents:
     }
 
 
-def rounded(memories: Iterable[Memory]) -> Contents:
+def nudged_by_one_rounding(memories: Iterable[Memory]) -> Contents:
     """Each number one rounding up or down."""
     contents: Contents = {}
     for memory, numbers in _floating(memories):

@@ -1,4 +1,4 @@
-"""Whether one call's product agrees with the reference's, and if not, how and where it differs."""
+"""Whether one call's result agrees with the reference's, and if not, how and where it differs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from labkit.bench.check.distance import (
     is_inexact,
     sensitivity,
 )
-from labkit.bench.check.outputs import OUTPUT, Part, Product
+from labkit.bench.check.outputs import OUTPUT, CallResult, ResultPart
 from labkit.bench.check.state import is_identical
 from labkit.errors import InputError, one_line
 
@@ -34,7 +34,7 @@ class Finding(NamedTuple):
     error: float = 0.0
 
 
-class _Differs(Exception):
+class _Mismatch(Exception):
     pass
 
 
@@ -46,13 +46,13 @@ class _Pair(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """How one part of the reference's product moves when the inputs move by one rounding."""
+    """How one part of the reference's result moves when the inputs move by one rounding."""
 
     whole: float = 0.0
     by_place: Tensor | None = None
 
 
-class Traits(NamedTuple):
+class ReferenceTraits(NamedTuple):
     """Of the reference. Each costs a call, so they are asked for only to excuse a difference."""
 
     noise: Callable[[], Mapping[str, Noise]] = dict  # by the part's name
@@ -60,13 +60,16 @@ class Traits(NamedTuple):
 
 
 def judge(
-    got: Product, want: Product, tolerance: float | None, traits: Traits | None = None
+    got: CallResult,
+    want: CallResult,
+    tolerance: float | None,
+    traits: ReferenceTraits | None = None,
 ) -> Finding:
-    traits = traits or Traits()
+    traits = traits or ReferenceTraits()
     try:
         changes, unchecked = _changes(got, want, traits)
         pairs = [*_outputs(got, want), *changes]
-    except _Differs as difference:
+    except _Mismatch as difference:
         return Finding(str(difference))
     largest, proofs, unproven = 0.0, 0, NOTHING
     for pair in pairs:
@@ -97,12 +100,15 @@ def judge(
 
 
 def judge_by(
-    check: Callable[[Any, Any], object], got: Product, want: Product, traits: Traits | None = None
+    check: Callable[[Any, Any], object],
+    got: CallResult,
+    want: CallResult,
+    traits: ReferenceTraits | None = None,
 ) -> Finding:
     """A user's function judges the whole output, and then each gradient and changed argument."""
     try:
-        pairs, unchecked = _changes(got, want, traits or Traits())
-    except _Differs as difference:
+        pairs, unchecked = _changes(got, want, traits or ReferenceTraits())
+    except _Mismatch as difference:
         return Finding(str(difference))
     pairs = [pair for pair in pairs if isinstance(pair.want, Tensor)]
     if got.whole_output is not None or want.whole_output is not None:
@@ -120,7 +126,7 @@ def judge_by(
     return Finding("", unchecked, "" if pairs else NOTHING, float("nan"))
 
 
-def noise_of(nudged: Product, want: Product) -> dict[str, Noise]:
+def noise_of(nudged: CallResult, want: CallResult) -> dict[str, Noise]:
     others, found = nudged.outputs | nudged.changes, {}
     for name, part in (want.outputs | want.changes).items():
         value, other = part.value, _tensor(others[name].value) if name in others else None
@@ -131,9 +137,9 @@ def noise_of(nudged: Product, want: Product) -> dict[str, Noise]:
     return found
 
 
-def _outputs(got: Product, want: Product) -> Iterator[_Pair]:
+def _outputs(got: CallResult, want: CallResult) -> Iterator[_Pair]:
     if got.outputs.keys() != want.outputs.keys():
-        raise _Differs("its output has other parts than the reference's")
+        raise _Mismatch("its output has other parts than the reference's")
     for name, part in want.outputs.items():
         mine = got.outputs[name]
         # Where either works in place, the output is an update of that argument.
@@ -141,7 +147,7 @@ def _outputs(got: Product, want: Product) -> Iterator[_Pair]:
         yield _Pair(name, mine.value, part.value, before)
 
 
-def _changes(got: Product, want: Product, traits: Traits) -> tuple[list[_Pair], str]:
+def _changes(got: CallResult, want: CallResult, traits: ReferenceTraits) -> tuple[list[_Pair], str]:
     """Also gives why some could not be compared."""
     pairs = [
         _Pair(name, got.changes[name].value, part.value, _tensor(part.before))
@@ -175,26 +181,26 @@ def _changes(got: Product, want: Product, traits: Traits) -> tuple[list[_Pair], 
             )
     for name, part in theirs.items():
         if part.before is not None:
-            raise _Differs(f"it leaves {name} as it was, and the reference changes it")
+            raise _Mismatch(f"it leaves {name} as it was, and the reference changes it")
         if not part.is_gradient or _is_telling(part.value):
-            raise _Differs(f"{name} is missing")
+            raise _Mismatch(f"{name} is missing")
     for name, part in mine.items():
         if part.is_gradient and _is_telling(part.value):
-            raise _Differs(f"it computes {name}, and the reference does not")
+            raise _Mismatch(f"it computes {name}, and the reference does not")
         if part.is_given and not part.is_gradient and traits.reads(name):
-            raise _Differs(f"it changes {name}, and the reference does not")
+            raise _Mismatch(f"it changes {name}, and the reference does not")
     return pairs, unchecked
 
 
-def _one_sided(product: Product, other: Product) -> dict[str, Part]:
+def _one_sided(result: CallResult, other: CallResult) -> dict[str, ResultPart]:
     """What only one of them changed. Working in place on what is then returned is no difference.
 
     An optimizer's own state is left out, since another optimizer may do the same job.
     """
-    outputs = [part.value for part in product.outputs.values()]
+    outputs = [part.value for part in result.outputs.values()]
     return {
         name: part
-        for name, part in product.changes.items()
+        for name, part in result.changes.items()
         if name not in other.changes
         and part.is_array
         and (not isinstance(part.owner, torch.optim.Optimizer) or ".state[" not in name)
@@ -225,7 +231,8 @@ def _numbers(pair: _Pair, tolerance: float | None, room: Tensor | None = None) -
     values = (f"{tensor.flatten()[far.worst].item():.6g}" for tensor in (got, want))
     where = extent(got, want, before, allowed)
     worst = f"{at} is {' for '.join(values)}"
-    return far.whole, f"{name} {how}: {f'{where} are off, and ' * bool(where)}the worst, {worst}"
+    spread = f"{where} are off, and " if where else ""
+    return far.whole, f"{name} {how}: {spread}the worst, {worst}"
 
 
 def _is_telling(value: object) -> bool:

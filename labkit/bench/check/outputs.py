@@ -19,7 +19,7 @@ OUTPUT = "its output"
 _GLANCED_ELEMENTS = 1024  # of each tensor: few enough to read before a thread gets far
 
 
-class Part(NamedTuple):
+class ResultPart(NamedTuple):
     value: Any  # a tensor, if it is made of numbers
     before: Any = None  # what was there before the call, if it took something's place
     is_array: bool = True  # and not a counter or a flag
@@ -28,13 +28,13 @@ class Part(NamedTuple):
     owner: Any = None  # its module or optimizer
 
 
-class Product(NamedTuple):
-    outputs: dict[str, Part]  # by name, such as "its output[0]['sample']"
-    changes: dict[str, Part]
+class CallResult(NamedTuple):
+    outputs: dict[str, ResultPart]  # by name, such as "its output[0]['sample']"
+    changes: dict[str, ResultPart]
     whole_output: Any  # as it was returned
 
 
-def product_of(output: object, arguments: Arguments, *, whole: bool = False) -> Product:
+def capture_result(output: object, arguments: Arguments, *, whole: bool = False) -> CallResult:
     """All are copies, since the next call may reuse the memory. So is the output, if `whole`."""
     state, outputs, copies = arguments.state, {}, {}
     nodes = list(walk({OUTPUT: output}, once=False))
@@ -48,13 +48,13 @@ def product_of(output: object, arguments: Arguments, *, whole: bool = False) -> 
         tensor = shared_tensor(node.value)
         memory = state.memory_of(tensor) if tensor is not None and tensor.numel() else None
         before = memory.before(tensor) if memory and tensor is not None else None
-        outputs[node.name] = part = Part(_copied(node.value), before)
+        outputs[node.name] = part = ResultPart(_copied(node.value), before)
         if isinstance(node.value, Tensor):
             copies[id(node.value)] = part.value
     # No timer can wait for a thread of the user's, so its work must be done when the call returns.
     if not all(map(is_identical, samples, on_return)):
         raise RuntimeError("it is still writing after it has returned: wait for its threads")
-    return Product(outputs, changes, copy.deepcopy(output, copies) if whole else None)
+    return CallResult(outputs, changes, copy.deepcopy(output, copies) if whole else None)
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -63,11 +63,11 @@ def _sample(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(None, None, math.ceil(side / along) or 1) for side in tensor.shape)]
 
 
-def _changed(change: Change, arguments: Arguments) -> Part:
+def _changed(change: Change, arguments: Arguments) -> ResultPart:
     is_array = isinstance(change.value, Tensor | np.ndarray | list | deque | bytearray)
     before = change.before if isinstance(change.before, Tensor) else _copied(change.before)
     node = change.node
-    return Part(
+    return ResultPart(
         _copied(change.value), before, is_array, change.is_gradient, arguments.is_given(node),
         node.owner,
     )  # fmt: skip

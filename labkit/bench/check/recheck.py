@@ -9,7 +9,7 @@ from labkit.bench.check.arguments import Arguments
 from labkit.bench.check.checker import Checker
 from labkit.bench.check.expected import Expected
 from labkit.bench.check.judge import Finding, judge
-from labkit.bench.check.outputs import Product
+from labkit.bench.check.outputs import CallResult
 from labkit.bench.check.poison import poisoned
 from labkit.bench.definition import INPUTS
 from labkit.errors import FAILURES, is_out_of_memory, one_line
@@ -48,14 +48,14 @@ class Recheck:
             except FAILURES as error:
                 warning = f"No fresh inputs could be checked: {one_line(error)}"
                 self._each(lambda name: checker.warnings[name].append(warning))
-                self._on_altered_data(old.product, has_twin=False)
+                self._on_altered_data(old.result, has_twin=False)
             else:
-                self._on_fresh_data(old.product, other, new)
+                self._on_fresh_data(old.result, other, new)
         self._each(self._look_for_a_cache)
 
-    def _on_fresh_data(self, old: Product, other: Arguments, new: Expected) -> None:
+    def _on_fresh_data(self, old: CallResult, other: Arguments, new: Expected) -> None:
         checker, arguments = self._checker, self._arguments
-        is_new = bool(judge(new.product, old, 0.0).wrong)
+        is_new = bool(judge(new.result, old, 0.0).wrong)
         copies = fresh_data.copied(arguments, other) if is_new and not arguments.hidden() else None
         if copies is None:
             self._on_altered_data(old, has_twin=not is_new)
@@ -68,14 +68,14 @@ class Recheck:
                 )
 
         def check_in_other_buffers(name: str) -> None:
-            product = checker.call(name, other)
+            result = checker.call(name, other)
             if arguments.is_all_integers():
                 self._unseen_s.setdefault(name, checker.took_s)
-            checker.judge(name, product, new, "on fresh data")
+            checker.judge(name, result, new, "on fresh data")
 
         self._each(check_in_other_buffers)
 
-    def _on_altered_data(self, old: Product, *, has_twin: bool) -> None:
+    def _on_altered_data(self, old: CallResult, *, has_twin: bool) -> None:
         """For `inputs` that give the same data again, or hold some where it cannot be replaced.
 
         An argument that was derived from another no longer matches it, and a right variant may then
@@ -84,7 +84,7 @@ class Recheck:
         """
         checker, arguments = self._checker, self._arguments
 
-        def check(name: str, want: Product) -> None:
+        def check(name: str, want: CallResult) -> None:
             got = self._call(name, self._unseen_s)
             is_stale, is_off = checker.agrees(name, got, old), not checker.agrees(name, got, want)
             if is_stale and is_off:
@@ -99,10 +99,10 @@ class Recheck:
 
         if contents := fresh_data.altered(arguments.data()):
             with arguments.loaded(contents), contextlib.suppress(*FAILURES):  # it may be invalid
-                want = checker.expect(arguments).product
+                want = checker.expect(arguments).result
                 self._each(lambda name: check(name, want), may_raise=True)
 
-    def _on_a_twin(self, name: str, got: Product) -> None:
+    def _on_a_twin(self, name: str, got: CallResult) -> None:
         checker = self._checker
         with self._other_arguments() as twin:
             if (copies := fresh_data.copied(twin, self._arguments)) is None:
@@ -151,10 +151,10 @@ class Recheck:
         with poisoned(checker.suite._device):  # for buffers that `inputs` leaves empty
             return contextlib.closing(Arguments(checker.suite, checker.case, after=self._arguments))
 
-    def _call(self, name: str, times_s: dict[str, float]) -> Product:
-        product = self._checker.call(name, self._arguments)
+    def _call(self, name: str, times_s: dict[str, float]) -> CallResult:
+        result = self._checker.call(name, self._arguments)
         times_s[name] = self._checker.took_s
-        return product
+        return result
 
     def _each(self, check: Callable[[str], object], *, may_raise: bool = False) -> None:
         for name in [name for name in self._names if not self._checker.why_wrong(name)]:

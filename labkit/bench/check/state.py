@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from labkit.bench.check.walk import GENERATORS, Node, is_data, shared_tensor, tables_of, walk
-from labkit.bench.torch_settings import read_switches, set_switches
+from labkit.bench.torch_settings import read_torch_settings, set_torch_settings
 from labkit.memory.free import free_bytes
 
 _Key = tuple[torch.device, int, int]
@@ -61,7 +61,7 @@ class _Leaf(NamedTuple):
 
 class State:
     def __init__(self, roots: Mapping[str, object]) -> None:
-        self._roots, self._switches = roots, read_switches()
+        self._roots, self._switches = roots, read_torch_settings()
         self.leaves: dict[str, _Leaf] = {}
         self.memories: dict[_Key, Memory] = {}
         self.opaque: list[Node] = []  # such as a closure or a CUDA graph, which hides what it holds
@@ -108,7 +108,7 @@ class State:
         is_restructured = any(
             self._stale_keys(*entry) for entry in self._tables if isinstance(entry[0], dict)
         )
-        return is_restructured or read_switches() != self._switches or bool(self.changes())
+        return is_restructured or read_torch_settings() != self._switches or bool(self.changes())
 
     def changes(self) -> dict[str, Change]:
         found, changed = {}, set(self.changed_memories())
@@ -142,7 +142,7 @@ class State:
 
     def restore(self) -> bool:
         """True if there was more to undo than gradients and the contents of tensors."""
-        set_switches(self._switches)
+        set_torch_settings(self._switches)
         undone = [self._restore_table(*entry) for entry in self._tables]
         for tensor, requires_grad, gradient in self._gradients:
             if tensor.requires_grad != requires_grad:

@@ -28,7 +28,7 @@ _LEAST_OWN_TIMEOUT_S = 600  # importing, or measuring a roofline, is no variant'
 _MARK_BYTES = 16  # the step under way, and how many have begun
 
 
-class _Lost(Exception):
+class _WorkerLost(Exception):
     def __init__(self, step: Step, reason: str) -> None:
         self.step, self.reason = step, reason
 
@@ -42,7 +42,7 @@ class Isolated:
                 "importing the suite runs it, and so would each isolated process: "
                 "put that call under `if __name__ == '__main__':`"
             )
-        self._suite, self._parcel = suite, serialize.packed(suite)
+        self._suite, self._parcel = suite, serialize.dumps(suite)
         self._steps = _steps_of(suite)
         self._worker: _Worker | None = None
 
@@ -52,10 +52,10 @@ class Isolated:
         while True:
             try:
                 return self._ask(between, "run", case, lost)
-            except _Lost as loss:
+            except _WorkerLost as loss:
                 lost[loss.step] = loss.reason
                 if loss.step in (OWN, INPUTS):
-                    what = "building the inputs failed: " * (loss.step == INPUTS)
+                    what = "building the inputs failed: " if loss.step == INPUTS else ""
                     reasons = {
                         name: lost.get(name, what + loss.reason) for name in self._suite.variants
                     }
@@ -70,7 +70,7 @@ class Isolated:
         for name in names:
             try:
                 outcomes |= self._ask(between, "profile", case, [name])
-            except _Lost as loss:
+            except _WorkerLost as loss:
                 outcomes[name] = loss.reason
         return outcomes
 
@@ -87,7 +87,7 @@ class Isolated:
                 self._worker = _Worker(self._steps, self._suite._timeout_s)
                 try:
                     self._worker.ask((self._parcel, self._steps), between)
-                except _Lost as loss:
+                except _WorkerLost as loss:
                     raise InputError(f"cannot load the suite in isolation: {loss.reason}") from None
             return self._worker.ask(request, between)
         except BaseException:  # a loss, Stop or Ctrl-C
@@ -122,7 +122,7 @@ class _Worker:
             )
             succeeded = False
         if not succeeded:
-            raise _Lost(self._steps[self._mark[0]], answer)
+            raise _WorkerLost(self._steps[self._mark[0]], answer)
         return answer
 
     def close(self) -> None:
@@ -139,9 +139,11 @@ class _Worker:
             if count != begun:
                 begun, since_s = count, time.monotonic()
             step = self._steps[index]
-            timeout_s = max(self._timeout_s, _LEAST_OWN_TIMEOUT_S * (step == OWN))
+            timeout_s = self._timeout_s
+            if step == OWN:
+                timeout_s = max(timeout_s, _LEAST_OWN_TIMEOUT_S)
             if time.monotonic() - since_s > timeout_s:
-                raise _Lost(step, f"it timed out after {timeout_s:g} s")
+                raise _WorkerLost(step, f"it timed out after {timeout_s:g} s")
 
 
 def _steps_of(suite: Definition) -> list[Step]:
@@ -157,8 +159,8 @@ def main(pipe_handle: str, mark_handle: str) -> None:
     faulthandler.enable()  # a crash then prints the line that caused it
     pipe, mark = Connection(int(pipe_handle)), _mark_in(int(mark_handle))
     with _giving_up(pipe):
-        parcel, steps = pipe.recv()
-        suite = serialize.unpacked(parcel)
+        pickled, steps = pipe.recv()
+        suite = serialize.loads(pickled)
         if _steps_of(suite) != steps:
             raise InputError("its variants changed during the run")
         gc.freeze()
@@ -167,7 +169,7 @@ def main(pipe_handle: str, mark_handle: str) -> None:
         def begin(step: Step) -> None:
             # After a fault in a kernel every call fails, so the blame is with the step that ends.
             if fault := devices.fault(suite._device):
-                raise _Broken(f"it left the GPU unusable: {fault}")
+                raise _DeviceBroken(f"it left the GPU unusable: {fault}")
             mark[1] += 1
             mark[0] = steps.index(step)
 
@@ -182,7 +184,7 @@ def main(pipe_handle: str, mark_handle: str) -> None:
             pipe.send((True, answer))
 
 
-class _Broken(BaseException):
+class _DeviceBroken(BaseException):
     """Not an Exception, which the trial would record and go on."""
 
 
@@ -193,5 +195,5 @@ def _giving_up(pipe: Connection) -> Iterator[None]:
     except BaseException as error:  # such as a variant that calls exit()
         with contextlib.suppress(OSError):
             sys.stdout.flush()
-            pipe.send((False, str(error) if isinstance(error, _Broken) else one_line(error)))
+            pipe.send((False, str(error) if isinstance(error, _DeviceBroken) else one_line(error)))
     os._exit(1)  # a broken driver may hang an orderly exit

@@ -9,17 +9,17 @@ from typing import Any
 import cloudpickle
 
 from labkit.bench.definition import Definition
-from labkit.bench.torch_settings import read_switches, set_switches
+from labkit.bench.torch_settings import read_torch_settings, set_torch_settings
 from labkit.errors import InputError, one_line
 
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
-def packed(suite: Definition) -> bytes:
+def dumps(suite: Definition) -> bytes:
     """A suite from a file is built again from it, which works for what no pickle can hold."""
     file = io.BytesIO()
     try:
-        _Pickler(file).dump((read_switches(), suite._recipe or suite))
+        _Pickler(file).dump((read_torch_settings(), suite._recipe or suite))
     except Exception as error:
         raise InputError(
             f"cannot send the suite {suite.name!r} to an isolated process ({one_line(error)}): "
@@ -28,9 +28,9 @@ def packed(suite: Definition) -> bytes:
     return file.getvalue()
 
 
-def unpacked(parcel: bytes) -> Definition:
-    switches, suite = pickle.loads(parcel)
-    set_switches(switches)
+def loads(pickled: bytes) -> Definition:
+    switches, suite = pickle.loads(pickled)
+    set_torch_settings(switches)
     return suite if isinstance(suite, Definition) else suite()
 
 

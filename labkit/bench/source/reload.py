@@ -7,12 +7,14 @@ from collections.abc import Callable
 from labkit.bench.suite import Suite
 
 
-class Edits:
+class Reloader:
     def __init__(self, suite: Suite, adapt: Callable[[Suite], Suite] = lambda suite: suite) -> None:
         """`adapt` is applied to each version."""
         self._suite, self._adapt = suite, adapt
         # A shipped suite has nothing to edit, and a second one under its name has other options.
-        homes = [suite._sources.home, vars(sys.modules["__main__"])] * (suite._origin is None)
+        homes = (
+            [suite._sources.home, vars(sys.modules["__main__"])] if suite._origin is None else []
+        )
         self._variables = [
             (home, name)
             for home in filter(None, homes)

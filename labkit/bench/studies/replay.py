@@ -14,13 +14,13 @@ import torch
 from labkit import devices, text_files, units
 from labkit.bench.trial import failure
 from labkit.memory.planner import padded, peak_live_bytes
-from labkit.memory.traces.play import ALL_CURES, BASELINE, POLICIES, PYTORCH, Played, Player
+from labkit.memory.traces.play import ALL_CURES, BASELINE, POLICIES, PYTORCH, Player, PlayResult
 from labkit.memory.traces.read import find_trace, read_trace
 from labkit.profiles.capture import profile
 from labkit.profiles.profile import Profile
 from labkit.results.compare.verdict import judge
 from labkit.results.result_rows import Row
-from labkit.timing.timer import QUIET, in_turn
+from labkit.timing.timer import QUIET, round_order
 
 _ROUNDS, _QUICK_ROUNDS = 18, 6  # whole turns of six policies; six rounds give a sign test
 # For each policy, so that a slow one does not cost the others their rounds.
@@ -48,13 +48,13 @@ class Outcome:
         return text
 
     def remarks(self) -> list[str]:
-        """What each cure bought, in words, and why a policy has no figures."""
+        """What each of the pool's options gained, in words, and why a policy has no figures."""
         naive, *others = self.rows
         failed = [f"{row['policy']}: {row['reason']}" for row in self.rows if row["reason"]]
         if naive["reason"]:
             return failed
-        cures = [row for row in others if row["policy"] != PYTORCH and not row["reason"]]
-        return [f"{row['policy']}: {_bought(row, naive)}" for row in cures] + failed
+        variants = [row for row in others if row["policy"] != PYTORCH and not row["reason"]]
+        return [f"{row['policy']}: {_gains_over_naive(row, naive)}" for row in variants] + failed
 
 
 class Replay(Outcome):
@@ -81,7 +81,7 @@ class Replay(Outcome):
             "warnings": trace.warnings,
         }
         self.timelines: dict[str, list[tuple[int, float]]] = {}
-        self._plays: dict[str, list[Played]] = {policy: [] for policy in POLICIES}
+        self._plays: dict[str, list[PlayResult]] = {policy: [] for policy in POLICIES}
         self._failures: dict[str, Row] = {}
         with QUIET, devices.current(self.device):
             self._measure(*((_QUICK_ROUNDS, _QUICK_BUDGET_S) if quick else (_ROUNDS, _BUDGET_S)))
@@ -116,7 +116,7 @@ class Replay(Outcome):
                     self._failures[policy] = {"status": "wrong", "reason": reason}
         gc.collect()
         for done in range(rounds):
-            for policy in in_turn(self._active(), done):
+            for policy in round_order(self._active(), done):
                 if sum(played.whole_s for played in self._plays[policy]) < budget_s:
                     with self._failing(policy):
                         self._plays[policy].append(player.play(policy))
@@ -161,7 +161,7 @@ class Replay(Outcome):
         }
 
 
-def _bought(row: Row, naive: Row) -> str:
+def _gains_over_naive(row: Row, naive: Row) -> str:
     gains, costs = [], []
     for what, words in zip(_TIMES, ("allocation", "the whole replay"), strict=True):
         speedup, verdict = row[f"{what}_speedup"], row[f"{what}_verdict"]

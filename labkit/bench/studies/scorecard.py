@@ -16,7 +16,7 @@ from labkit.bench.suite import Suite
 from labkit.errors import InputError, one_line, require_choice
 from labkit.results import formatting
 from labkit.results.cases import Case, case_id, label, parse
-from labkit.results.compare.verdict import is_taken_on_trust, judge
+from labkit.results.compare.verdict import has_check_off, judge
 from labkit.results.result_rows import Row
 from labkit.results.store.store import StoreLike
 from labkit.timing.intervals import interval
@@ -267,7 +267,7 @@ def _ratio(statistic: str, old: Row, new: Row) -> tuple[float, ...]:
 
 def _why_untimed(rows: list[Row]) -> str:
     for row in rows:
-        if row["status"] != "ok" and not is_taken_on_trust(row):
+        if row["status"] != "ok" and not has_check_off(row):
             status = formatting.STATUS.get(row["status"], row["status"])
             return f"{row['variant']} on {row['case']}: {status}. {row['reason']}".strip()
     return ""

@@ -81,6 +81,6 @@ def print_summary(result: Comparison, by: list[str]) -> None:
 def _print_cases(result: Comparison) -> None:
     names = (result.baseline, result.candidate)
     grid = new_table([export.listing_title(result._judged)], [*names, "speed-up", "95%", ""])
-    for row in export.listed(result._judged):
+    for row in export.case_listing(result._judged):
         grid.add_row(*row)
     open_console().print(grid)

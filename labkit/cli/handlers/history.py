@@ -11,7 +11,7 @@ from labkit import text_files, units
 from labkit.cli.console import new_table, open_console, say
 from labkit.errors import InputError, require_choice
 from labkit.results import formatting, result_rows
-from labkit.results.history.series import AXES, History, Series, shown
+from labkit.results.history.series import AXES, History, Series, format_value
 from labkit.results.store import run_index
 from labkit.results.store.store import Store
 
@@ -66,9 +66,10 @@ def runs(store: Store, suite: str | None, *, as_json: bool) -> None:
     # A pinned run stays listed, however old.
     listed = [row for row in rows[:-_MOST_RUNS] if row["pins"]] + rows[-_MOST_RUNS:]
     for row in listed:
-        commit = shown("commit", row["commit"]) if isinstance(row["commit"], str) else ""
+        commit = format_value("commit", row["commit"]) if isinstance(row["commit"], str) else ""
+        started = formatting.timestamp(row["started_at"])
         cells = (
-            row["run"][: run_index.SHOWN_CHARS], formatting.moment(row["started_at"]), row["suite"],
+            row["run"][: run_index.SHOWN_CHARS], started, row["suite"],
             ", ".join(row["devices"]), commit, ", ".join(row["pins"]), str(row["results"]),
             str(row["failed"] or ""),
         )  # fmt: skip
@@ -80,11 +81,13 @@ def runs(store: Store, suite: str | None, *, as_json: bool) -> None:
 
 def _print_steps(found: History) -> None:
     console = open_console()
-    console.print(formatting.counted("step", found.step_count, _MOST_STEPS, "newest"), style="bold")
+    console.print(
+        formatting.count_heading("step", found.step_count, _MOST_STEPS, "newest"), style="bold"
+    )
     grid = new_table(("UTC", "case", "device", "step", "what else changed"), ())
     for step in found.newest_steps(_MOST_STEPS):
         grid.add_row(
-            formatting.moment(step["measured_at"]),
+            formatting.timestamp(step["measured_at"]),
             f"{step['suite']}: {step['label']}, {step['variant']}",
             step["device"],
             Text(f"{step['change']:+.1%}, {formatting.levels(step)}", _colour(step["change"])),
@@ -123,7 +126,7 @@ def _print_series(found: History) -> None:
 
 def _bars(times_s: np.ndarray) -> str:
     return "".join(
-        _BARS[int(height * (len(_BARS) - 1) + 0.5)] for height in formatting.heights(times_s)
+        _BARS[int(height * (len(_BARS) - 1) + 0.5)] for height in formatting.plot_heights(times_s)
     )
 
 

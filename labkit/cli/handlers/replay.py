@@ -19,7 +19,7 @@ def replay(name: str, device: str | None, *, quick: bool, as_json: bool) -> None
         times = [
             text
             for what in ("allocate", "whole")
-            for text in (units.seconds(row[f"{what}_s"]), formatting.against_naive(row, what))
+            for text in (units.seconds(row[f"{what}_s"]), formatting.speedup_over_naive(row, what))
         ]
         grid.add_row(row["policy"], *times, *formatting.pool_figures(row))
     console.print(f"{done.title} on {done.facts['device']}", style="bold")

@@ -15,19 +15,22 @@ _COLOURS = {"faster": "green", "slower": "red"}
 
 def print_rows(rows: list[Row]) -> None:
     figures = ("time", "95%", "speed-up", "error", "memory", "roofline", "first call", "regime")
-    contest = "winner" in rows[0]
-    more = ("workspace", "") if contest else ()
-    kernels = ["kernels' own time"] * any(map(formatting.kernels, rows))
+    has_winner = "winner" in rows[0]
+    more = ("workspace", "") if has_winner else ()
+    kernels = ["kernels' own time"] if any(map(formatting.kernels, rows)) else []
     console, grid = open_console(), new_table(("case", "variant"), (*figures, *kernels, *more))
     for row in rows:
         speedup = row["verdict"] and f"{units.times(row['speedup'])} {row['verdict']}"
-        speedup = speedup or "baseline" * (row["speedup"] == 1)
+        if not speedup and row["speedup"] == 1:
+            speedup = "baseline"
+        winner = "winner" if row.get("winner") else ""
         verdict = ", ".join(filter(None, [speedup, formatting.STATUS.get(row["status"])]))
         colour = _COLOURS.get(row["verdict"], "") if row["status"] == "ok" else "red"
         grid.add_row(
             label(row["params"]) if row["variant"] == rows[0]["variant"] else "",
-            row["variant"] + " (PyTorch's own)" * (row.get("delegated") is True),
-            units.seconds(row["median_s"]) + " wall" * formatting.has_become_wall_time(row),
+            row["variant"] + (" (PyTorch's own)" if row.get("delegated") is True else ""),
+            units.seconds(row["median_s"])
+            + (" wall" if formatting.has_become_wall_time(row) else ""),
             formatting.spread(row),
             Text(verdict or units.MISSING, colour),
             units.error(row["error"]),
@@ -35,8 +38,8 @@ def print_rows(rows: list[Row]) -> None:
             formatting.roofline(row),
             units.seconds(row["first_call_s"]),
             row["regime"],
-            *[formatting.kernels(row)] * len(kernels),
-            *((units.size(row["workspace_bytes"]), "winner" * row["winner"]) if contest else ()),
+            *([formatting.kernels(row)] if kernels else []),
+            *((units.size(row["workspace_bytes"]), winner) if has_winner else ()),
         )
     caches = {f"{row['cache']} cache" for row in rows if row["n"]}
     console.print(

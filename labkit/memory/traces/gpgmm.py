@@ -70,7 +70,7 @@ def read_gpgmm(events: Iterable[Event]) -> Trace:
                 (heaps if name in _HEAPS else allocations).destroy(key, place)
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"event {place}: {one_line(error)}") from None
-    warnings = [f"Allocations with no request are left out: {unasked}."] * bool(unasked)
+    warnings = [f"Allocations with no request are left out: {unasked}."] if unasked else []
     made = heaps.buffers(place + 1)
     recorded = (len(made), peak_live_bytes(made)) if made else None
     return Trace(allocations.buffers(place + 1), kinds, _ALIGNMENT_BYTES, warnings, recorded)

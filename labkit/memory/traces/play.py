@@ -31,7 +31,7 @@ POLICIES = {
 _MOST_OF_FREE_RAM = 0.8
 
 
-class Played(NamedTuple):
+class PlayResult(NamedTuple):
     allocate_s: float  # that the caller spent asking for tensors
     whole_s: float  # with writing to them, which is when a CPU maps their pages, and releasing them
     stamps: Tensor  # each buffer's first byte, as it was when the buffer was freed
@@ -52,7 +52,9 @@ class Player:
         stamps = [_stamp(index) if size else 0 for index, size in enumerate(self._sizes)]
         return torch.tensor(stamps, dtype=torch.uint8, device=self.device)
 
-    def play(self, policy: str, watch: Callable[[tuple[int, float]], None] | None = None) -> Played:
+    def play(
+        self, policy: str, watch: Callable[[tuple[int, float]], None] | None = None
+    ) -> PlayResult:
         """From cold. `watch` is told the live and the reserved bytes after each event."""
         stamps = torch.zeros(len(self._sizes), dtype=torch.uint8, device=self.device)
         _empty_caches(self.device)
@@ -79,7 +81,7 @@ class Player:
                     live_bytes += size_bytes if allocated else -size_bytes
                     watch((live_bytes, allocator.reserved_bytes() - before_bytes))
             devices.synchronize(self.device)
-            return Played(allocate_s, time.perf_counter() - start_s, stamps, allocator.counts())
+            return PlayResult(allocate_s, time.perf_counter() - start_s, stamps, allocator.counts())
         finally:
             tensors.clear()
             allocator.close()

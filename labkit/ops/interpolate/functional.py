@@ -55,7 +55,7 @@ def interpolate(
                 input, size, scale_factor, mode, align_corners, recompute_scale_factor
             )
         needs_gradient = (input.requires_grad and torch.is_grad_enabled()) or is_transformed()
-        if plan.hands_over_backward() if needs_gradient else not plan.runs_triton():
+        if plan.backward_falls_back() if needs_gradient else not plan.runs_triton():
             return plan.pytorch_kernel(input, *plan.pytorch_arguments)
         if not _is_autocast(input):
             return run(input, plan)

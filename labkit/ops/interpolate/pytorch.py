@@ -34,7 +34,7 @@ def chosen_inputs(
     layout, and whether there are four channels."""
     # Bit patterns, since fp32 counts only to 2^24.
     bits = torch.int64 if dtype == torch.float64 else torch.int32
-    first = _FIRST_NORMAL_BITS << 29 * (dtype == torch.float64)
+    first = _FIRST_NORMAL_BITS << 29 if dtype == torch.float64 else _FIRST_NORMAL_BITS
     ramp = torch.arange(first, first + resize.inputs[place], dtype=bits, device=device).view(dtype)
     ramp = ramp.view(-1, *[1] * (len(resize.inputs) - place - 1))
     kernel, arguments = forward_call(resize, device.type)

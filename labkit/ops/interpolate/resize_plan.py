@@ -64,7 +64,7 @@ class Plan:
             return False
         return self._has_triton()
 
-    def hands_over_backward(self) -> bool:
+    def backward_falls_back(self) -> bool:
         if self._has_triton():
             return False
         # Trying PyTorch's backward waits for the GPU, which a capture forbids.
@@ -79,7 +79,7 @@ class Plan:
             last = self._resize.last
             source = x if self._is_dense and self._source_last == last else dense(x, last=last)
             result = self.pytorch_kernel(source, *self.pytorch_arguments)
-        elif self.hands_over_backward():
+        elif self.backward_falls_back():
             result = pytorch.backward(x, self._resize)
         else:
             result = gather.transposed(x, self._resize, last=self._source_last)

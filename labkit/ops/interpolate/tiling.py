@@ -78,7 +78,8 @@ def plan(
         height = stacked if layout == "first" else batch
         groups = groups if layout == "turn" else groups // height
         axes = (Axis(height, height, 1.0), *axes)
-    axes = (Axis(1, 1, 1.0),) * (rank < 3) + axes
+    if rank < 3:
+        axes = (Axis(1, 1, 1.0), *axes)
     depth, height, width = (axis.inputs if transposed else axis.outputs for axis in axes)
     tiles = -(-groups * depth * width * (parts if layout == "last" else 1) // tile.columns)
     rows = tile.rows
@@ -103,7 +104,8 @@ def plan(
     arguments = (
         groups, parts, rows, int(strips_first), *sides, slots_d, slots_w, *reals,
         taps, rank, transposed, layout, tile.columns, tile.planes, tile.run,
-        slots_d * (unrolled and rank == 3), slots_w * unrolled, _PREFETCHED_ROWS * prefetches,
+        slots_d if unrolled and rank == 3 else 0, slots_w if unrolled else 0,
+        _PREFETCHED_ROWS if prefetches else 0,
         batch * channels * max(inputs, outputs) > _NARROW_ELEMENTS, fp64,
         _LONG_SEARCH_BITS if _SHORT_SIDE < side <= _FP32_SIDE else _SEARCH_BITS,
     )  # fmt: skip

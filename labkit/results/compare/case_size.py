@@ -79,7 +79,7 @@ def range_of(elements: float) -> str:
     return RANGES[(elements >= _SMALL_ELEMENTS) + (elements > _LARGE_ELEMENTS)]
 
 
-def filling(cases: Iterable[Case], wanted: str) -> list[Case]:
+def cases_to_fill(cases: Iterable[Case], wanted: str) -> list[Case]:
     """Cases in the range `wanted`: one for each setting of the parameters that are not sides."""
     target, nearest = _TYPICAL_ELEMENTS[wanted], dict[str, tuple[float, Case, Size]]()
     for case in cases:

@@ -15,11 +15,11 @@ from labkit.results import comparability
 from labkit.results.cases import label
 from labkit.results.compare import export
 from labkit.results.compare.case_size import RANGES, size_of
-from labkit.results.compare.summary import Judged, Summary, by_device, summarize
+from labkit.results.compare.summary import JudgedCase, Summary, by_device, summarize
 from labkit.results.compare.verdict import Pair, judge_pair
-from labkit.results.compare.warnings import doubts
+from labkit.results.compare.warnings import find_warnings
 from labkit.results.importers.tables import pairing, sheet_reader
-from labkit.results.importers.tables.pairing import Options, Reading
+from labkit.results.importers.tables.pairing import Options, ParsedTable
 from labkit.results.result_rows import Row, command_of
 from labkit.results.store import dump
 from labkit.results.store.database import is_store
@@ -47,7 +47,7 @@ class Comparison:
     higher_is_better: bool  # whether the table was read as rates
     warnings: list[str]
     _method: str  # how the table was read, in words
-    _judged: list[Judged]
+    _judged: list[JudgedCase]
     _command: str  # that gives this comparison again
 
     def by(self, parameter: str | None = None) -> pd.DataFrame:
@@ -88,7 +88,7 @@ class Comparison:
         return list(dict.fromkeys(key for case in self._judged for key in _settings(case)))
 
     def _split(self, parameter: str | None) -> dict[str, Summary]:
-        groups: dict[str, list[Judged]] = defaultdict(list)
+        groups: dict[str, list[JudgedCase]] = defaultdict(list)
         if parameter is None:
             groups.update({name: [] for name in RANGES})
             for case in self._judged:
@@ -184,7 +184,7 @@ def of_pairs(
     for pair in pairs:
         size = size_of(pair.params, elements)
         row = judge_pair(pair, baseline, candidate) | {"elements": size.elements}
-        judged.append(Judged(pair, size, row))
+        judged.append(JudgedCase(pair, size, row))
     figures = summarize(judged)._asdict()
     del figures["cases"]
     names = f"--baseline={shlex.quote(str(baseline))} --candidate={shlex.quote(str(candidate))}"
@@ -195,7 +195,7 @@ def of_pairs(
         **figures,
         higher_is_better=any("rate" in pair.old or "rate" in pair.new for pair in pairs),
         _method=method,
-        warnings=[*doubts(judged, baseline, candidate), *notes],
+        warnings=[*find_warnings(judged, baseline, candidate), *notes],
         _judged=judged,
         _command=source and f"{source} {names}",
     )
@@ -203,20 +203,20 @@ def of_pairs(
 
 def _read_file(
     sheets: Iterator[sheet_reader.Sheet], names: tuple[str, str], options: Options
-) -> Reading:
+) -> ParsedTable:
     first = next(sheets)
     if (own := dump.restored(first, options.decimal)) is not None:
         return _read_own(own, names, options)
     return pairing.read(itertools.chain([first], sheets), names, options)
 
 
-def _read_own(table: pd.DataFrame, names: tuple[str, str], options: Options) -> Reading:
+def _read_own(table: pd.DataFrame, names: tuple[str, str], options: Options) -> ParsedTable:
     if options.better == "higher" or options.parameters or options.ignore:
         raise InputError("labkit's own results take no --better, --parameter or --ignore")
     if options.time not in (None, "median_s"):
         column = _choice("time", options.time, [name for name in table if str(name)[-2:] == "_s"])
         table = table.assign(median_s=table[column], samples_s=None)
-    return Reading(_own_pairs(table, *names), "These are times: lower is better.")
+    return ParsedTable(_own_pairs(table, *names), "These are times: lower is better.")
 
 
 def _own_pairs(table: pd.DataFrame, baseline: str, candidate: str) -> list[Pair]:
@@ -256,7 +256,7 @@ def _why_outdated(row: Row, current: Row) -> str:
     return comparability.why_outdated(row, current["code_hash"], comparability.settings_of(current))
 
 
-def _settings(case: Judged) -> Row:
+def _settings(case: JudgedCase) -> Row:
     return {key: value for key, value in case.pair.keys.items() if key != "case"} | case.pair.params
 
 

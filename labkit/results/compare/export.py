@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from labkit import units
-from labkit.results.compare.summary import Judged, Summary, with_ratio
+from labkit.results.compare.summary import JudgedCase, Summary, with_ratio
 from labkit.results.result_rows import Row
 
 HEADINGS = ("cases", "geometric mean", "95%", "median", "total time", "worst", "regressions")
@@ -28,7 +28,7 @@ def figures(summary: Summary) -> list[str]:
     ]
 
 
-def footnote(cases: Sequence[Judged], worst_case: str, method: str) -> str:
+def footnote(cases: Sequence[JudgedCase], worst_case: str, method: str) -> str:
     """What the figures alone do not say."""
     sources = list(dict.fromkeys(case.size.source for case in cases if case.size.source))
     parts = [
@@ -41,7 +41,7 @@ def footnote(cases: Sequence[Judged], worst_case: str, method: str) -> str:
     return " ".join(filter(None, parts))
 
 
-def listed(cases: Sequence[Judged]) -> list[list[str]]:
+def case_listing(cases: Sequence[JudgedCase]) -> list[list[str]]:
     """Name, both times, speed-up, interval and verdict of all the cases, or of the worst."""
     if len(cases) > MOST_CASES:
         cases = sorted(cases, key=lambda case: 0 if case.row["reason"] else case.speedup)
@@ -64,7 +64,7 @@ def listed(cases: Sequence[Judged]) -> list[list[str]]:
     ]
 
 
-def listing_title(cases: Sequence[Judged]) -> str:
+def listing_title(cases: Sequence[JudgedCase]) -> str:
     many = len(cases) > MOST_CASES
     return f"The worst {MOST_CASES} of {len(cases)} cases" if many else "Every case"
 
@@ -75,7 +75,7 @@ def markdown(
     lines: Sequence[tuple[str, Summary]],
     footnote: str,
     warnings: Sequence[str],
-    cases: Sequence[Judged],
+    cases: Sequence[JudgedCase],
     command: str,
 ) -> str:
     headings = ["case", baseline, candidate, "speed-up", "95%", "verdict"]
@@ -85,7 +85,7 @@ def markdown(
         _escaped(footnote),
         "\n".join(f"- ⚠ {_escaped(warning)}" for warning in warnings),
         f"<details><summary>{listing_title(cases)}</summary>",
-        _grid(headings, listed(cases)),
+        _grid(headings, case_listing(cases)),
         "</details>",
     ]
     if command:

@@ -99,7 +99,7 @@ class Gate:
 
     def _may_be_the_machine(self, old: Row, new: Row) -> bool:
         """A neighbour leaves the fastest samples alone, and a lower clock the count of cycles."""
-        figures = [_fastest_s] + [_cycles] * (old["clock_unit"] == new["clock_unit"])
+        figures = [_fastest_s, _cycles] if old["clock_unit"] == new["clock_unit"] else [_fastest_s]
         return _bounds_s(old)[1] >= _bounds_s(new)[0] or any(
             figure(new) <= self._factor * figure(old) for figure in figures
         )

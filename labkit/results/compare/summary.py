@@ -10,7 +10,7 @@ from labkit.results.compare.verdict import LEAST_CHANGE, Pair
 from labkit.results.result_rows import Row
 
 
-class Judged(NamedTuple):
+class JudgedCase(NamedTuple):
     pair: Pair
     size: Size
     row: Row  # as in `Comparison.cases`
@@ -43,23 +43,23 @@ class Summary(NamedTuple):
     regressions: int = 0
 
 
-def with_ratio(cases: Sequence[Judged]) -> list[Judged]:
+def with_ratio(cases: Sequence[JudgedCase]) -> list[JudgedCase]:
     return [case for case in cases if not case.row["reason"]]
 
 
-def by_device(cases: Sequence[Judged]) -> dict[str, list[Judged]]:
+def by_device(cases: Sequence[JudgedCase]) -> dict[str, list[JudgedCase]]:
     """Of those that have a ratio."""
-    groups: dict[str, list[Judged]] = {}
+    groups: dict[str, list[JudgedCase]] = {}
     for case in with_ratio(cases):
         groups.setdefault(str(case.pair.old.get("device") or ""), []).append(case)
     return groups
 
 
-def geomean(cases: Sequence[Judged], column: str = "speedup") -> float:
+def geomean(cases: Sequence[JudgedCase], column: str = "speedup") -> float:
     return math.exp(statistics.fmean(math.log(case.row[column]) for case in cases))
 
 
-def summarize(cases: Sequence[Judged]) -> Summary:
+def summarize(cases: Sequence[JudgedCase]) -> Summary:
     if not (cases := with_ratio(cases)):
         return Summary()
     worst = min(cases, key=lambda case: case.speedup)

@@ -69,7 +69,7 @@ def with_speedups(table: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([table.iloc[:, :at], judged, table.iloc[:, at:]], axis=1)
 
 
-def is_taken_on_trust(row: Row) -> bool:
+def has_check_off(row: Row) -> bool:
     """Whoever turns the check off still wants the speed-up."""
     return row.get("status") == "unchecked" and comparability.settings_of(row).get("check") == "off"
 
@@ -84,7 +84,7 @@ def _why_unlike(old: Row, new: Row) -> str:
 def _why_unfit(name: str, row: Row) -> str:
     if not row:
         return f"{name} was not measured"
-    if row.get("status", "ok") != "ok" and not is_taken_on_trust(row):
+    if row.get("status", "ok") != "ok" and not has_check_off(row):
         return f"{name} has the status {row['status']}"
     return "" if 0 < row["median_s"] < math.inf else f"{name} has no positive time"
 

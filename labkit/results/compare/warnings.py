@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from labkit import units
 from labkit.errors import shortened
 from labkit.results.compare.case_size import RANGES
-from labkit.results.compare.summary import Judged, by_device, geomean, summarize, with_ratio
-from labkit.results.compare.verdict import LEAST_CHANGE, MAD_TO_DEVIATION, is_taken_on_trust
+from labkit.results.compare.summary import JudgedCase, by_device, geomean, summarize, with_ratio
+from labkit.results.compare.verdict import LEAST_CHANGE, MAD_TO_DEVIATION, has_check_off
 from labkit.results.result_rows import Row
 
 _MOST_NAMED, _LONGEST_NAME, _LONGEST_LIST = 4, 120, 220
@@ -24,18 +24,19 @@ _FLOOR_SHARE = 0.9  # a floor comes from measured ceilings, which are not exact
 _FASTEST_BYTES_PER_S = 20e12  # above any GPU's L2 cache
 
 
-def doubts(cases: Sequence[Judged], baseline: str, candidate: str) -> list[str]:
+def find_warnings(cases: Sequence[JudgedCase], baseline: str, candidate: str) -> list[str]:
     found = list(_left_out(cases))
     timed, devices = with_ratio(cases), by_device(cases)
     for device, group in devices.items():
+        prefix = f"{device}: " if len(devices) > 1 else ""
         for check in (_outliers, _small_carry_it, _empty_ranges, _dtypes):
-            found += [f"{device}: " * (len(devices) > 1) + text for text in check(group)]
+            found += [prefix + text for text in check(group)]
     if handed := [case for case in cases if case.pair.new.get("delegated") is True]:
         found.append(
             f"In {len(handed)} of {len(cases)} cases {candidate} calls {baseline}'s own code. They "
             f"count as measured: {_with_speedups(handed)}."
         )
-    if trusted := [case for case in timed if is_taken_on_trust(case.pair.new)]:
+    if trusted := [case for case in timed if has_check_off(case.pair.new)]:
         found.append(
             f"With check=False, nothing shows that {candidate} is right: {_named(trusted)}."
         )
@@ -43,13 +44,13 @@ def doubts(cases: Sequence[Judged], baseline: str, candidate: str) -> list[str]:
     return [*found, *_devices(cases, sides), *_clocks(timed, sides), *_below_floor(timed, sides)]
 
 
-def empty_ranges(cases: Sequence[Judged]) -> list[str]:
+def empty_ranges(cases: Sequence[JudgedCase]) -> list[str]:
     """None are known to be empty while a case's size is unknown."""
     present = {case.range for case in cases}
     return [] if "" in present else [name for name in RANGES if name not in present]
 
 
-def _left_out(cases: Sequence[Judged]) -> Iterator[str]:
+def _left_out(cases: Sequence[JudgedCase]) -> Iterator[str]:
     by_reason = _grouped(cases, lambda case: case.row["reason"])
     for reason, group in list(by_reason.items())[: _MOST_NAMED + 1]:
         yield f"Left out {len(group)} of {len(cases)} cases, since {reason}: {_named(group)}."
@@ -57,7 +58,7 @@ def _left_out(cases: Sequence[Judged]) -> Iterator[str]:
         yield f"Left out {len(rest)} more for other reasons: {_named(rest)}."
 
 
-def _outliers(cases: Sequence[Judged]) -> Iterator[str]:
+def _outliers(cases: Sequence[JudgedCase]) -> Iterator[str]:
     logs = [math.log(case.speedup) for case in cases]
     middle = statistics.median(logs)
     deviation = MAD_TO_DEVIATION * statistics.median(abs(log - middle) for log in logs)
@@ -78,7 +79,7 @@ def _outliers(cases: Sequence[Judged]) -> Iterator[str]:
                 break
 
 
-def _small_carry_it(cases: Sequence[Judged]) -> Iterator[str]:
+def _small_carry_it(cases: Sequence[JudgedCase]) -> Iterator[str]:
     by_range = _grouped(cases, lambda case: case.range)
     present = [name for name in RANGES if name in by_range]
     if len(present) > 1:
@@ -102,7 +103,7 @@ def _small_carry_it(cases: Sequence[Judged]) -> Iterator[str]:
         )
 
 
-def _empty_ranges(cases: Sequence[Judged]) -> Iterator[str]:
+def _empty_ranges(cases: Sequence[JudgedCase]) -> Iterator[str]:
     ends = [pick(cases, key=lambda case: case.size.elements) for pick in (min, max)]
     if names := empty_ranges(cases):
         reach = [f"{case.size.elements:,.0f} elements ({_named([case])})" for case in ends]
@@ -110,8 +111,8 @@ def _empty_ranges(cases: Sequence[Judged]) -> Iterator[str]:
         yield f"No cases are in the size range {' or '.join(names)}. Those measured have {sizes}."
 
 
-def _dtypes(cases: Sequence[Judged]) -> Iterator[str]:
-    def dtype(case: Judged) -> str:
+def _dtypes(cases: Sequence[JudgedCase]) -> Iterator[str]:
+    def dtype(case: JudgedCase) -> str:
         params = {key.lower(): value for key, value in case.pair.params.items()}
         return next((str(params[name]) for name in _DTYPE_NAMES if name in params), "")
 
@@ -126,14 +127,14 @@ def _dtypes(cases: Sequence[Judged]) -> Iterator[str]:
         )
 
 
-def _devices(cases: Sequence[Judged], sides: dict[str, str]) -> Iterator[str]:
+def _devices(cases: Sequence[JudgedCase], sides: dict[str, str]) -> Iterator[str]:
     seen: dict[tuple[object, str], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for case in cases:
         for name, side in sides.items():
             if device := getattr(case.pair, side).get("device"):
                 seen[case.pair.keys.get("suite"), case.pair.name][name].add(str(device))
 
-    def apart(case: Judged) -> str:
+    def apart(case: JudgedCase) -> str:
         devices = seen[case.pair.keys.get("suite"), case.pair.name]
         if len(devices) < 2 or set.intersection(*devices.values()):
             return ""
@@ -149,13 +150,13 @@ def _devices(cases: Sequence[Judged], sides: dict[str, str]) -> Iterator[str]:
         yield f"Cases ran on different devices, which are not averaged: {'; '.join(gains)}."
 
 
-def _clocks(cases: Sequence[Judged], sides: dict[str, str]) -> Iterator[str]:
+def _clocks(cases: Sequence[JudgedCase], sides: dict[str, str]) -> Iterator[str]:
     def clock(row: Row) -> float:
         clocks = row.get("clocks")
         known = list(filter(units.known, clocks)) if isinstance(clocks, list) else []
         return statistics.median(known) if known else math.nan
 
-    def differs(case: Judged) -> bool:
+    def differs(case: JudgedCase) -> bool:
         old, new = clock(case.pair.old), clock(case.pair.new)
         gap = _CLOCK_GAP if case.pair.old.get("clock_unit") == "MHz" else _CPU_CLOCK_GAP
         return old > gap * new or new > gap * old
@@ -174,8 +175,8 @@ def _clocks(cases: Sequence[Judged], sides: dict[str, str]) -> Iterator[str]:
         yield f"The two sides used different clocks, device time and wall time: {_named(group)}."
 
 
-def _below_floor(cases: Sequence[Judged], sides: dict[str, str]) -> Iterator[str]:
-    def floor_s(case: Judged, row: Row) -> float:
+def _below_floor(cases: Sequence[JudgedCase], sides: dict[str, str]) -> Iterator[str]:
+    def floor_s(case: JudgedCase, row: Row) -> float:
         if units.known(row.get("floor_s")):
             return _FLOOR_SHARE * row["floor_s"]
         # Whatever the device and the dtype, each element is a byte that has to move.
@@ -191,7 +192,9 @@ def _below_floor(cases: Sequence[Judged], sides: dict[str, str]) -> Iterator[str
             )
 
 
-def _grouped(cases: Sequence[Judged], key: Callable[[Judged], str]) -> dict[str, list[Judged]]:
+def _grouped(
+    cases: Sequence[JudgedCase], key: Callable[[JudgedCase], str]
+) -> dict[str, list[JudgedCase]]:
     """Those whose key is empty are in no group."""
     groups = defaultdict(list)
     for case in cases:
@@ -200,12 +203,14 @@ def _grouped(cases: Sequence[Judged], key: Callable[[Judged], str]) -> dict[str,
     return groups
 
 
-def _with_speedups(cases: Sequence[Judged]) -> str:
+def _with_speedups(cases: Sequence[JudgedCase]) -> str:
     return _named(cases, lambda case: f" ({units.times(case.speedup)})")
 
 
 def _named(
-    cases: Sequence[Judged], more: Callable[[Judged], str] = lambda _: "", most: int = _MOST_NAMED
+    cases: Sequence[JudgedCase],
+    more: Callable[[JudgedCase], str] = lambda _: "",
+    most: int = _MOST_NAMED,
 ) -> str:
     names = list(dict.fromkeys(shortened(c.pair.name, _LONGEST_NAME) + more(c) for c in cases))
     most = min(most, 2) if sum(map(len, names[:most])) > _LONGEST_LIST else most

@@ -16,7 +16,7 @@ from labkit.results.cases import label
 from labkit.results.history import change_points
 from labkit.results.result_rows import Row
 from labkit.results.store import run_index
-from labkit.results.store.database import ORDER, StoreFile, of_suite
+from labkit.results.store.database import ORDER, StoreFile, suite_filter
 
 AXES = ("time", "commit")  # that it can be plotted against
 _KEYS = ["suite", "device", "case", "metric", "variant"]
@@ -214,10 +214,12 @@ class History:
             ]
             if at in places or len(places) == 1:
                 place = at if at in places else places[0]
-                old, new = (shown(name, values[each] or "") for each in (place - 1, place))
+                old, new = (format_value(name, values[each] or "") for each in (place - 1, place))
                 runs = abs(place - at)
-                when = f" ({runs} run{'s' * (runs > 1)} {'later' if place > at else 'earlier'})"
-                texts.append(f"{name} {old} → {new}{when * bool(runs)}")
+                noun = "runs" if runs > 1 else "run"
+                direction = "later" if place > at else "earlier"
+                when = f" ({runs} {noun} {direction})" if runs else ""
+                texts.append(f"{name} {old} → {new}{when}")
         return texts
 
     def _facts(self, run: str) -> dict[str, str]:
@@ -226,7 +228,7 @@ class History:
             environment = self._environment(run)
             commit = environment.get("commit")
             facts = {
-                "commit": commit and f"{commit}{'+' * bool(environment.get('dirty'))}",
+                "commit": commit and f"{commit}{'+' if environment.get('dirty') else ''}",
                 **(environment.get("versions") or {}),
                 **{key: value for key, value in environment.items() if key not in _UNSHOWN},
                 "note": self._runs[run][1],
@@ -238,14 +240,14 @@ def _label(params: str, settings: str) -> str:
     return " · ".join(filter(None, [label(json.loads(params)), settings]))
 
 
-def shown(name: str, value: str) -> str:
+def format_value(name: str, value: str) -> str:
     if name in ("commit", "code", "inputs code"):
-        return value.removesuffix("+")[:_SHOWN_HASH_CHARS] + "+" * value.endswith("+")
+        return value.removesuffix("+")[:_SHOWN_HASH_CHARS] + ("+" if value.endswith("+") else "")
     return shortened(value, _MAX_VALUE_CHARS)
 
 
 def _read(store: StoreFile, suite: str | None) -> tuple[pd.DataFrame, dict[str, tuple[Any, ...]]]:
-    where, values = of_suite(suite)
+    where, values = suite_filter(suite)
     names = [name for name in (*_KEYS, *_POINT, *_RECORDED) if name != "device"]
     rows, runs = [], {}
     with store._reading() as db:

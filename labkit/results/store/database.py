@@ -190,7 +190,7 @@ def is_store(path: Path) -> bool:
     return False
 
 
-def of_suite(suite: str | None) -> tuple[str, tuple[str, ...]]:
+def suite_filter(suite: str | None) -> tuple[str, tuple[str, ...]]:
     """A condition and its values."""
     return ("1", ()) if suite is None else ("suite = ?", (suite,))
 
@@ -209,7 +209,7 @@ def make_table(db: sqlite3.Connection, table: str) -> None:
         db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({_OPTIONAL[table]})")
 
 
-def insertion(into: str, names: Sequence[str]) -> str:
+def insert_statement(into: str, names: Sequence[str]) -> str:
     quoted = ", ".join(f'"{name}"' for name in names)
     return f"INSERT {into} ({quoted}) VALUES ({', '.join('?' * len(names))})"
 
@@ -230,7 +230,7 @@ def _insert(db: sqlite3.Connection, into: str, fields: Row) -> None:
         # A file name that is not UTF-8 may end up in an error's text, and SQLite would refuse it.
         return value.encode(errors="backslashreplace").decode() if type(value) is str else value
 
-    db.execute(insertion(into, list(fields)), [stored(*field) for field in fields.items()])
+    db.execute(insert_statement(into, list(fields)), [stored(*field) for field in fields.items()])
 
 
 def _parsed(stored: sqlite3.Row) -> Row:

@@ -20,7 +20,7 @@ from labkit.results.compare.verdict import with_speedups
 from labkit.results.importers.tables.layout import MOST_TITLE_LINES
 from labkit.results.importers.tables.quantities import decimal_mark, number, split
 from labkit.results.importers.tables.sheet_reader import Sheet
-from labkit.results.store.database import StoreFile, of_suite
+from labkit.results.store.database import StoreFile, suite_filter
 
 OWN_COLUMNS = {"measurement", "case", "variant", "status", "median_s"}
 
@@ -31,8 +31,9 @@ def dump(store: StoreFile, path: Path, suite: str | None) -> int:
         raise InputError(f"an export is a .csv or a .parquet file, not {path}")
     if path.exists() and store.path.exists() and path.samefile(store.path):
         raise InputError(f"{path} is the store itself")
-    if not (rows := store._select(*of_suite(suite))):
-        raise InputError(f"{store.path} has no results{f' of {suite!r}' * (suite is not None)}")
+    if not (rows := store._select(*suite_filter(suite))):
+        of_suite = "" if suite is None else f" of {suite!r}"
+        raise InputError(f"{store.path} has no results{of_suite}")
     table = with_speedups(result_rows.frame(rows))
     # Their keys differ from row to row, and a column has one type.
     texts = {name: table[name].map(_as_json) for name in ("params", "settings", "environment")}

@@ -41,8 +41,10 @@ def merge(store: StoreFile, path: Path) -> int:
             if name == "pins":  # a merge must not move this store's own baselines
                 own = {row["name"] for row in db.execute("SELECT name FROM pins")}
                 rows = [row for row in rows if row["name"] not in own]
-            insertion = database.insertion(f"OR IGNORE INTO {name}", _COLUMNS[name])
-            added += db.executemany(insertion, rows).rowcount * (name == "results")
+            insertion = database.insert_statement(f"OR IGNORE INTO {name}", _COLUMNS[name])
+            inserted = db.executemany(insertion, rows).rowcount
+            if name == "results":
+                added += inserted
     return added
 
 
@@ -50,7 +52,9 @@ def _read(source: sqlite3.Connection, table: str) -> Sequence[sqlite3.Row]:
     """A damaged row is refused here, or it would make the other store unreadable too."""
     columns = _COLUMNS[table]
     sound = " AND ".join(
-        f"({_soundness(table, name)}{f' OR {name} IS NULL' * (name in _MAY_BE_NULL)})"
+        f"({_soundness(table, name)} OR {name} IS NULL)"
+        if name in _MAY_BE_NULL
+        else f"({_soundness(table, name)})"
         for name in columns
     )
     if source.execute(f"SELECT 1 FROM {table} WHERE NOT ({sound})").fetchone():

@@ -10,7 +10,7 @@ import pandas as pd
 from labkit.errors import InputError, shortened
 from labkit.results import result_rows
 from labkit.results.result_rows import Row
-from labkit.results.store.database import ORDER, StoreFile, is_store, of_suite
+from labkit.results.store.database import ORDER, StoreFile, is_store, suite_filter
 
 DEFAULT_PIN = "baseline"
 # Each process that takes part in a run has its own device and environment, and so its own row in
@@ -41,7 +41,7 @@ def runs(store: StoreFile, suite: str | None) -> pd.DataFrame:
 
 def _by_id(store: StoreFile, suite: str | None) -> dict[str, Row]:
     """Oldest first."""
-    where, values = of_suite(suite)
+    where, values = suite_filter(suite)
     parts = store._query(
         f"""SELECT {_ID} AS run, min(measured_at) AS started_at, min({ORDER}) AS ordered,
             min(seq) AS seq, suite, device,
@@ -64,7 +64,7 @@ def _by_id(store: StoreFile, suite: str | None) -> dict[str, Row]:
 
 def _pinned(store: StoreFile, suite: str | None) -> dict[tuple[str, ...], str]:
     """The run's id, by name, suite, device and case: a later pin moves only the cases it has."""
-    where, values = of_suite(suite)
+    where, values = suite_filter(suite)
     cases: dict[str, list[tuple[str, ...]]] = {}
     for row in store._query(
         f"""SELECT DISTINCT {_ID} AS run, suite, device, "case"
@@ -83,7 +83,8 @@ def pin(store: StoreFile, name: str, run: str | None, suite: str | None) -> str:
         raise InputError(f"a pin is named by a line of text, not by {name!r}")
     ids = list(_by_id(store, suite))
     if not ids:
-        raise InputError(f"{store.path} has no run{f' of {suite!r}' * (suite is not None)} to pin")
+        of_suite = "" if suite is None else f" of {suite!r}"
+        raise InputError(f"{store.path} has no run{of_suite} to pin")
     if (found := ids[-1] if run is None else _typed(str(run), ids)) is None:
         raise InputError(f"there is no run {run!r}: `labkit history runs` lists them")
     store._add("pins", {"name": name, "run": found, "pinned_at": result_rows.now()})
@@ -101,7 +102,7 @@ def baseline(store: StoreFile, name: str, suite: str) -> list[Row]:
             row for row in rows if held.get((row["device"], row["case"])) == row["run"][:ID_CHARS]
         ]
     elif is_store(path := Path(name).expanduser()):
-        found = StoreFile(path)._select(*of_suite(suite))
+        found = StoreFile(path)._select(*suite_filter(suite))
     elif run := _typed(name, list(_by_id(store, None))):
         found = [row for row in results_of(store, run) if row["suite"] == suite]
     else:

@@ -20,7 +20,7 @@ from labkit.results.history.series import History
 from labkit.results.importers import benchmark_json
 from labkit.results.result_rows import Row
 from labkit.results.store import dump, merging, run_index
-from labkit.results.store.database import ORDER, StoreFile, of_suite
+from labkit.results.store.database import ORDER, StoreFile, suite_filter
 
 _PROFILE_COLUMNS = ("suite", "case", "variant", "profile", "profiled_at", "result", "environment")
 _SELECT_PROFILES = """
@@ -39,12 +39,12 @@ class Store(StoreFile):
 
     def results(self, suite: str | None = None) -> pd.DataFrame:
         """A row for each variant of each measurement, oldest first, with its raw samples."""
-        table = with_speedups(result_rows.frame(self._select(*of_suite(suite))))
+        table = with_speedups(result_rows.frame(self._select(*suite_filter(suite))))
         return result_rows.with_command(table, self._command(suite))
 
     def profiles(self, suite: str | None = None) -> pd.DataFrame:
         """A row for each stored `profile`, oldest first. `result` is the `id` of its result."""
-        where, values = of_suite(suite)
+        where, values = suite_filter(suite)
         rows = sorted(self._profiles(where, values), key=lambda r: (r["profiled_at"], r["seq"]))
         return pd.DataFrame(rows, columns=list(_PROFILE_COLUMNS))
 

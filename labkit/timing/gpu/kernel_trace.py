@@ -32,7 +32,7 @@ def trace(queue: Callable[[], None]) -> list[Kernel]:
     if torch.autograd._profiler_enabled():  # profilers do not nest
         return []
     profiler = torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True)
-    with _detaching(), kineto.quietly(profiler):
+    with _detaching(), kineto.without_logging(profiler):
         queue()
         devices.synchronize_gpus()
     results: Any = profiler.kineto_results

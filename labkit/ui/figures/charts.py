@@ -12,7 +12,7 @@ from labkit.memory.traces.play import ALL_CURES, BASELINE, POLICIES, PYTORCH
 from labkit.results.cases import label
 from labkit.results.compare.case_size import RANGES
 from labkit.results.compare.comparison import Comparison
-from labkit.results.compare.summary import Judged, geomean, with_ratio
+from labkit.results.compare.summary import JudgedCase, geomean, with_ratio
 from labkit.ui.figures.plotting import GRID, LOG_AXIS_RATIO, TEXT, escaped, heading, styled
 from labkit.ui.lab.board import Board, Entry
 from labkit.ui.markup import colour
@@ -125,7 +125,7 @@ def time_against_memory(board: Board, entry: Entry) -> go.Figure:
 
 def speedup_against_size(comparison: Comparison) -> go.Figure:
     """A colour for each value of the first parameter that is no size."""
-    groups: dict[str, list[Judged]] = {}
+    groups: dict[str, list[JudgedCase]] = {}
     for case in with_ratio(comparison._judged):
         kinds = (value for key, value in case.pair.params.items() if key not in case.size.sides)
         groups.setdefault(str(next(kinds, "")), []).append(case)
@@ -205,7 +205,7 @@ def reserved(timelines: dict[str, list[tuple[int, float]]]) -> go.Figure:
     add("live", live, fill="tozeroy", fillcolor=GRID, line_width=0)
     for index, policy in enumerate(POLICIES):
         if policy in timelines and units.known(timelines[policy][0][1]):
-            # Each cure alone is a click away. Drawn at once, they would hide each other.
+            # Each option alone is a click away. Drawn at once, they would hide each other.
             visible = policy in (BASELINE, ALL_CURES, PYTORCH) or "legendonly"
             line = {"color": colour(index), "width": 2}
             add(policy, np.array(timelines[policy])[:, 1], line=line, visible=visible)

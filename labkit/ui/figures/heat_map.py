@@ -9,8 +9,8 @@ from html import escape
 from labkit import units
 from labkit.results.compare.case_size import RANGES
 from labkit.results.compare.comparison import Comparison
-from labkit.results.compare.summary import Judged, geomean, with_ratio
-from labkit.ui.markup import soft, style
+from labkit.results.compare.summary import JudgedCase, geomean, with_ratio
+from labkit.ui.markup import muted, style
 
 _Key = tuple[str, ...]
 
@@ -39,7 +39,7 @@ def heat_map(comparison: Comparison) -> str:
 
         return sorted({_key(case, among) for case in cases}, key=order)
 
-    cells: dict[tuple[str, _Key, _Key], list[Judged]] = defaultdict(list)
+    cells: dict[tuple[str, _Key, _Key], list[JudgedCase]] = defaultdict(list)
     for case in cases:
         cells[case.range, _key(case, down), _key(case, across)].append(case)
     rows, columns = keys(down), keys(across)
@@ -54,16 +54,17 @@ def heat_map(comparison: Comparison) -> str:
             body += f"<tr><th>{escape(' '.join(row))}</th>{inner}</tr>"
     legend = f"Speed-up of {comparison.candidate} over {comparison.baseline}. Red is slower. "
     legend += "A cell of several cases has their geometric mean. ✕ failed. "
-    legend += "† is the baseline's own code." * any(map(_is_delegated, cases))
-    return f'{style()}<div class="lk lk-heat">{soft(legend)}<table>{body}</table></div>'
+    if any(map(_is_delegated, cases)):
+        legend += "† is the baseline's own code."
+    return f'{style()}<div class="lk lk-heat">{muted(legend)}<table>{body}</table></div>'
 
 
-def _settings(case: Judged) -> dict[str, str]:
+def _settings(case: JudgedCase) -> dict[str, str]:
     params = case.pair.params.items()
     return {key: str(value) for key, value in params if key not in case.size.sides}
 
 
-def _key(case: Judged, names: Sequence[str]) -> _Key:
+def _key(case: JudgedCase, names: Sequence[str]) -> _Key:
     settings = _settings(case)
     return tuple(settings.get(name, "") for name in names)
 
@@ -77,7 +78,7 @@ def _header(names: Sequence[str], columns: Sequence[_Key]) -> str:
     return "".join(lines)
 
 
-def _cell(cases: Sequence[Judged]) -> str:
+def _cell(cases: Sequence[JudgedCase]) -> str:
     hint = "\n".join(f"{c.pair.name}: {c.row['reason'] or units.times(c.speedup)}" for c in cases)
     failed = any(
         row.get("status", "ok") not in ("ok", "skipped")
@@ -90,9 +91,12 @@ def _cell(cases: Sequence[Judged]) -> str:
         hue, full = (_GAIN, _FULL_GAIN) if ratio >= 1 else (_LOSS, _FULL_LOSS)
         shade = f"rgb({hue} / {_MOST_OPACITY * min(1, abs(math.log(ratio, full))):.0%})"
         text = f"{ratio:.{0 if ratio >= 9.95 else 1 if ratio >= 0.995 else 2}f}"
-    text += "†" * any(map(_is_delegated, cases)) + "✕" * failed
+    if any(map(_is_delegated, cases)):
+        text += "†"
+    if failed:
+        text += "✕"
     return f'<td title="{escape(hint)}" style="background:{shade}">{text}</td>'
 
 
-def _is_delegated(case: Judged) -> bool:
+def _is_delegated(case: JudgedCase) -> bool:
     return case.pair.new.get("delegated") is True

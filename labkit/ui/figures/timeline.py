@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from labkit import units
 from labkit.results import formatting, result_rows
-from labkit.results.history.series import History, Series, shown
+from labkit.results.history.series import History, Series, format_value
 from labkit.ui import markup
 from labkit.ui.figures import plotting
 
@@ -57,7 +57,7 @@ def _drawn(history: History, points: pd.DataFrame) -> pd.DataFrame:
     points = points[is_drawn]
     commits = (history.facts(run).get("commit") for run in points["run"])
     return points.assign(
-        commit=[plotting.escaped(shown("commit", c)) if c else "none" for c in commits]
+        commit=[plotting.escaped(format_value("commit", c)) if c else "none" for c in commits]
     )
 
 
@@ -71,7 +71,7 @@ def _traces(
         for column in ("median_s", "low_s", "high_s", "level_s")
     )
     spread = {"array": (high - y).tolist(), "arrayminus": (y - low).tolist(), "width": 0}
-    notes = zip(map(formatting.moment, moments), commits, strict=True)
+    notes = zip(map(formatting.timestamp, moments), commits, strict=True)
     points = {
         "x": x,
         "y": y.tolist(),

@@ -42,8 +42,8 @@ class Board:
     recorded: bool = False
     entries: dict[str, Entry] = field(default_factory=dict)  # by case id
     newest: Row | None = None
-    # A contest among many variants is shown as a matrix, whose rows have a workspace and a winner.
-    contest: bool = False
+    # Many solvers are shown as a matrix, whose rows have a workspace and a winner.
+    is_solver_table: bool = False
     skipped: list[str] = field(default_factory=list)  # command lines that gave no case
     # Gives the command that measures these cases again.
     command: Callable[[list[Case]], str] = lambda cases: ""
@@ -52,8 +52,8 @@ class Board:
 
     @property
     def is_long(self) -> bool:
-        """A contest's rows are low, and its point is to see them together."""
-        return len(self.entries) > _MOST_ROWS and not self.contest
+        """A solver table is never long: its rows are low, and are meant to be seen together."""
+        return len(self.entries) > _MOST_ROWS and not self.is_solver_table
 
     def follow(self, suite: Definition) -> None:
         """Take a suite's variants and cases, and mark the results of other code or settings."""

@@ -11,13 +11,13 @@ from labkit.results.result_rows import Row
 from labkit.ui.lab import summary_html
 from labkit.ui.lab.board import Board, Entry
 from labkit.ui.markup import (
+    collapsible,
     colour,
     dot,
-    folded,
     grid,
+    muted,
     problem,
     recorded_badge,
-    soft,
     style,
     tag,
     warnings,
@@ -33,9 +33,9 @@ def about(board: Board) -> str:
         badge = tag(f"Recorded {row['measured_at'][:10]}", "recorded") if board.recorded else ""
         lines.append(f"{badge}<b>{escape(formatting.conditions(row))}</b>")
     if board.note:
-        lines.append(soft(board.note))
-    if board.contest:
-        lines.append(soft(solver_table.LEGEND))
+        lines.append(muted(board.note))
+    if board.is_solver_table:
+        lines.append(muted(solver_table.LEGEND))
     return f'<div class="lk-about">{"<br>".join(lines)}</div>'
 
 
@@ -43,7 +43,7 @@ def head(board: Board, *, actions: int = 0) -> str:
     hint = shape_hint(next(iter(board.entries.values())).case)
     names = "".join(f"<div>{_heading(board, name)}</div>" for name in board.variants)
     names = "" if _is_wrapped(board) else names
-    kind = "lk-cells" + " lk-matrix" * board.contest
+    kind = "lk-cells lk-matrix" if board.is_solver_table else "lk-cells"
     hint = escape(hint).replace("×", "×<wbr>") if "×" in hint else "case"
     return (
         f'<div class="lk-row lk-head"><div class="lk-case">{hint}'
@@ -54,21 +54,23 @@ def head(board: Board, *, actions: int = 0) -> str:
 
 
 def cells(board: Board, entry: Entry) -> str:
-    if board.contest:
+    if board.is_solver_table:
         return solver_table.cells(board, entry)
     slowest_s = max((row["median_s"] for row in board.timed(entry)), default=0.0)
     wrapped, inner = _is_wrapped(board), ""
     for index, name in enumerate(board.variants):
         cell = _cell(entry.latest.get(name), entry.earlier.get(name), slowest_s, colour(index))
-        inner += f"<div>{f'<div>{_heading(board, name)}</div>' * wrapped}{cell}</div>"
-    return f'<div class="lk-cells{" lk-wrapped" * wrapped}">{inner}</div>{problem(entry.problem)}'
+        heading = f"<div>{_heading(board, name)}</div>" if wrapped else ""
+        inner += f"<div>{heading}{cell}</div>"
+    kind = "lk-cells lk-wrapped" if wrapped else "lk-cells"
+    return f'<div class="{kind}">{inner}</div>{problem(entry.problem)}'
 
 
 def table(board: Board) -> str:
     """The summary and the whole table, with no buttons."""
     top = f'{style()}<div class="lk">{about(board)}{summary_html.static(board)}'
     if board.is_long:
-        return f"{top}{folded(f'All {len(board.entries):,} cases', _compact(board))}</div>"
+        return f"{top}{collapsible(f'All {len(board.entries):,} cases', _compact(board))}</div>"
     rows = "".join(
         f'<div class="lk-row"><div class="lk-case">{escape(label(entry.case))}</div>'
         f'<div class="lk-grow">{cells(board, entry)}</div></div>'
@@ -81,12 +83,12 @@ def details(board: Board, entry: Entry) -> str:
     rows = board.timed(entry)
     title = escape(label(entry.case))
     if not rows:
-        return f'<div class="lk"><div class="lk-title">{title}</div>{soft("No samples.")}</div>'
+        return f'<div class="lk"><div class="lk-title">{title}</div>{muted("No samples.")}</div>'
     times: tuple[str, ...] = ("median", "mean", "min", "max", "std", "wall", "first_call")
     more: tuple[str, ...] = ()
-    if board.contest:  # its cells have no room for these
+    if board.is_solver_table:  # its cells have no room for these
         times, more = ("median", "min", "wall", "first_call"), ("error", "peak memory")
-    kernels = ["kernels' own time"] * any(map(formatting.kernels, rows))
+    kernels = ["kernels' own time"] if any(map(formatting.kernels, rows)) else []
     headings = [name.replace("_", " ") for name in times]
     figures = grid(
         ["", "n", *headings, *kernels, "speed-up, 95%", *more, "taken as"],
@@ -95,7 +97,7 @@ def details(board: Board, entry: Entry) -> str:
                 _variant(board, row["variant"]),
                 str(row["n"]),
                 *(units.seconds(row[f"{name}_s"]) for name in times),
-                *[formatting.kernels(row) or units.MISSING] * len(kernels),
+                *([formatting.kernels(row) or units.MISSING] if kernels else []),
                 formatting.speedup_spread(row) or units.MISSING,
                 *(units.error(row["error"]), units.size(row["peak_bytes"]))[: len(more)],
                 escape(f"{row['regime']} · {row['cache']} cache · {row['filler']} filler"),
@@ -104,7 +106,7 @@ def details(board: Board, entry: Entry) -> str:
         ),
     )
     remarks = warnings(formatting.remarks(rows))
-    when = soft(f"measured {formatting.moment(rows[0]['measured_at'])} UTC")
+    when = muted(f"measured {formatting.timestamp(rows[0]['measured_at'])} UTC")
     return f'<div class="lk"><div class="lk-title">{title} {when}</div>{figures}{remarks}</div>'
 
 
@@ -124,13 +126,13 @@ def steadiness(summary: pd.DataFrame, heading: str, *, recorded: bool) -> str:
         ),
     )
     badge = recorded_badge(recorded)
-    legend = soft("Each cell: the median, and the range of the reruns as a share of it.")
+    legend = muted("Each cell: the median, and the range of the reruns as a share of it.")
     top = f'<div class="lk-about">{badge}<b>{escape(heading)}</b><br>{legend}</div>'
     return f'{style()}<div class="lk">{top}{figures}</div>'
 
 
 def _is_wrapped(board: Board) -> bool:
-    return len(board.variants) > _MOST_COLUMNS and not board.contest
+    return len(board.variants) > _MOST_COLUMNS and not board.is_solver_table
 
 
 def _compact(board: Board) -> str:
@@ -166,9 +168,9 @@ def _sign(row: Row) -> str:
 
 def _cell(row: Row | None, earlier: Row | None, slowest_s: float, bar_colour: str) -> str:
     if row is None:
-        return soft("not measured")
+        return muted("not measured")
     if row["status"] == "skipped":
-        return soft("skipped")
+        return muted("skipped")
     if not row["n"]:
         return _badge(row) + problem(row["reason"]) + _earlier(row, earlier)
 
@@ -183,9 +185,9 @@ def _cell(row: Row | None, earlier: Row | None, slowest_s: float, bar_colour: st
     share = row["median_s"] / slowest_s if slowest_s else 0
     return (
         f'<div class="lk-top"><span class="lk-time">{units.seconds(row["median_s"])}</span>'
-        f"{soft(formatting.spread(row))}{_sign(row)}{_badge(row)}</div>"
+        f"{muted(formatting.spread(row))}{_sign(row)}{_badge(row)}</div>"
         f'<div class="lk-bar" style="width:{share:.1%};background:{bar_colour}"></div>'
-        f"<div>{soft(' · '.join(facts))}{_delegated(row)}</div>"
+        f"<div>{muted(' · '.join(facts))}{_delegated(row)}</div>"
         f"{problem(row['reason'])}{_earlier(row, earlier)}"
     )
 
@@ -194,7 +196,7 @@ def _earlier(row: Row, earlier: Row | None) -> str:
     if earlier is None:
         return ""
     if not earlier["n"]:
-        return f"<div>{soft('earlier: ' + formatting.STATUS.get(earlier['status'], ''))}</div>"
+        return f"<div>{muted('earlier: ' + formatting.STATUS.get(earlier['status'], ''))}</div>"
     text = f"earlier {units.seconds(earlier['median_s'])}"
     unlike = comparability.differences(*map(comparability.settings_of, (earlier, row)))
     if row["n"] and earlier["metric"] != row["metric"]:
@@ -205,11 +207,11 @@ def _earlier(row: Row, earlier: Row | None) -> str:
         text += f", now {row['median_s'] / earlier['median_s'] - 1:+.1%}"
     if earlier["code_hash"] != row["code_hash"]:
         text += ", code changed"
-    return f"<div>{soft(text)}</div>"
+    return f"<div>{muted(text)}</div>"
 
 
 def _heading(board: Board, name: str) -> str:
-    return f"{_variant(board, name)} {soft('baseline') if name == board.baseline else ''}"
+    return f"{_variant(board, name)} {muted('baseline') if name == board.baseline else ''}"
 
 
 def _variant(board: Board, name: str) -> str:

@@ -11,7 +11,7 @@ from labkit.ui.lab import board_html
 from labkit.ui.lab.board import Board
 from labkit.ui.lab.flame_tabs import flames
 from labkit.ui.lab.pager import Pager
-from labkit.ui.lab.summary_panel import Panel
+from labkit.ui.lab.summary_panel import SummaryPanel
 from labkit.ui.studies import solver_table
 
 
@@ -25,7 +25,7 @@ class Browser:
         self._rows: dict[str, tuple[widgets.HBox, widgets.HTML]] = {}
         self._selected: str | None = None
         self._about = widgets.HTML()
-        self._panel = Panel(board, self._measurer())
+        self._panel = SummaryPanel(board, self._measurer())
         self._pager = Pager(board, self._draw_page)
         self._table = widgets.VBox()
         self._skipped = widgets.HTML(solver_table.skipped(board))

@@ -29,4 +29,4 @@ def flames(board: Board, entry: Entry) -> str:
         others = [name for name in now if name != board.baseline]
         views += [baseline.diff(now[name])._view((board.baseline, name)) for name in others]
     views += [old.diff(now[name])._view((f"earlier {name}", name)) for name, old in earlier.items()]
-    return f'<div class="lk">{markup.soft(_NOTE)}</div>{flame_page.embedded(views)}'
+    return f'<div class="lk">{markup.muted(_NOTE)}</div>{flame_page.embedded(views)}'

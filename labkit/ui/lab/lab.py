@@ -8,7 +8,7 @@ from IPython.display import HTML, display
 
 from labkit import devices, text_files
 from labkit.bench import reproduce
-from labkit.bench.source.reload import Edits
+from labkit.bench.source.reload import Reloader
 from labkit.bench.studies import steadiness
 from labkit.bench.studies.replay import Replay
 from labkit.bench.suite import Suite
@@ -26,7 +26,7 @@ from labkit.ui import cell_output, worker
 from labkit.ui.figures import charts, plotting
 from labkit.ui.lab import recorded
 from labkit.ui.lab.board import Board
-from labkit.ui.lab.live import Live
+from labkit.ui.lab.live import LiveBrowser
 from labkit.ui.lab.overviews import Overviews
 from labkit.ui.studies import history_view, pictures, query_table, replay_view, scorecard_view
 
@@ -57,7 +57,7 @@ class Lab(Overviews):
             kind = type(suite).__name__
             raise InputError(f"Lab takes a labkit.Suite or the path of a .py file, not {kind}")
         adapt = lookup.quickened if switch("quick", quick) else lambda suite: suite
-        self._edits, suite = Edits(suite, adapt), adapt(suite)
+        self._edits, suite = Reloader(suite, adapt), adapt(suite)
         self._suite, self._headless, store = (
             suite,
             cell_output.is_headless(headless),
@@ -67,11 +67,11 @@ class Lab(Overviews):
         self._board.command = lambda cases: reproduce.command(suite, cases, store)
         self._board.add_cases(suite.cases)
         if isinstance(suite, ConvSuite):
-            self._board.contest, self._board.skipped = True, suite._skipped
+            self._board.is_solver_table, self._board.skipped = True, suite._skipped
         recent = store._recent(suite.name, devices.name(suite._device), suite.baseline)
         self._board.add_results(suite._extended(recent[recent["case"].isin(self._board.entries)]))
         self._board.follow(suite)
-        self._live: Live | None = None
+        self._live: LiveBrowser | None = None
         # Here, not when it is shown: IPython would swallow an error there, and the cell would pass.
         if self._headless:
             self._board.add_results(suite.run(store=store, profile=profile))
@@ -217,5 +217,5 @@ class Lab(Overviews):
             if self._headless:
                 cell_output.static(self._board)
             else:
-                self._live = self._live or Live(self._board, self._suite, self._edits)
+                self._live = self._live or LiveBrowser(self._board, self._suite, self._edits)
                 display(self._live.widget)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import ipywidgets as widgets
 
 from labkit.bench.runner import Run, table
-from labkit.bench.source.reload import Edits
+from labkit.bench.source.reload import Reloader
 from labkit.bench.suite import Suite
 from labkit.errors import InputError, one_line
 from labkit.results.cases import Case, case_id, label, parse, shape_hint
@@ -17,7 +17,7 @@ from labkit.ui import markup, worker
 from labkit.ui.lab.board import Board, Entry
 from labkit.ui.lab.browser import Browser
 from labkit.ui.studies import solver_table
-from labkit.ui.studies.miopen_input import Commands
+from labkit.ui.studies.miopen_input import MiopenInput
 
 _RERUN, _PROFILE = "Rerun", "Profile"
 
@@ -26,11 +26,11 @@ class _Stopped(BaseException):
     """Not an Exception, which the runner would record as a variant's failure."""
 
 
-class Live(Browser):
+class LiveBrowser(Browser):
     _ACTIONS = (_RERUN, _PROFILE)
 
-    def __init__(self, board: Board, suite: Suite, edits: Edits | None = None) -> None:
-        self._suite, self._edits = suite, edits or Edits(suite)
+    def __init__(self, board: Board, suite: Suite, edits: Reloader | None = None) -> None:
+        self._suite, self._edits = suite, edits or Reloader(suite)
         self._waiting: deque[tuple[str, str]] = deque()  # a case's id, and an action
         self._run: Run | None = None
         self._done = 0
@@ -58,7 +58,7 @@ class Live(Browser):
         bar = [run_all, self._stop_button, self._progress, self._status, self._field, add]
         controls = [widgets.HBox(bar).add_class("lk-toolbar"), self._field_problem, self._held]
         if isinstance(self._suite, ConvSuite):
-            controls.append(Commands(self._add_commands).widget)
+            controls.append(MiopenInput(self._add_commands).widget)
         return controls
 
     def _add_commands(self, content: bytes, name: str) -> int:
@@ -173,7 +173,7 @@ class Live(Browser):
         self._stop_button.disabled = not self._waiting
         self._progress.max, self._progress.value = total, self._done
         self._progress.layout.visibility = "visible"
-        self._status.value = markup.soft(text)
+        self._status.value = markup.muted(text)
 
 
 def _button(text: str, job: Callable[[], None], style: str = "") -> widgets.Button:

@@ -16,7 +16,7 @@ from labkit.ui.lab.board import Board
 
 def _against_size(comparison: Comparison) -> dict[str, Any]:
     if not any(case.range for case in comparison._judged):
-        return {"text/html": markup.soft("No parameter of these cases tells their size.")}
+        return {"text/html": markup.muted("No parameter of these cases tells their size.")}
     return plotting.bundle(charts.speedup_against_size(comparison))
 
 
@@ -45,7 +45,7 @@ class Overviews:
 
         def picture() -> dict[str, Any]:
             comparison = board.comparisons().get(name)
-            nothing = markup.style() + markup.soft("No case has a speed-up yet.")
+            nothing = markup.style() + markup.muted("No case has a speed-up yet.")
             return {"text/html": nothing} if comparison is None else draw(comparison)
 
         with QUIET:

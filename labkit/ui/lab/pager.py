@@ -43,7 +43,7 @@ class Pager:
         start = self._page * _PAGE_ROWS
         page = keys[start : start + _PAGE_ROWS]
         place = f"{start + 1}–{start + len(page)} of {len(keys)}" if page else "No case matches."
-        self._place.value = markup.soft(place)
+        self._place.value = markup.muted(place)
         return page
 
     def reveal(self, key: str) -> None:

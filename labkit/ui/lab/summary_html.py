@@ -6,6 +6,7 @@ from html import escape
 from labkit.results.compare import export
 from labkit.results.compare.comparison import Comparison
 from labkit.results.compare.summary import Summary
+from labkit.results.formatting import plural
 from labkit.ui import markup
 from labkit.ui.lab.board import Board
 
@@ -15,12 +16,14 @@ def static(board: Board) -> str:
     comparisons = list(board.comparisons().values())
     if not comparisons:
         return ""
-    panels = [panel(each) + markup.folded("As Markdown", markdown(each)) for each in comparisons]
+    panels = [
+        panel(each) + markup.collapsible("As Markdown", markdown(each)) for each in comparisons
+    ]
     if len(comparisons) > 1:
         titles = [_title(each) + _count(each) for each in comparisons]
-        panels = [overview(comparisons), *map(markup.folded, titles, panels)]
+        panels = [overview(comparisons), *map(markup.collapsible, titles, panels)]
     inner = f'<div class="lk lk-summary">{"".join(panels)}</div>'
-    return inner if len(board.entries) > 1 else markup.folded("Summary", inner)
+    return inner if len(board.entries) > 1 else markup.collapsible("Summary", inner)
 
 
 def overview(comparisons: Sequence[Comparison]) -> str:
@@ -31,7 +34,7 @@ def overview(comparisons: Sequence[Comparison]) -> str:
 def panel(comparison: Comparison, by: Sequence[str] = ()) -> str:
     footnote = comparison._footnote()
     return (
-        f"{_grid(_title(comparison), comparison._lines(by))}<div>{markup.soft(footnote)}</div>"
+        f"{_grid(_title(comparison), comparison._lines(by))}<div>{markup.muted(footnote)}</div>"
         + "".join(map(markup.warning, comparison.warnings))
     )
 
@@ -56,4 +59,4 @@ def _title(comparison: Comparison) -> str:
 
 def _count(comparison: Comparison) -> str:
     count = len(comparison.warnings)
-    return f" · ⚠ {count} warning{'s' * (count > 1)}" if count else ""
+    return f" · ⚠ {plural(count, 'warning')}" if count else ""

@@ -6,10 +6,11 @@ from collections.abc import Callable
 import ipywidgets as widgets
 
 from labkit.results.cases import Case
-from labkit.results.compare.case_size import filling, range_of, size_of
+from labkit.results.compare.case_size import cases_to_fill, range_of, size_of
 from labkit.results.compare.comparison import Comparison
 from labkit.results.compare.summary import with_ratio
 from labkit.results.compare.warnings import empty_ranges
+from labkit.results.formatting import plural
 from labkit.ui import worker
 from labkit.ui.lab import summary_html
 from labkit.ui.lab.board import Board
@@ -17,7 +18,7 @@ from labkit.ui.lab.board import Board
 _BY_SIZE = "size only"
 
 
-class Panel:
+class SummaryPanel:
     """After construction, call its methods only on the worker."""
 
     def __init__(self, board: Board, measure: Callable[[list[Case]], None] | None) -> None:
@@ -69,9 +70,9 @@ class Panel:
         assert self._measure is not None
         entries = self._board.entries.values()
         listed = [e.case for e in entries if range_of(size_of(e.case).elements) == name]
-        if not (cases := listed or filling([entry.case for entry in entries], name)):
+        if not (cases := listed or cases_to_fill([entry.case for entry in entries], name)):
             return None
-        count = f"{len(cases)} case{'s' * (len(cases) > 1)}"
+        count = plural(len(cases), "case")
         text = f"{'Run' if listed else 'Add'} {count}: {name}"
         button = widgets.Button(description=text, layout={"width": "auto"})
         job = functools.partial(self._measure, cases)

@@ -37,9 +37,9 @@ def title(group: Group) -> str:
 
 def outputs(history: History, by: str, plots: int | None = None) -> Iterator[dict[str, Any]]:
     if not (found := groups(history)):
-        yield {"text/html": markup.style() + markup.soft(_EMPTY)}
+        yield {"text/html": markup.style() + markup.muted(_EMPTY)}
         return
-    heading = formatting.counted("case", len(found), _MOST_TRENDS, "first")
+    heading = formatting.count_heading("case", len(found), _MOST_TRENDS, "first")
     yield {
         "text/html": f'{markup.style()}<div class="lk">{about(history)}'
         f'{steps(history)}<div class="lk-title">{heading}</div>'
@@ -63,22 +63,24 @@ def about(history: History) -> str:
 def steps(history: History, most: int = _MOST_STEPS, among: Sequence[Series] | None = None) -> str:
     found = history.newest_steps(most, among)
     heading = (
-        formatting.counted("step", history.step_count, most, "newest") if among is None else ""
+        formatting.count_heading("step", history.step_count, most, "newest")
+        if among is None
+        else ""
     )
     heading = heading and f'<div class="lk-title">{heading}</div>'
     if not found:
-        return heading + markup.soft("No time has moved to another level and stayed there.")
+        return heading + markup.muted("No time has moved to another level and stayed there.")
     rows = (
         [
             _named(f"{step['suite']}: {step['label']}", f"{step['variant']} on {step['device']}"),
-            f"{_change(step['change'])}<br>{markup.soft(formatting.levels(step))}",
-            f"{escape(formatting.moment(step['measured_at']))}<br>"
-            + markup.soft(f"run {step['run'][: run_index.SHOWN_CHARS]}"),
-            "<br>".join(map(escape, step["changed"])) or markup.soft(formatting.NO_CAUSE),
+            f"{_change(step['change'])}<br>{markup.muted(formatting.levels(step))}",
+            f"{escape(formatting.timestamp(step['measured_at']))}<br>"
+            + markup.muted(f"run {step['run'][: run_index.SHOWN_CHARS]}"),
+            "<br>".join(map(escape, step["changed"])) or markup.muted(formatting.NO_CAUSE),
         ]
         for step in found
     )
-    return heading + markup.worded(["case", "step", "since, UTC", "what else changed"], rows)
+    return heading + markup.text_grid(["case", "step", "since, UTC", "what else changed"], rows)
 
 
 def trends(history: History, listed: Sequence[Group]) -> str:
@@ -91,20 +93,21 @@ def trends(history: History, listed: Sequence[Group]) -> str:
             markup.tag(formatting.STATUS.get(series.status, "failed"), "bad")
             if series.is_failing
             else units.seconds(series.latest_s),
-            f"{_change(series.change)} {markup.soft(series.stepped_at[:10])}"
-            * bool(series.stepped_at),
+            f"{_change(series.change)} {markup.muted(series.stepped_at[:10])}"
+            if series.stepped_at
+            else "",
         ]
         for group in listed
         for index, series in enumerate(group)
     )
-    return markup.worded(["case", "variant", "trend", "runs", "latest", "last step"], rows)
+    return markup.text_grid(["case", "variant", "trend", "runs", "latest", "last step"], rows)
 
 
 def _spark(times_s: np.ndarray, colour: str) -> str:
     if not len(times_s):
         return ""
     xs = np.linspace(_SPARK_WIDTH - 3, 3, len(times_s))[::-1]
-    ys = 3 + (1 - formatting.heights(times_s)) * (_SPARK_HEIGHT - 6)
+    ys = 3 + (1 - formatting.plot_heights(times_s)) * (_SPARK_HEIGHT - 6)
     points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
     return (
         f'<svg class="lk-spark" width="{_SPARK_WIDTH}" height="{_SPARK_HEIGHT}">'
@@ -114,7 +117,7 @@ def _spark(times_s: np.ndarray, colour: str) -> str:
 
 
 def _named(name: str, detail: str) -> str:
-    return f"<b>{escape(name)}</b><br>{markup.soft(detail)}"
+    return f"<b>{escape(name)}</b><br>{markup.muted(detail)}"
 
 
 def _change(share: float) -> str:

@@ -65,8 +65,8 @@ class Browser:
             for index, group in enumerate(self._groups)
             if not wanted or wanted <= words_of(history_html.title(group))
         ]
-        self._count.value = markup.soft(
-            formatting.counted("case", len(kept), _LIVE_TRENDS, "first")
+        self._count.value = markup.muted(
+            formatting.count_heading("case", len(kept), _LIVE_TRENDS, "first")
         )
         listed = [self._groups[index] for index in kept[:_LIVE_TRENDS]]
         self._trends.value = history_html.trends(self._history, listed)

@@ -5,12 +5,13 @@ from collections.abc import Callable
 import ipywidgets as widgets
 
 from labkit.errors import InputError, one_line
+from labkit.results.formatting import plural
 from labkit.ui import markup, worker
 
 _EXAMPLE = "MIOpenDriver convfp16 -n 8 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1 -F 1"
 
 
-class Commands:
+class MiopenInput:
     def __init__(self, add: Callable[[bytes, str], int]) -> None:
         """`add` takes the content and its name, and gives the number of shapes in it."""
         self._add = add
@@ -38,8 +39,8 @@ class Commands:
         except InputError as error:
             self._outcome.value = markup.problem(one_line(error))
             return False
-        shapes = f"{count} shape{'s' * (count > 1)}"
-        self._outcome.value = markup.soft(
+        shapes = plural(count, "shape")
+        self._outcome.value = markup.muted(
             f"Read {shapes} from {name}. Rerun or Run all measures them."
         )
         return True

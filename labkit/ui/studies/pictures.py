@@ -43,7 +43,7 @@ def tiles(photograph: Photograph) -> str:
     }
     top = [_figure(photograph.whole / 2 + 0.5, "diffusers, whole", "the reference, in fp32")]
     bottom = [
-        markup.soft(
+        markup.muted(
             "Beneath each decode is its difference from the whole one. Black is none, and white is "
             f"{255 * _WHITE_ERROR:.0f} levels of 255 or more."
         )
@@ -58,7 +58,7 @@ def tiles(photograph: Photograph) -> str:
 
 def precisions(study: pd.DataFrame, weights: str) -> str:
     rows = study.to_dict("records")
-    about = markup.soft(
+    about = markup.muted(
         f"Speed: {label(rows[0]['params'])}. {rows[0]['note']} "
         f"Quality: a photograph through {weights}, against diffusers in fp32."
     )
@@ -72,11 +72,11 @@ def precisions(study: pd.DataFrame, weights: str) -> str:
 
 
 def _precision(row: Row) -> list[str]:
-    ran_as = markup.soft(f"is {row['ran_as']} here") if row["ran_as"] != row["variant"] else ""
+    ran_as = markup.muted(f"is {row['ran_as']} here") if row["ran_as"] != row["variant"] else ""
     speedup = units.times(row["speedup"])
     return [
         f"<b>{escape(row['variant'])}</b> {ran_as}",
-        f"<b>{units.seconds(row['median_s'])}</b> {markup.soft(formatting.spread(row))}",
+        f"<b>{units.seconds(row['median_s'])}</b> {markup.muted(formatting.spread(row))}",
         markup.tag(f"{speedup} {row['verdict']}", row["verdict"]) if row["verdict"] else speedup,
         units.size(row["peak_bytes"]),
         *_words_for(Quality(row["psnr_db"], row["largest_error"])),
@@ -97,5 +97,5 @@ def _figure(image: Tensor, title: str, caption: str) -> str:
     source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     return (
         f'<figure><img src="{source}" alt="{escape(title or "difference")}">'
-        f"<figcaption><b>{escape(title)}</b> {markup.soft(caption)}</figcaption></figure>"
+        f"<figcaption><b>{escape(title)}</b> {markup.muted(caption)}</figcaption></figure>"
     )

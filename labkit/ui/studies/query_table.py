@@ -24,14 +24,14 @@ def table(study: pd.DataFrame, device: str) -> str:
         f"which saves {_small_share(first['saved'])} of a whole call."
     )
     if study["same_answers"].all():
-        check = markup.soft(
+        check = markup.muted(
             "Times are per shape. The answers are the same with the skip and without."
         )
     else:
         check = markup.problem(
             "The skip changed an answer: a solver's may_need_workspace is wrong."
         )
-    top = f'<div class="lk-about"><b>{escape(summary)}</b> {markup.soft(device)}<br>{check}</div>'
+    top = f'<div class="lk-about"><b>{escape(summary)}</b> {markup.muted(device)}<br>{check}</div>'
     return f'{markup.style()}<div class="lk">{top}{markup.grid(_HEADER, map(_cells, rows))}</div>'
 
 
@@ -42,7 +42,7 @@ def _cells(row: Row) -> list[str]:
         "all" if row["shapes"] == "all" else escape(f"the quickest: {row['shapes']}"),
         units.seconds(row["unskipped_s"]),
         units.seconds(row["skipped_s"]),
-        f"{gain} {markup.soft(formatting.speedup_spread(row))}",
+        f"{gain} {markup.muted(formatting.speedup_spread(row))}",
         units.seconds(row["whole_s"]),
         _small_share(row["share"]),
         f"<b>{_small_share(row['saved'])}</b>",

@@ -22,7 +22,7 @@ def outputs(replay: Replay, *, opened: bool) -> list[dict[str, object]]:
         before, after = profiles
         views = [before._view(BASELINE), after._view(ALL_CURES)]
         graph = flame_page.embedded([*views, before.diff(after)._view((BASELINE, ALL_CURES))])
-        shown.append({"text/html": markup.folded(_FLAMES, graph, opened=opened)})
+        shown.append({"text/html": markup.collapsible(_FLAMES, graph, opened=opened)})
     return shown
 
 
@@ -40,18 +40,18 @@ def table(replay: Outcome, *, recorded: bool = False) -> str:
         ),
     )
     title = markup.recorded_badge(recorded)
-    title += f"{escape(replay.title)} {markup.soft('on ' + replay.facts['device'])}"
+    title += f"{escape(replay.title)} {markup.muted('on ' + replay.facts['device'])}"
     remarks = "".join(f"<li>{escape(remark)}</li>" for remark in replay.remarks())
     warnings = "".join(map(markup.warning, replay.facts["warnings"]))
     return (
         f'{markup.style()}<div class="lk"><div class="lk-title">{title}</div>'
-        f"{markup.soft(replay.heading())}{grid}"
+        f"{markup.muted(replay.heading())}{grid}"
         f'<ul class="lk-remarks">{remarks}</ul>{warnings}</div>'
     )
 
 
 def _time(row: Row, what: str) -> list[str]:
-    against = formatting.against_naive(row, what)
+    against = formatting.speedup_over_naive(row, what)
     return [
         units.seconds(row[f"{what}_s"]),
         against and markup.tag(against, row[f"{what}_verdict"]),

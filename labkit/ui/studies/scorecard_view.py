@@ -30,8 +30,8 @@ def tables(card: pd.DataFrame, *, recorded: bool = False) -> str:
         if verdict in counts
     )
     cases = "; ".join(map(label, attrs["cases"]))
-    mean = " Figures are geometric means over the cases." * (len(attrs["cases"]) > 1)
-    about = markup.soft(f"{attrs['note']} Measured on {cases}.{mean}".strip())
+    mean = " Figures are geometric means over the cases." if len(attrs["cases"]) > 1 else ""
+    about = markup.muted(f"{attrs['note']} Measured on {cases}.{mean}".strip())
     badge = markup.recorded_badge(recorded)
     html = (
         f'<div class="lk-title">{escape(attrs["title"])} {tally}</div>'
@@ -60,12 +60,12 @@ def tables(card: pd.DataFrame, *, recorded: bool = False) -> str:
 def _timed(row: Row, baselines: int) -> list[str]:
     speedups = [units.times(row[key]) for key in ("speedup", "speedup_beside")[:baselines]]
     about = "" if row["about"].lower() == row["name"].lower() else row["about"]
-    name = f"<b>{escape(row['name'])}</b> {markup.soft(about)}"
+    name = f"<b>{escape(row['name'])}</b> {markup.muted(about)}"
     return [name, units.seconds(row["time_s"]), *speedups, _saving(row)]
 
 
 def _judged(row: Row) -> list[str]:
-    return [markup.soft(row["against"]), escape(row["target"]), _verdict(row["verdict"])]
+    return [markup.muted(row["against"]), escape(row["target"]), _verdict(row["verdict"])]
 
 
 def _overall(row: Row) -> list[str]:
@@ -95,7 +95,7 @@ def _saving(row: Row, *, as_change: bool = False) -> str:
     elif as_change:
         word = " lower"
     value, low, high = (f"{share:z,.0%}".replace("-", "−") for share in shares)
-    spread = markup.soft(f"{low} to {high}") if units.known(row["low"]) else ""
+    spread = markup.muted(f"{low} to {high}") if units.known(row["low"]) else ""
     return f"<b>{value}</b>{word} {spread}"
 
 

@@ -7,7 +7,7 @@ from labkit import units
 from labkit.errors import shortened
 from labkit.results import formatting
 from labkit.ui.lab.board import Board, Entry
-from labkit.ui.markup import folded, problem, soft, tag
+from labkit.ui.markup import collapsible, muted, problem, tag
 
 LEGEND = (
     "Each cell: the time, the speed-up (grey if within noise), and the workspace, which leaves "
@@ -19,7 +19,7 @@ _MAX_REASONS, _MAX_LISTED_CHARS = 20, 2000  # a training run's log has a great m
 
 def cells(board: Board, entry: Entry) -> str:
     if not entry.latest:
-        return soft("not measured") + problem(entry.problem)
+        return muted("not measured") + problem(entry.problem)
     inner = "".join(_cell(entry, name) for name in board.variants)
     # Under the row, since its cells are too narrow.
     reasons = formatting.remarks([{**row, "warnings": []} for row in entry.latest.values()])
@@ -30,7 +30,7 @@ def cells(board: Board, entry: Entry) -> str:
 def _cell(entry: Entry, name: str) -> str:
     row, earlier = entry.latest.get(name), entry.earlier.get(name)
     if row is None or row["status"] == "skipped":
-        return f"<div>{soft('·')}</div>"
+        return f"<div>{muted('·')}</div>"
     if row["status"] == "ok":
         badge = row["verdict"] and tag(units.times(row["speedup"]), row["verdict"])
     else:
@@ -39,12 +39,13 @@ def _cell(entry: Entry, name: str) -> str:
         return f"<div>{badge}</div>"
     lines = [
         f'<span class="lk-time">{units.seconds(row["median_s"])}</span> {badge}',
-        soft(units.size(row["workspace_bytes"]) + " ◆" * bool(row["default"])),
+        muted(units.size(row["workspace_bytes"]) + (" ◆" if row["default"] else "")),
     ]
     if earlier and earlier["n"]:
-        lines.append(soft(f"earlier {units.seconds(earlier['median_s'])}"))
+        lines.append(muted(f"earlier {units.seconds(earlier['median_s'])}"))
     hint = escape(" ".join([f"95%: {formatting.spread(row)}.", *row["warnings"]]))
-    kind, inner = "lk-winner" * bool(row["winner"]), "</div><div>".join(lines)
+    kind = "lk-winner" if row["winner"] else ""
+    inner = "</div><div>".join(lines)
     return f'<div class="{kind}" title="{hint}"><div>{inner}</div></div>'
 
 
@@ -56,12 +57,13 @@ def skipped(board: Board) -> str:
         line, _, reason = text.partition(": ")
         by_reason.setdefault(reason, []).append(line.removeprefix("line "))
     items = "".join(
-        f"<li>{escape(reason)}: {soft(shortened(_lines(numbers), _MAX_LISTED_CHARS))}</li>"
+        f"<li>{escape(reason)}: {muted(shortened(_lines(numbers), _MAX_LISTED_CHARS))}</li>"
         for reason, numbers in itertools.islice(by_reason.items(), _MAX_REASONS)
     )
     summary = f"Skipped {len(board.skipped)} of the command lines"
-    return folded(summary, f'<ul class="lk-remarks">{items}</ul>', opened=True)
+    return collapsible(summary, f'<ul class="lk-remarks">{items}</ul>', opened=True)
 
 
 def _lines(numbers: list[str]) -> str:
-    return f"line{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+    noun = "lines" if len(numbers) > 1 else "line"
+    return f"{noun} {', '.join(numbers)}"

@@ -91,13 +91,13 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_kinds_of_arguments(judged, kind):
+def test_each_kind_of_argument_is_checked_and_timed(judged, kind):
     inputs, fn = KINDS[kind]
     table = judged({"a": fn, "right": lambda x: fn(x), "wrong": lambda x: 2 * fn(x)}, inputs)
     assert list(table["status"]) == ["ok", "ok", "wrong"], list(table["reason"])
 
 
-def test_a_whole_run_in_inference_mode(judged):
+def test_a_suite_runs_in_inference_mode(judged):
     with torch.inference_mode():
         table = judged({"new": torch.sin, "in place": torch.sin_})
     assert set(table["status"]) == {"ok"}

@@ -98,7 +98,7 @@ def without(op, index):
     return faulty
 
 
-def test_a_dropped_tail_is_found_and_placed(judged):
+def test_a_dropped_tail_is_reported_with_its_position(judged):
     variants = {"base": torch.relu, "tail": without(torch.relu, slice(-64, None))}
     row = judged(variants, lambda: torch.randn(1_000_064).bfloat16()).loc["tail"]
     assert row["status"] == "wrong" and row["error"] < 0.02
@@ -134,19 +134,19 @@ def own_seed():
 
 @pytest.mark.parametrize("inputs", [lambda: torch.randn(256), own_seed, lambda: torch.ones(256)])
 @pytest.mark.parametrize("key", [torch.Tensor.data_ptr, id, lambda x: x.shape])
-def test_a_kept_result_is_wrong(judged, inputs, key):
+def test_a_variant_that_returns_a_cached_result_is_wrong(judged, inputs, key):
     table = judged({"base": torch.exp, "kept": remembering(key, torch.clone)}, inputs)
     assert statuses(table) == {"base": "ok", "kept": "wrong"}
     assert "fresh data in the same buffers" in table.loc["kept", "reason"]
 
 
 @pytest.mark.parametrize("inputs", [lambda: torch.randn(256), own_seed])
-def test_a_baseline_that_keeps_its_result_is_wrong_too(judged, inputs):
+def test_a_baseline_that_returns_a_cached_result_is_wrong(judged, inputs):
     table = judged({"kept": remembering(torch.Tensor.data_ptr), "plain": torch.exp}, inputs)
     assert statuses(table) == {"kept": "wrong", "plain": "ok"}
 
 
-def test_a_kept_step_on_the_way_is_wrong(judged):
+def test_a_variant_that_caches_an_intermediate_is_wrong(judged):
     half = remembering(torch.Tensor.data_ptr)
     variants = {"base": lambda x, y: x.exp() + y, "kept": lambda x, y: half(x) + y}
     table = judged(variants, lambda: (own_seed(), torch.randn(256)))
@@ -205,7 +205,7 @@ def test_work_that_goes_on_after_the_call_is_refused(judged, monkeypatch, in_pla
     assert row["status"] == "error" and "still writing" in row["reason"]
 
 
-def test_no_variant_meets_a_switch_that_another_set(judged):
+def test_a_torch_setting_does_not_leak_between_variants(judged):
     seen, before = set(), torch.backends.cudnn.benchmark
 
     def base(x):
@@ -292,12 +292,12 @@ def tiring(calls):
 
 
 @pytest.mark.parametrize("calls", [1, 4, 7])
-def test_going_wrong_later_is_wrong(judged, calls):
+def test_a_variant_that_fails_only_on_later_calls_is_wrong(judged, calls):
     row = judged({"base": torch.exp, "tires": tiring(calls)}).loc["tires"]
     assert (row["status"], row["n"]) == ("wrong", 0)
 
 
-def test_a_baseline_that_goes_wrong_in_timing_vouches_for_nobody(judged):
+def test_a_baseline_that_goes_wrong_in_timing_verifies_no_variant(judged):
     table = judged({"tires": tiring(8), "plain": torch.exp})
     assert statuses(table) == {"tires": "wrong", "plain": "unchecked"}
 

@@ -56,7 +56,7 @@ def test_an_output_equals_itself(value):
         ((X,), X, "parts"),
     ],
 )
-def test_outputs_that_differ(output, expected, cause):
+def test_each_kind_of_differing_output_is_wrong(output, expected, cause):
     found = row(output, expected)
     assert found["status"] == "wrong" and cause in found["reason"]
 

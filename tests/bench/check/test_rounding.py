@@ -114,7 +114,7 @@ def faults(fn, seed):
 
 @pytest.mark.parametrize("dtype", devices.DTYPES)
 @pytest.mark.parametrize("op", OPS)
-def test_right_ways_pass_and_faults_do_not(judged, op, dtype):
+def test_rounding_differences_pass_and_faults_do_not(judged, op, dtype):
     def inputs():
         return tuple(torch.randn(SIDES).to(devices.DTYPES[dtype]) for _ in range(3))
 
@@ -124,7 +124,7 @@ def test_right_ways_pass_and_faults_do_not(judged, op, dtype):
         assert list(table["status"]) == ["ok", "ok", *["wrong"] * 3], list(table["reason"])
 
 
-def test_a_spot_that_magnifies_any_rounding_gets_more_room(judged):
+def test_an_ill_conditioned_element_gets_a_wider_tolerance(judged):
     def steep_at_one_spot(x):
         y = x.float().clone()
         y[:64] = (40 * y[:64]).sin()

@@ -37,7 +37,7 @@ RIGHT, ZEROS = sine(lambda x, grad: grad * x.cos()), sine(lambda x, grad: 0 * gr
 
 
 @pytest.mark.parametrize("give", [lambda x: None, lambda x: x.grad])
-def test_a_backward_pass_of_ones_own(judged, give):
+def test_a_custom_backward_pass_is_checked(judged, give):
     def trained(fn):
         return lambda x: (fn(x).sum().backward(), give(x))[1]
 
@@ -57,7 +57,7 @@ def test_gradients_may_be_taken_either_way(judged, order):
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
-def test_the_backward_option(judged, requires_grad):
+def test_the_backward_option_checks_gradients(judged, requires_grad):
     backwards = []
     variants = {
         "base": torch.sin,
@@ -127,7 +127,7 @@ def training(model, optimizer, x, scale=1):
 
 
 @pytest.mark.parametrize("warm", [False, True])
-def test_an_optimizer_that_inputs_made(judged, warm):
+def test_an_optimizer_from_inputs_is_checked(judged, warm):
     states = []
 
     def inputs():
@@ -210,7 +210,7 @@ def test_a_reference_that_does_not_repeat_leaves_all_unchecked_and_timed(judged,
     assert "same twice" in table.loc["b", "reason"]
 
 
-def test_the_manuals_recipes():
+def test_the_manuals_training_recipes_run():
     _, _, recipes = (ROOT / "docs/checks.md").read_text().partition("## Recipes")
     blocks, names = re.findall(r"```python\n(.*?)```", recipes, re.DOTALL), {"__name__": "manual"}
     assert len(blocks) == 3

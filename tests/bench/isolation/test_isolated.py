@@ -70,7 +70,7 @@ def test_without_isolation_a_broken_device_is_named_and_no_variant_is_blamed(mon
     }
 
 
-def test_profiles_lost_inputs_and_stopping(tmp_path):
+def test_isolation_handles_profiles_a_crash_in_inputs_and_stopping(tmp_path):
     def inputs(n):
         (tmp_path / "pid").write_text(str(os.getpid()))
         time.sleep(1000 * (n == 2))
@@ -92,7 +92,7 @@ def test_profiles_lost_inputs_and_stopping(tmp_path):
         assert is_gone(int((tmp_path / "pid").read_text())) and len(store.results()) == 4
 
 
-def test_what_cannot_be_sent_says_what_to_do():
+def test_a_suite_that_cannot_be_pickled_says_what_to_do():
     lock = threading.Lock()
     with pytest.raises(ValueError, match=r"cannot pickle.*put it in a \.py file"):
         small_suite({"v": lambda x: lock.locked()}, isolate=True).run()

@@ -70,11 +70,11 @@ def test_an_edited_setting_changes_the_hash(source, values):
     assert defined(old) == defined(old) != defined(new)
 
 
-def test_a_container_that_holds_itself():
+def test_a_container_that_holds_itself_is_hashed():
     assert defined("a = [1]\na.append(a)\nf = lambda: a") != defined("a = [2]\nf = lambda: a")
 
 
-def test_a_long_chain_of_helpers():
+def test_a_long_chain_of_helpers_is_hashed():
     chain = "".join(f"def f{n or ''}(): return f{n + 1}()\n" for n in range(2000))
     assert defined(f"{chain}def f2000(): return 1") != defined(f"{chain}def f2000(): return 2")
 

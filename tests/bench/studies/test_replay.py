@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from labkit import package_data
-from labkit.bench.studies.replay import Replay, _bought
+from labkit.bench.studies.replay import Replay, _gains_over_naive
 from labkit.memory import blocks
 from labkit.memory.traces.play import POLICIES, Player
 from labkit.memory.traces.read import read_trace
@@ -32,7 +32,7 @@ def test_every_policy_has_a_row_a_timeline_and_its_memory(tmp_path, device):
 
 
 @pytest.mark.parametrize("name", package_data.traces())
-def test_the_cures_reserve_at_most_one_prefetched_heap_more(name):
+def test_the_pool_options_reserve_at_most_one_prefetched_heap_more(name):
     player, peaks = Player(read_trace(name), torch.device("cpu")), []
     for policy in ("naive", "all three"):
         timeline = []
@@ -56,13 +56,13 @@ def test_a_pool_that_hands_bytes_out_twice_gets_no_time(tmp_path, monkeypatch):
     assert (naive["status"], pytorch["status"]) == ("wrong", "ok") and math.isnan(naive["whole_s"])
 
 
-def test_a_cure_that_buys_nothing_says_so():
+def test_a_pool_option_that_gains_nothing_is_reported():
     naive = {"peak_reserved_bytes": 8 * MIB, "rounds": 6}
     same = naive | {"allocate_speedup": 1.3, "allocate_verdict": "unclear"}
     same |= {"whole_speedup": 0.5, "whole_verdict": "slower"}
-    assert _bought(same, naive) == (
+    assert _gains_over_naive(same, naive) == (
         "buys nothing here that 6 rounds can show; the whole replay takes 2.00× as long."
     )
-    assert _bought(same | {"peak_reserved_bytes": 2 * MIB}, naive).startswith(
+    assert _gains_over_naive(same | {"peak_reserved_bytes": 2 * MIB}, naive).startswith(
         "it reserves 6.00 MiB less; but"
     )

@@ -47,7 +47,7 @@ def test_gpgmm_captures(folder, name, heaps):
     assert len(trace.layouts()) == len(set(trace.kinds)) > 1
 
 
-def test_the_gpgmm_stub():
+def test_reading_the_gpgmm_stub_capture():
     with pytest.raises(ValueError, match="no allocations"):
         read_trace(public_file(f"gpgmm/stub/{RESNET}.json"))
 

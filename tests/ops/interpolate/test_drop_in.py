@@ -22,14 +22,14 @@ def theirs(x):
     return F.interpolate(x, scale_factor=1.5, mode="bilinear")
 
 
-def test_the_signature():
+def test_the_signature_matches_pytorchs():
     def parameters(fn):
         return [(p.name, p.default, p.kind) for p in inspect.signature(fn).parameters.values()]
 
     assert parameters(labkit.interpolate) == parameters(F.interpolate)
 
 
-def test_pytorchs_own_samples():
+def test_pytorchs_opinfo_samples_pass():
     """In a process of its own: importing them freezes the flags in torch.backends."""
     pytest.importorskip("expecttest")
     done = run(command=[sys.executable, ROOT / "tests/ops/interpolate/opinfo_samples.py"])
@@ -111,7 +111,7 @@ def test_a_view_that_is_negated_lazily_keeps_its_sign(device):
     assert_close(labkit.interpolate(x, (2, 2)), F.interpolate(x, (2, 2)))
 
 
-def test_other_tensors():
+def test_unusual_tensors_match_pytorch():
     class Tagged(torch.Tensor):
         pass
 

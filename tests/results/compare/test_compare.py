@@ -37,7 +37,7 @@ def noise(rng, size):
     ("speedup", "size", "verdict"),
     [(2, 0.01, "faster"), (0.8, 0.01, "slower"), (1.004, 0.001, "same"), (1.01, 0.2, "unclear")],
 )
-def test_verdicts(speedup, size, verdict):
+def test_a_verdict_follows_from_the_speedup_and_its_interval(speedup, size, verdict):
     rng = np.random.default_rng(0)
     case = judged(row("old", speedup * noise(rng, size)), row("new", noise(rng, size))).iloc[0]
     assert (
@@ -77,7 +77,7 @@ def test_without_samples_there_is_no_interval():
     assert math.isnan(case["speedup_low"][0])
 
 
-def test_bad_tables():
+def test_a_bad_table_is_refused():
     with pytest.raises(ValueError, match="no column of times"):
         judged({"case": "a", "variant": "old"}, {"case": "a", "variant": "new"})
     with pytest.raises(ValueError, match="no variant 'new'; it has 'old'"):

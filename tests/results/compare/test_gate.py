@@ -28,7 +28,7 @@ def regressed(old, new):
         ((0.4, 0.4, 1.6), (0.41, 0.41, 0.41), False),
     ],
 )
-def test_one_blip_neither_hides_nor_makes_a_regression(old_s, new_s, expected):
+def test_one_outlier_neither_hides_nor_makes_a_regression(old_s, new_s, expected):
     assert regressed(sampled(*old_s), sampled(*new_s)) == expected
 
 
@@ -41,7 +41,7 @@ def test_one_blip_neither_hides_nor_makes_a_regression(old_s, new_s, expected):
         ((20.7, 11.6, 10), (23.0, 13.9, 10), True),
     ],
 )
-def test_a_launch_bound_case_is_judged_apart_from_its_processs_gaps(old, new, expected):
+def test_a_launch_bound_case_is_judged_without_its_launch_gaps(old, new, expected):
     rows = (
         result(time_us / 1e6, kernel_s=own_us / 1e6, kernels=count)
         for time_us, own_us, count in (old, new)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import labkit
 from labkit.results.compare import export
-from labkit.results.compare.case_size import RANGES, filling, range_of, size_of
+from labkit.results.compare.case_size import RANGES, cases_to_fill, range_of, size_of
 
 SIZES = [30_000, 1_000_000, 50_000_000]
 
@@ -35,7 +35,7 @@ def test_the_bicubic_table_gives_its_published_figures():
     assert len(result.cases) == 12 and math.isnan(result.geomean_low)
 
 
-def test_the_figures_and_their_splits():
+def test_summary_figures_overall_and_by_parameter():
     result = compared([8, 2, 0.5, 2], [99_999, 100_000, 5_000_000, 5_000_001], op=list("abab"))
     assert result.geomean == pytest.approx(2) and result.median == pytest.approx(2)
     assert result.total_ratio == pytest.approx(13_499_994 / 10_200_000)
@@ -105,7 +105,7 @@ def test_each_warning_names_its_cases(speedups, columns, words):
 def test_sizes_and_the_cases_that_fill_a_range(case, elements):
     assert size_of(case).elements == elements
     for wanted in RANGES:
-        (added,) = filling([case], wanted)
+        (added,) = cases_to_fill([case], wanted)
         assert range_of(size_of(added).elements) == wanted and set(added) == set(case)
 
 

@@ -19,7 +19,7 @@ def steps_in(times_s):
 
 @pytest.mark.parametrize("runs", [30, 60, 200])
 @pytest.mark.parametrize("blips", [0, 0.02])
-def test_simulated_histories(runs, blips):
+def test_steps_are_found_in_simulated_histories(runs, blips):
     generator = np.random.default_rng(runs)
     shape = 500, runs
     flat = generator.normal(1, 0.02, shape) * np.where(generator.random(shape) < blips, 1.5, 1)
@@ -50,7 +50,7 @@ def test_simulated_histories(runs, blips):
         ("333222111", [3, 6]),
     ],
 )
-def test_a_step_lasts_and_a_blip_does_not(times, steps):
+def test_a_lasting_change_is_a_step_and_an_outlier_is_not(times, steps):
     assert steps_in(np.array([list(map(float, times))])) == [steps]
 
 
@@ -136,7 +136,7 @@ def test_other_settings_make_a_series_of_their_own(command):
     assert "n=1 · threads 1" in command("history")[1]
 
 
-def test_the_command(store, command):
+def test_the_history_command(store, command):
     status, out, _ = command("history")
     assert status == 0 and "+20.0%" in out and "▁▁▁▁▁▁██████" in out and "driver 570 → 580" in out
     facts = json.loads(command("history --json --device b")[1], parse_constant=pytest.fail)
@@ -166,7 +166,7 @@ def test_the_page_plots_each_device_and_names_stay_text(store, command, page, tm
     assert not page.locator("img").count() and not page.blocked
 
 
-def test_exports(store, command, tmp_path):
+def test_a_history_is_exported(store, command, tmp_path):
     results = store.results()
     assert command("history export all.csv")[0] == command("history export all.parquet")[0] == 0
     with open(tmp_path / "all.csv", encoding="utf-8-sig") as file:

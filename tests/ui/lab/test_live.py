@@ -19,7 +19,7 @@ import labkit
 from labkit import package_data
 from labkit.ui import worker
 from labkit.ui.lab.browser import Browser
-from labkit.ui.lab.live import Live
+from labkit.ui.lab.live import LiveBrowser
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,7 @@ def _no_browser(monkeypatch):
 
 def opened(suite):
     lab = labkit.Lab(suite, headless=False)
-    return Live(lab._board, suite)
+    return LiveBrowser(lab._board, suite)
 
 
 def gated_suite():
@@ -223,7 +223,7 @@ def test_a_heat_map_follows_the_measurements(monkeypatch):
     lab = labkit.Lab(suite, headless=False)
     lab.heat_map()
     assert "No case has a speed-up" in shown[0].outputs[0]["data"]["text/html"]
-    live = Live(lab._board, suite)
+    live = LiveBrowser(lab._board, suite)
     click(live, "Run all")
     finish(live)
     page = shown[0].outputs[0]["data"]["text/html"]

@@ -10,7 +10,7 @@ from widgets import click, finish, text
 
 import labkit
 from labkit.ui import worker
-from labkit.ui.lab.live import Live
+from labkit.ui.lab.live import LiveBrowser
 
 SUITE = """suite = labkit.Suite("mine", [{"n": 4}], lambda n: torch.ones(n, device=where),
     {"base": lambda x: x + x, "mine": %s}, device=where, filler="none", max_time_s=0.01)
@@ -48,7 +48,7 @@ def shell(tmp_path, monkeypatch):
 
 def opened(suite):
     lab = labkit.Lab(suite, headless=False)
-    return Live(lab._board, lab._suite, lab._edits)
+    return LiveBrowser(lab._board, lab._suite, lab._edits)
 
 
 def rerun(live):
@@ -163,7 +163,7 @@ def test_a_triton_kernel_in_a_cell_is_edited_and_isolated(shell):
     assert "has changed" not in text(opened(shell.user_ns["suite"]))
 
 
-def test_the_magic(shell, capsys):
+def test_the_cell_magic_times_a_cell(shell, capsys):
     shell.run_line_magic("load_ext", "labkit")
     shell.cell("seen, x = [], 1")
     options = "--device=cpu --filler none --max-time 0.01"

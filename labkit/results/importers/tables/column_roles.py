@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from labkit.errors import InputError
-from labkit.results.importers.tables.layout import FILLERS, STATISTICS, listed
+from labkit.results.importers.tables.layout import FILLERS, STATISTICS, short_list
 from labkit.results.importers.tables.quantities import (
-    folded,
     is_number,
+    normalized,
     split,
     unit_in,
     without_units,
@@ -39,8 +39,8 @@ class Column:
         cells = rows[at].str.replace(_WHOLE, r"\1", regex=True)
         # "Add" on one side is the "add" of the other. Spellings that both sides have stay apart.
         old, new = (set(cells[side == each]) for each in (0, 1))
-        spelling = {folded(cell): cell for cell in [*sorted(new), *sorted(old & new)]}
-        odd = {cell: spelling.get(folded(cell), cell) for cell in old ^ new}
+        spelling = {normalized(cell): cell for cell in [*sorted(new), *sorted(old & new)]}
+        odd = {cell: spelling.get(normalized(cell), cell) for cell in old ^ new}
         self.cells = cells.map(lambda cell: odd.get(cell, cell))
         self.values = values = set(self.cells)
         old, new = (set(self.cells[side == each]) for each in (0, 1))
@@ -48,7 +48,7 @@ class Column:
         first = next(filter(is_number, self.cells), "")
         self.is_numeric = bool(first)
         own = (split(first) or ("", unit_in("")))[1]
-        self.kind = (own.kind or unit_in(heading).kind) * self.is_numeric
+        self.kind = (own.kind or unit_in(heading).kind) if self.is_numeric else ""
         self.is_precise = any(_PRECISE.fullmatch(value[:40]) for value in values)
         from_0, from_1 = (values == {str(n + k) for k in range(len(values))} for n in (0, 1))
         # Row numbers begin again after `pd.concat`, and have gaps after a filter.
@@ -85,7 +85,7 @@ def measured(columns: Sequence[Column]) -> Column:
     if len(best) == 1 and (best[0].shared <= 0.5 or len(found) == 1):
         return best[0]
     cause = "the column of times is ambiguous" if found else "it has no column of times"
-    among = listed(column.heading for column in found or columns)
+    among = short_list(column.heading for column in found or columns)
     raise InputError(f"{cause} among {among}: name it with --time")
 
 

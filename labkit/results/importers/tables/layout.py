@@ -9,8 +9,8 @@ import pandas as pd
 from labkit.errors import InputError
 from labkit.results.importers.tables.quantities import (
     as_unit,
-    folded,
     is_number,
+    normalized,
     unit_in,
     without_units,
     words,
@@ -25,7 +25,7 @@ FILLERS = {"value", "samples", "in", "per", "call", "iter"}.union(*STATISTICS)
 _MOST_LISTED = 12
 
 
-class Unnamed(InputError):
+class NamesNotFound(InputError):
     """The two names are nowhere in this reading of the file."""
 
 
@@ -40,10 +40,10 @@ class Layout(NamedTuple):
 def locate(sheet: Sheet, names: Sequence[str], time: str | None, ignore: Sequence[str]) -> Layout:
     cells = sheet.cells
     if cells.empty:
-        raise Unnamed("it is empty: it has no rows")
+        raise NamesNotFound("it is empty: it has no rows")
     tops = cells.iloc[: MOST_TITLE_LINES if sheet.has_titles else 1].to_numpy().tolist()
-    wanted = set(map(folded, names))
-    found = [wanted & set(map(folded, set(cells[at]))) for at in cells]
+    wanted = set(map(normalized, names))
+    found = [wanted & set(map(normalized, set(cells[at]))) for at in cells]
     columns = [at for at, each in enumerate(found) if each == wanted]
     for at, top in enumerate(tops):
         if any(map(is_number, names)) and any(_heads(above, top) for above in tops[:at]):
@@ -67,13 +67,15 @@ def locate(sheet: Sheet, names: Sequence[str], time: str | None, ignore: Sequenc
         if len(missing) > 1 and any(found):
             at = found.index(max(found, key=len))
             absent, others = quoted(*wanted - found[at]), cells[at][cells[at] != top[at]].unique()
-            raise Unnamed(f"it has no variant {absent}; it has {listed(others)}")
+            raise NamesNotFound(f"it has no variant {absent}; it has {short_list(others)}")
         if not (which := " or ".join(map(quoted, missing))):
-            raise Unnamed(f"the column {quoted(names[0])} holds no numbers of its own")
-        raise Unnamed(f"it has no column or variant {which}; its columns are {listed(top)}")
+            raise NamesNotFound(f"the column {quoted(names[0])} holds no numbers of its own")
+        raise NamesNotFound(
+            f"it has no column or variant {which}; its columns are {short_list(top)}"
+        )
 
     # The header is the nearest full line above that is neither data nor units.
-    rows = cells.iloc[cells[columns[0]].map(folded).isin(wanted).argmax() :]
+    rows = cells.iloc[cells[columns[0]].map(normalized).isin(wanted).argmax() :]
     above = tops[: len(cells) - len(rows)]
     if not (full := [at for at, top in enumerate(above) if _heads(top, rows.iloc[0].tolist())]):
         raise InputError(f"no header above line {rows.index[0]} names all of its columns")
@@ -91,15 +93,18 @@ def find(header: Sequence[str], name: str) -> int | None:
     """The column that `name` means, as "before" means "Before (µs)"."""
     spellings: list[tuple[Any, Callable[[str], Any]]] = [
         (name, str),
-        (folded(name), folded),
-        (folded(name), lambda text: re.sub(r"\s*([(\[][^(\[]*|/\s*.?s)$", "", folded(text))),
+        (normalized(name), normalized),
+        (
+            normalized(name),
+            lambda text: re.sub(r"\s*([(\[][^(\[]*|/\s*.?s)$", "", normalized(text)),
+        ),
         (words(name), words),
         (words(name), without_units),
         (words(name), lambda text: [word for word in without_units(text) if word not in FILLERS]),
     ]
     for wanted, spelt in spellings:
         if len(found := [at for at, text in enumerate(header) if spelt(text) == wanted]) > 1:
-            listing = listed(header[at] for at in found)
+            listing = short_list(header[at] for at in found)
             raise InputError(f"{quoted(name)} is ambiguous among {listing}: give a whole heading")
         if found and wanted:
             return found[0]
@@ -108,13 +113,13 @@ def find(header: Sequence[str], name: str) -> int | None:
 
 def column_named(header: Sequence[str], name: str) -> int:
     if (column := find(header, name)) is None:
-        raise InputError(f"there is no column {quoted(name)}; there are {listed(header)}")
+        raise InputError(f"there is no column {quoted(name)}; there are {short_list(header)}")
     return column
 
 
-def listed(names: Iterable[str]) -> str:
+def short_list(names: Iterable[str]) -> str:
     texts = [quoted(name) for name in names if name]
-    return ", ".join(texts[:_MOST_LISTED]) + ", …" * (len(texts) > _MOST_LISTED)
+    return ", ".join(texts[:_MOST_LISTED]) + (", …" if len(texts) > _MOST_LISTED else "")
 
 
 def _heads(line: list[str], row: list[str]) -> bool:
@@ -133,7 +138,8 @@ def _below(sheet: Sheet, at: int, columns: list[int], *, is_wide: bool) -> Layou
     if sheet.has_titles and _is_units(units := body.iloc[0].tolist()):
         body = body.iloc[1:]
         for column, unit in enumerate(map(unit_in, units[: len(header)])):
-            header[column] += f" ({unit.name})" * bool(unit.name)
+            if unit.name:
+                header[column] += f" ({unit.name})"
     body = body[(body[columns] != top[columns]).any(axis=1)]  # the header may come again
     # A title between the rows is a line of one cell, or a comment.
     is_alone = ((body != "").sum(axis=1) == 1) & (body[columns] == "").all(axis=1)

@@ -8,12 +8,12 @@ import pandas as pd
 
 from labkit.errors import InputError
 from labkit.results.importers.tables import column_roles
-from labkit.results.importers.tables.layout import Layout, column_named, listed
+from labkit.results.importers.tables.layout import Layout, column_named, short_list
 from labkit.results.importers.tables.quantities import (
     Unit,
     as_unit,
-    folded,
     is_number,
+    normalized,
     split,
     unit_in,
     without_units,
@@ -52,9 +52,12 @@ def measurements(
     if layout.is_wide and time is not None:
         raise InputError("--time is for a long table, but here each side has its own column")
     if not layout.is_wide and len(taken) > 1:
-        both = listed(header[at] for at in taken)
+        both = short_list(header[at] for at in taken)
         raise InputError(f"the columns {both} all have both names: rule one out with --ignore")
-    spelt, said = str if folded(names[0]) == folded(names[1]) else folded, body[min(taken)]
+    spelt, said = (
+        str if normalized(names[0]) == normalized(names[1]) else normalized,
+        body[min(taken)],
+    )
     parts = [body if layout.is_wide else body[said.map(spelt) == spelt(name)] for name in names]
     rows = pd.concat(part.assign(side=side, line=part.index) for side, part in enumerate(parts))
     if time is not None:
@@ -67,7 +70,7 @@ def measurements(
         own, part = names[side] * layout.is_wide, rows[rows["side"] == side]
         # A side's name is no unit, even if it is "vit_s". But its whole heading may be given.
         heading = re.sub(rf"(?i)^{re.escape(own)}(?=.)", "", header[at])
-        headed = unit_in("s " * (set(header) >= _HYPERFINE) + heading)
+        headed = unit_in(f"s {heading}" if set(header) >= _HYPERFINE else heading)
         units, facts = _unit_columns(header, rows, headed), fact_columns(header, rows, own)
         taken |= {at, facts.get("status", at), *(u for u in units if all(map(as_unit, rows[u])))}
         in_rows = ([as_unit(cell) or unit_in(cell) for cell in row] for row in part[units].values)
@@ -109,7 +112,7 @@ def fact_columns(header: list[str], rows: pd.DataFrame, side: str = "") -> dict[
 def _totals(rows: pd.DataFrame, labels: list[int]) -> pd.Series:
     """The closing rows' labels. "sum" and "mean" are ops too, so those must also add up."""
     words_in = (filter(lambda c: c and not is_number(c), row) for row in rows[labels].values)
-    label = pd.Series([folded(next(each, "")) for each in words_in], dtype=object)
+    label = pd.Series([normalized(next(each, "")) for each in words_in], dtype=object)
     match = label.map(TOTAL.fullmatch)
     is_closing = match.notna()[::-1].cummin()[::-1] & match.isna().any()
     rough = rows["cell"].str.replace(",", ".").str.replace(r"[^\d.]|\.(?=.*\.)", "", regex=True)

@@ -10,9 +10,9 @@ from labkit.errors import InputError
 from labkit.results.compare.verdict import Pair
 from labkit.results.importers.tables import cell_values, column_roles, measurements
 from labkit.results.importers.tables.column_roles import Column
-from labkit.results.importers.tables.layout import Unnamed, column_named, listed, locate
+from labkit.results.importers.tables.layout import NamesNotFound, column_named, locate, short_list
 from labkit.results.importers.tables.measurements import Measurement
-from labkit.results.importers.tables.quantities import folded, samples
+from labkit.results.importers.tables.quantities import normalized, samples
 from labkit.results.importers.tables.sheet_reader import Sheet
 from labkit.results.result_rows import Row
 from labkit.text_files import quoted
@@ -32,29 +32,31 @@ class Options(NamedTuple):
     ignore: Sequence[str]
 
 
-class Reading(NamedTuple):
+class ParsedTable(NamedTuple):
     pairs: list[Pair]
     method: str  # how the table was read, in words
     warnings: Sequence[str] = ()
 
 
-def read(sheets: Iterable[Sheet], names: Sequence[str], options: Options) -> Reading:
+def read(sheets: Iterable[Sheet], names: Sequence[str], options: Options) -> ParsedTable:
     readings, failures = {}, []
     for sheet in sheets:
-        if options.sheet is None or folded(options.sheet) == folded(sheet.name):
+        if options.sheet is None or normalized(options.sheet) == normalized(sheet.name):
             try:
                 readings[sheet.name] = _read(sheet, names, options)
             except InputError as error:
-                if sheet.name and not isinstance(error, Unnamed):
+                if sheet.name and not isinstance(error, NamesNotFound):
                     raise InputError(f"sheet {quoted(sheet.name)}: {error}") from None
                 failures.append(error)
         if "" in readings:
             break
     if len(readings) > 1:
-        raise InputError(f"the sheets {listed(readings)} all have both names: choose with --sheet")
+        raise InputError(
+            f"the sheets {short_list(readings)} all have both names: choose with --sheet"
+        )
     if not readings:
-        failures.append(Unnamed(f"it has no sheet {quoted(options.sheet)}"))
-        raise min(failures, key=lambda error: isinstance(error, Unnamed))
+        failures.append(NamesNotFound(f"it has no sheet {quoted(options.sheet)}"))
+        raise min(failures, key=lambda error: isinstance(error, NamesNotFound))
     return readings.popitem()[1]
 
 
@@ -63,7 +65,7 @@ def settings_in(name: str) -> Row:
     return {key: _typed(value.strip('"')) for key, value in _SETTING.findall(name)}
 
 
-def _read(sheet: Sheet, names: Sequence[str], options: Options) -> Reading:
+def _read(sheet: Sheet, names: Sequence[str], options: Options) -> ParsedTable:
     header, body, titles, _, is_wide = layout = locate(sheet, names, options.time, options.ignore)
     given = {column_named(header, name) for name in options.parameters}
     ignored = {column_named(header, name) for name in options.ignore}
@@ -93,7 +95,7 @@ def _read(sheet: Sheet, names: Sequence[str], options: Options) -> Reading:
 
     cases: dict[object, tuple[list[Measurement], list[Measurement]]] = defaultdict(lambda: ([], []))
     for row in records:
-        key = (row["unit"].base * (not is_wide), *(row[c.at] for c in keys))
+        key = ("" if is_wide else row["unit"].base, *(row[c.at] for c in keys))
         sides = cases[row["line"] if is_wide and not (counters or ignored) else key]
         sides[row["side"]].append(row)
     varying = [c for c in keys if len(c.values) > 1]
@@ -104,8 +106,10 @@ def _read(sheet: Sheet, names: Sequence[str], options: Options) -> Reading:
     if not any(pair.old and pair.new for pair in pairs):
         raise InputError(f"no case has both sides. {method} --ignore leaves a column out")
     if 0 < len(repeated := [pair.name for pair in pairs if pair.old.get("n", 1) > 1]) < len(pairs):
-        warnings.append(f"Only some cases repeat, and count by their median: {listed(repeated)}.")
-    return Reading(pairs, method, warnings)
+        warnings.append(
+            f"Only some cases repeat, and count by their median: {short_list(repeated)}."
+        )
+    return ParsedTable(pairs, method, warnings)
 
 
 def _pair(
@@ -135,11 +139,11 @@ def _pair(
 
 def _method(measured: Iterable[str], kind: str, keys: list[Column], others: list[Column]) -> str:
     direction = "rates: higher" if kind == "rate" else "times: lower"
-    parts = [f"Read {listed(measured)} as {direction} is better."]
+    parts = [f"Read {short_list(measured)} as {direction} is better."]
     if not kind:
         parts.append("No unit says so; for rates, give --better higher.")
     for what, columns in (("Parameters", keys), ("Not parameters", others)):
-        if headings := listed(column.heading for column in columns):
+        if headings := short_list(column.heading for column in columns):
             parts.append(f"{what}: {headings}.")
     return " ".join(parts)
 

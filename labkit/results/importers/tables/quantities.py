@@ -41,12 +41,12 @@ class Unit(NamedTuple):
     base: str = ""  # what a rate counts
 
 
-def folded(text: object) -> str:
+def normalized(text: object) -> str:
     return unicodedata.normalize("NFKC", str(text)).casefold().strip().strip("`*")
 
 
 def words(text: object) -> list[str]:
-    return re.findall(r"[^\W_]+", folded(_spaced(text)))
+    return re.findall(r"[^\W_]+", normalized(_spaced(text)))
 
 
 def units_in(text: object) -> list[Unit]:
@@ -119,10 +119,10 @@ def _unit(match: re.Match[str]) -> Unit:
     kind, _, is_word = str(match.lastgroup).partition("_")
     name = "" if is_word else match[0]
     if kind == "time" and name:
-        scale = _SECONDS_BY_PREFIX.get(name[:3].lower()) or _SECONDS_BY_PREFIX[folded(name)[0]]
+        scale = _SECONDS_BY_PREFIX.get(name[:3].lower()) or _SECONDS_BY_PREFIX[normalized(name)[0]]
         return Unit(kind, name, scale)
     if kind == "rate" and (parts := _PREFIXED.fullmatch(name)):
         scale = (1024.0 if parts[2] else 1e3) ** " kmgtpe".index(parts[1].lower() or " ")
         # "b" may be bits where "B" is bytes, so only that letter keeps its case.
         return Unit(kind, name, scale, parts[3] if len(parts[3]) == 1 else parts[3].lower())
-    return Unit(kind, name, base=folded(name))
+    return Unit(kind, name, base=normalized(name))
