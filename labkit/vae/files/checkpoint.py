@@ -1,5 +1,6 @@
 """A diffusers VAE from a single file, whose shapes say what it is unless a config does."""
 
+import contextlib
 import inspect
 import json
 import math
@@ -20,8 +21,7 @@ _Entries = dict[str, Entry]
 _FIRST_LAYER = re.compile(r"(|.*\.)decoder\.(?:conv_in|conv1)\.weight")
 _USUAL_PREFIXES = ("", "first_stage_model.", "vae.")
 _ADAPTER = re.compile(r"(?:^|[._])(?:lora|lokr|hada)[._]", re.IGNORECASE)
-_ENCODING = ("encoder.", "quant_conv.")
-_WAN_ENCODING = (*_ENCODING, "conv1.")  # the original name of its quant_conv
+ENCODING = ("encoder.", "quant_conv.")
 # What a decode does not depend on: leftovers of training, and a full checkpoint's other models.
 _UNUSED = (
     "loss.", "model_ema.", "bn.num_batches_tracked",
@@ -61,14 +61,13 @@ class _Reading(NamedTuple):
 
 
 def read_vae(path: Path, config: Mapping[str, Any]) -> Any:
-    """In fp32. It has an encoder only if it is for images, and the file has all of that.
+    """In fp32. Its `encoder` is None unless the file has all of that.
 
     `config` is all or part of a diffusers config, and overrides what the shapes suggest.
     """
     with tensor_file.opened(path) as entries:
         entries = _of_the_vae(entries)
         if any(name.endswith(".gamma") for name in entries):
-            entries = {k: v for k, v in entries.items() if not k.startswith(_WAN_ENCODING)}
             entries = _renamed(entries, keys.of_clips(entries))
             reading = _for_clips(entries)
         else:
@@ -77,7 +76,12 @@ def read_vae(path: Path, config: Mapping[str, Any]) -> Any:
         # A config that diffusers wrote means the class's default wherever it says nothing.
         given = {**(reading.untold if "_class_name" in config else _NO_SCALING), **config}
         vae = _without_weights(reading, given, is_configured=bool(config))
-        _check_weights(vae, entries)
+        if problem := _mismatch(vae, entries, of_encoder=False):
+            raise InputError(problem)
+        if _mismatch(vae, entries, of_encoder=True):
+            vae = _with_other_encoder(reading, given, entries) or drop_encoder(vae)
+        if sum(weight.numel() for weight in vae.parameters()) > _MAX_WEIGHTS:
+            raise InputError(f"its VAE has more than the limit of {_MAX_WEIGHTS:,} weights")
         if not reading.untold.keys() <= given.keys():
             raise InputError(
                 f"it fits no published VAE, and no shape tells its {', '.join(reading.untold)}; "
@@ -85,6 +89,14 @@ def read_vae(path: Path, config: Mapping[str, Any]) -> Any:
                 f"its settings, such as {json.dumps(reading.untold)}"
             )
         return _filled(vae, entries)
+
+
+def drop_encoder(vae: Any) -> Any:
+    """For a VAE that came without those weights, where random ones would pass for them."""
+    vae.encoder = None
+    if hasattr(vae, "quant_conv"):
+        vae.quant_conv = None
+    return vae
 
 
 def _of_the_vae(entries: _Entries) -> _Entries:
@@ -142,7 +154,8 @@ def _for_images(entries: _Entries) -> _Reading:
         "norm_num_groups": _PUBLISHED_GROUPS if is_published else 1,
         "down_block_types": ["DownEncoderBlock2D"] * len(widths),
         "up_block_types": ["UpDecoderBlock2D"] * len(widths),
-        "use_quant_conv": _has(entries, "quant_conv."),
+        # The two come as a pair, so an encoder without its own is not whole.
+        "use_quant_conv": has_post_quant or _has(entries, "quant_conv."),
         "use_post_quant_conv": has_post_quant,
         "mid_block_add_attention": has_attention,
         "sample_size": 1024,
@@ -165,6 +178,7 @@ def _for_clips(entries: _Entries) -> _Reading:
         "num_res_blocks": blocks,
         "temperal_downsample": [level in stretched for level in reversed(range(len(widths) - 1))],
         "is_residual": is_residual,
+        "in_channels": outputs,
         "out_channels": outputs,
         "patch_size": patch,
         "scale_factor_spatial": 2 ** (len(widths) - 1) * (patch or 1),
@@ -218,15 +232,34 @@ def _without_weights(reading: _Reading, config: Mapping[str, Any], *, is_configu
         raise InputError(f"{_UNKNOWN}; {_USE_FOLDER}") from None
 
 
-def _check_weights(vae: Any, entries: _Entries) -> None:
-    """Drops the encoder unless the file has all of it."""
-    shapes = _weight_shapes(vae)
-    if problem := _mismatch(shapes, entries, of_encoder=False):
-        raise InputError(problem)
-    if _mismatch(shapes, entries, of_encoder=True):
-        vae.encoder = vae.quant_conv = None
-    if sum(weight.numel() for weight in vae.parameters()) > _MAX_WEIGHTS:
-        raise InputError(f"its VAE has more than the limit of {_MAX_WEIGHTS:,} weights")
+def _with_other_encoder(reading: _Reading, config: Mapping[str, Any], entries: _Entries) -> Any:
+    """Wan 2.2 and Flux.2's small decoder have an encoder of other widths. None if none fits."""
+    with contextlib.suppress(InputError, ZeroDivisionError):
+        settings = reading.settings | _encoder_settings(reading.settings, entries)
+        vae = _without_weights(reading._replace(settings=settings), config, is_configured=False)
+        if not any(_mismatch(vae, entries, of_encoder=side) for side in (False, True)):
+            return vae
+    return None
+
+
+def _encoder_settings(of_decoder: dict[str, Any], entries: _Entries) -> dict[str, Any]:
+    if widths := of_decoder.get("block_out_channels"):
+        names = (f"encoder.down_blocks.{n}.resnets.0.conv1.weight" for n in range(len(widths)))
+        return {
+            "in_channels": _shape(entries, "encoder.conv_in.weight", 4)[1],
+            "block_out_channels": [_shape(entries, name, 4)[0] for name in names],
+            "decoder_block_out_channels": widths,
+        }
+    # Wan's two halves have the same multipliers, each of its own base width.
+    widths = [of_decoder["base_dim"] * multiplier for multiplier in of_decoder["dim_mult"]]
+    base, inputs, *_ = _shape(entries, "encoder.conv_in.weight", 5)
+    decoder_base = widths[-1] * base // _shape(entries, "encoder.conv_out.weight", 5)[1]
+    return {
+        "in_channels": inputs,
+        "base_dim": base,
+        "decoder_base_dim": decoder_base,
+        "dim_mult": [width // decoder_base for width in widths],
+    }
 
 
 def _weight_shapes(vae: Any) -> dict[str, tuple[int, ...]]:
@@ -243,11 +276,10 @@ def _filled(vae: Any, entries: _Entries) -> Any:
     return vae.eval().requires_grad_(False)
 
 
-def _mismatch(
-    shapes: dict[str, tuple[int, ...]], entries: _Entries, *, of_encoder: bool
-) -> str | None:
+def _mismatch(vae: Any, entries: _Entries, *, of_encoder: bool) -> str | None:
+    shapes = _weight_shapes(vae)
     wanted, given = (
-        [name for name in names if name.startswith(_ENCODING) == of_encoder]
+        [name for name in names if name.startswith(ENCODING) == of_encoder]
         for names in (shapes, entries)
     )
     # Leaving a tensor out, such as a codebook or SVD's layers in time, would give another picture.

@@ -33,9 +33,10 @@ def of_images(names: Collection[str]) -> dict[str, str]:
 
 
 def of_clips(names: Collection[str]) -> dict[str, str]:
-    """The same for the decoder of `AutoencoderKLWan`."""
+    """The same for `AutoencoderKLWan`."""
     # Wan 2.1 numbers its blocks straight through, and an upsampler ends each level.
     per_level = 1 + min(indices(names, rf"decoder\.upsamples\.{_INDEX}\.resample\."), default=9999)
+    nested = rf"\.(up|down)samples\.{_INDEX}\.\1samples\."  # Wan 2.2 has a list for each level
     resamples = r"(?=resample\.|time_conv\.)"
 
     def flat(match: re.Match[str]) -> str:
@@ -44,13 +45,15 @@ def of_clips(names: Collection[str]) -> dict[str, str]:
         return f".up_blocks.{level}.{layer}."
 
     rules: _Rules = [
+        (r"^conv1\.", "quant_conv."),
         (r"^conv2\.", "post_quant_conv."),
-        (r"^decoder\.conv1\.", "decoder.conv_in."),
+        (r"^(decoder|encoder)\.conv1\.", r"\1.conv_in."),
         (r"\.middle\.1\.", ".mid_block.attentions.0."),
         (r"\.middle\.([02])\.", lambda m: f".mid_block.resnets.{int(m[1]) // 2}."),
-        (rf"\.upsamples\.{_INDEX}\.upsamples\.\d+\.{resamples}", r".up_blocks.\1.upsampler."),
-        (rf"\.upsamples\.{_INDEX}\.upsamples\.", r".up_blocks.\1.resnets."),
+        (rf"{nested}\d+\.{resamples}", r".\1_blocks.\2.\1sampler."),
+        (nested, r".\1_blocks.\2.resnets."),
         (rf"\.upsamples\.{_INDEX}\.", flat),
+        (r"\.downsamples\.", ".down_blocks."),  # which diffusers also numbers straight through
         (r"\.residual\.([0236])\.", lambda m: f".{_RESIDUAL[m[1]]}."),
         (r"\.shortcut\.", ".conv_shortcut."),
         (r"\.head\.0\.", ".norm_out."),

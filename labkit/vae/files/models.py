@@ -11,7 +11,7 @@ from torch import nn
 
 from labkit import text_files
 from labkit.errors import InputError, one_line
-from labkit.vae.files.checkpoint import BAD_SETTINGS, read_vae
+from labkit.vae.files.checkpoint import BAD_SETTINGS, ENCODING, drop_encoder, read_vae
 
 _ENDINGS = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 _DIFFUSERS_WEIGHTS = re.compile(r"diffusion_pytorch_model(?:\.(\w+))?\.(safetensors|bin)")
@@ -113,15 +113,29 @@ def _from_diffusers(
         cause = f"a value in its config.json does not suit that class ({one_line(error)})"
         raise InputError(f"cannot load a VAE from {name}: {cause}") from error
     # diffusers would leave such weights random, with no more than a log line.
-    if missing := [key for key in report["missing_keys"] if not key.startswith("encoder.")]:
+    if missing := [key for key in report["missing_keys"] if not key.startswith(ENCODING)]:
         raise InputError(f"{name} lacks {len(missing)} of the VAE's weights, such as {missing[0]}")
     if extra := [key for key in report["unexpected_keys"] if key.startswith(_DECODING)]:
         raise InputError(
             f"{name} has {text_files.quoted(extra[0])}, which its config has no place for"
         )
-    if report["missing_keys"] and isinstance(vae, diffusers.AutoencoderKL):
-        vae.encoder = None  # or its random weights would pass for the VAE's
-    return vae
+    is_unused = any(key.startswith(ENCODING) for key in report["unexpected_keys"])
+    return _decoder_alone(vae) if report["missing_keys"] or is_unused else vae
+
+
+def _decoder_alone(vae: Any) -> Any:
+    import diffusers
+
+    if not isinstance(vae, diffusers.AutoencoderKLQwenImage):
+        return drop_encoder(vae)
+    # That class's decode walks its encoder. Wan's has the same decoder, and does not.
+    colours = vae.config.get("input_channels", 3)
+    with torch.device("meta"):
+        wan = diffusers.AutoencoderKLWan.from_config(
+            {k: v for k, v in vae.config.items() if k != "input_channels"}, out_channels=colours
+        )
+    drop_encoder(wan).load_state_dict(drop_encoder(vae).state_dict(), assign=True)
+    return wan.eval()
 
 
 def seeded_vae(

@@ -100,11 +100,44 @@ def test_causal_families(tmp_path, family):
     assert_decodes_like(vae, tmp_path / "vae.safetensors", config=tmp_path / "config.json")
 
 
-def test_wans_original_names_are_those_that_diffusers_converts(tmp_path):
-    vae = small_causal_vae(num_res_blocks=2)
+def assert_encodes_like(vae, loaded):
+    pixels = torch.randn(1, 3, *[5] * ("z_dim" in vae.config), 16, 32)
+    ours, theirs = (each.encode(pixels).latent_dist.parameters for each in (loaded, vae))
+    assert relative_error(ours, theirs) < 1e-5
+
+
+ENCODERS = {
+    "SD": image_vae,
+    "Flux.1": lambda: image_vae(use_quant_conv=False, use_post_quant_conv=False),
+    "Flux.2's small decoder": lambda: image_vae(
+        (64, 96), kind="AutoencoderKLFlux2", decoder_block_out_channels=(32, 64)
+    ),
+    "Wan 2.1": small_causal_vae,
+    "Wan 2.2": lambda: small_causal_vae("Wan 2.2", decoder_base_dim=6),
+    "Wan without a multiplier of 1": lambda: small_causal_vae(dim_mult=[2, 2, 4, 4]),
+    "Qwen-Image": lambda: small_causal_vae("Qwen-Image"),
+}
+
+
+@pytest.mark.parametrize("family", ENCODERS)
+def test_a_file_has_its_encoder_only_if_that_is_whole(tmp_path, family):
+    vae, path = ENCODERS[family](), tmp_path / "vae.safetensors"
+    save_file(weights := vae.state_dict(), path)
+    assert_encodes_like(vae, load_vae(path, config=GROUPS))
+    for lost in ("encoder.", "encoder.conv_out.bias", "quant_conv."):
+        if len(rest := {k: w for k, w in weights.items() if not k.startswith(lost)}) < len(weights):
+            save_file(rest, path)
+            assert load_vae(path, config=GROUPS).encoder is None, lost
+    assert_decodes_like(vae, path)
+
+
+def with_wans_names(vae):
+    """Of a VAE with two blocks in each level of its encoder."""
     parts = {"norm1": "residual.0", "conv1": "residual.2", "norm2": "residual.3"}
     parts |= {"conv2": "residual.6", "conv_shortcut": "shortcut", "conv_in": "conv1"}
     parts |= {"norm_out": "head.0", "conv_out": "head.2", "post_quant_conv": "conv2"}
+    parts |= {"quant_conv": "conv1", "down_blocks": "downsamples"}
+    parts |= {"upsampler": "upsamples.3", "downsampler": "downsamples.2"}
     weights = {}
     for name, weight in vae.state_dict().items():
         name = ".".join(parts.get(part, part) for part in name.split("."))
@@ -112,14 +145,28 @@ def test_wans_original_names_are_those_that_diffusers_converts(tmp_path):
             "mid_block.attentions.0", "middle.1"
         )
         name = re.sub(r"mid_block.resnets.(\d)", lambda m: f"middle.{2 * int(m[1])}", name)
+        if vae.config.is_residual:
+            name = name.replace("up_blocks", "upsamples")
+            name = re.sub(r"(\w+samples)(\.\d\.)resnets", r"\1\2\1", name)
         flat = r"up_blocks.(\d).resnets.(\d)"
-        name = re.sub(flat, lambda m: f"upsamples.{4 * int(m[1]) + int(m[2])}", name)
-        if name.startswith(("decoder.", "conv2.")):
-            weights[name] = weight
+        weights[re.sub(flat, lambda m: f"upsamples.{4 * int(m[1]) + int(m[2])}", name)] = weight
+    return weights
+
+
+def test_wans_original_names_are_those_that_diffusers_converts(tmp_path):
+    weights = with_wans_names(vae := small_causal_vae(num_res_blocks=2))
     confirmed = convert_wan_vae_to_diffusers(dict(weights))
-    assert all(torch.equal(weight, vae.state_dict()[name]) for name, weight in confirmed.items())
-    torch.save(weights | {"conv1.bias": vae.quant_conv.bias}, tmp_path / "Wan2.1_VAE.pth")
+    torch.testing.assert_close(confirmed, vae.state_dict(), rtol=0, atol=0)
+    torch.save(weights, tmp_path / "Wan2.1_VAE.pth")
     assert_decodes_like(vae, tmp_path / "Wan2.1_VAE.pth", config=None)
+    assert_encodes_like(vae, load_vae(tmp_path / "Wan2.1_VAE.pth"))
+
+
+def test_wan_22s_original_names(tmp_path):
+    vae = small_causal_vae("Wan 2.2", num_res_blocks=2, decoder_base_dim=6)
+    torch.save(with_wans_names(vae), tmp_path / "Wan2.2_VAE.pth")
+    loaded = load_vae(tmp_path / "Wan2.2_VAE.pth")
+    torch.testing.assert_close(loaded.state_dict(), vae.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

@@ -3,7 +3,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
-from helpers import MakesFolder, relative_error, small_vae
+from helpers import MakesFolder, clip_latent, relative_error, small_causal_vae, small_vae
 
 import labkit
 from labkit.vae.files.models import load_vae
@@ -55,13 +55,21 @@ def test_damaged_folders(tmp_path, damage, cause):
         labkit.Decoder(tmp_path)
 
 
-def test_a_folder_without_the_encoders_weights_gets_no_random_encoder(tmp_path):
-    vae, latent = small_vae(), torch.randn(1, 4, 2, 2)
+@pytest.mark.parametrize("lost", ["encoder.", "quant_conv."])
+@pytest.mark.parametrize("family", ["AutoencoderKL", "AutoencoderKLFlux2", "Wan 2.2", "Qwen-Image"])
+def test_a_folder_without_the_encoders_weights_gets_no_random_encoder(tmp_path, family, lost):
+    if family.startswith("Autoencoder"):
+        vae, latent = small_vae(kind=family, latent_channels=4), torch.randn(1, 4, 2, 2)
+    else:
+        latent = clip_latent(vae := small_causal_vae(family), 2, 2, 2)
     vae.save_config(tmp_path)
-    weights = {k: w for k, w in vae.state_dict().items() if not k.startswith("encoder.")}
+    weights = {k: w for k, w in vae.state_dict().items() if not k.startswith(lost)}
     safetensors.torch.save_file(weights, tmp_path / WEIGHTS)
-    assert load_vae(tmp_path).encoder is None
-    assert relative_error(labkit.Decoder(tmp_path)(latent), vae.decode(latent).sample) < 1e-4
+    loaded, expected = load_vae(tmp_path), vae.decode(latent).sample
+    assert loaded.encoder is None
+    assert loaded.config.get("latents_std") == vae.config.get("latents_std")
+    assert relative_error(loaded.decode(latent).sample, expected) < 1e-4
+    assert relative_error(labkit.Decoder(loaded)(latent), expected) < 1e-4
 
 
 def test_a_folder_takes_no_second_config(tmp_path):
