@@ -1,1 +1,1 @@
-"""Runs a suite's cases on a Ray cluster, with a worker for each device."""
+"""Spreads work over a Ray cluster, with a worker for each device: any tasks, or a suite's cases."""
