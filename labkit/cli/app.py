@@ -6,7 +6,19 @@ from typing import NoReturn
 
 import typer
 
-from labkit.cli import comfyui, compare, decode, flame, history, lab, replay, report, run, schedule
+from labkit.cli import (
+    comfyui,
+    compare,
+    decode,
+    encode,
+    flame,
+    history,
+    lab,
+    replay,
+    report,
+    run,
+    schedule,
+)
 from labkit.cli.console import say
 from labkit.errors import Failure, InputError, one_line
 
@@ -24,6 +36,7 @@ app.command("compare")(compare.command)
 app.command("flame")(flame.command)
 app.command("replay")(replay.command)
 app.command("decode")(decode.command)
+app.command("encode")(encode.command)
 app.command("comfyui")(comfyui.command)
 app.add_typer(history.app, name="history")
 app.add_typer(schedule.app, name="schedule")

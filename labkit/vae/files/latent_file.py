@@ -14,29 +14,31 @@ from labkit.errors import InputError
 from labkit.vae.files import latent_scaling, latent_tokens, tensor_file
 from labkit.vae.files.latent_tokens import Size
 
-_COMFY_NAME, _COMFY_MARKER = "latent_tensor", "latent_format_version_0"
-_NAMES = (_COMFY_NAME, "samples", "latents", "latent")
-_MAX_ELEMENTS = 2**30  # over half an hour of Wan 2.1 at 480p
+COMFY_NAME, COMFY_MARKER = "latent_tensor", "latent_format_version_0"
+_NAMES = (COMFY_NAME, "samples", "latents", "latent")
+MAX_ELEMENTS = 2**30  # over half an hour of Wan 2.1 at 480p
+FPS_RANGE = 0.1, 1000
 _MAX_SHOWN = 3
 
 
 class SavedLatent(NamedTuple):
     values: Tensor  # in fp32
     scaling: str | None = None  # one of `_latent_scaling.CHOICES`, if the file's format tells
+    fps: float | None = None  # of the video that `labkit encode` made it from
 
 
 def read_latent(path: Path) -> SavedLatent:
     with tensor_file.opened(path) as entries:
-        name = _choose([name for name in entries if name != _COMFY_MARKER])
-        if math.prod(entries[name].shape) > _MAX_ELEMENTS:
-            raise InputError(f"it has more than the limit of {_MAX_ELEMENTS:,} numbers")
+        name = _choose([name for name in entries if name != COMFY_MARKER])
+        if math.prod(entries[name].shape) > MAX_ELEMENTS:
+            raise InputError(f"it has more than the limit of {MAX_ELEMENTS:,} numbers")
         latent = entries[name].floats("the latent")
         if latent.numel() and not all(map(math.isfinite, latent.aminmax())):
             raise InputError("the latent holds NaN or infinity, so its picture would be black")
-    if name == _COMFY_NAME and _COMFY_MARKER in entries:
-        return SavedLatent(latent, "none")
+    if COMFY_MARKER in entries:
+        return SavedLatent(latent, "none", _fps(path))
     # ComfyUI's first files had no marker, and were all SD's, with its scaling still applied.
-    if name == _COMFY_NAME and path.suffix.lower() == ".latent" and latent.shape[-3:-2] == (4,):
+    if name == COMFY_NAME and path.suffix.lower() == ".latent" and latent.shape[-3:-2] == (4,):
         return SavedLatent(latent, "sd")
     return SavedLatent(latent)
 
@@ -114,6 +116,14 @@ def _shaped(latent: Tensor, vae: Any, size: Size | None) -> tuple[Tensor, bool]:
         channels = latent.shape[1] if latent.ndim > 1 else 0
     _latents.check_sides(latent, channels, is_causal=is_causal)
     return latent, is_packed
+
+
+def _fps(path: Path) -> float | None:
+    try:
+        fps = float(tensor_file.metadata(path)["fps"])
+    except (KeyError, ValueError):
+        return None
+    return fps if FPS_RANGE[0] <= fps <= FPS_RANGE[1] else None
 
 
 def _choose(names: list[str]) -> str:

@@ -35,7 +35,7 @@ def is_packed(latent: Tensor, vae: Any, channels: int, size: Size | None) -> boo
         return False
     if latent.ndim == 2 or latent.shape[0] != channels:
         return True
-    width_px, height_px = (side * _pixels_per_latent(vae) for side in latent.shape[:0:-1])
+    width_px, height_px = (side * pixels_per_latent(vae) for side in latent.shape[:0:-1])
     if size is None:
         raise InputError(
             f"a latent of {list(latent.shape)} could be {channels} packed pictures or a plain one; "
@@ -46,7 +46,7 @@ def is_packed(latent: Tensor, vae: Any, channels: int, size: Size | None) -> boo
 
 def as_grid(latent: Tensor, vae: Any, size: Size | None) -> Tensor:
     """The tokens as [batch, 4 × channels, rows, columns]."""
-    tokens, token_px = latent.shape[-2], _PATCH * _pixels_per_latent(vae)
+    tokens, token_px = latent.shape[-2], _PATCH * pixels_per_latent(vae)
     # A square number of tokens settles nothing: 1024x1024 and 2048x512 have as many.
     if size is None:
         raise InputError(
@@ -72,6 +72,6 @@ def _sizes(tokens: int, token_px: int) -> str:
     return " or ".join(list(dict.fromkeys(sizes))[:_MAX_SHOWN])
 
 
-def _pixels_per_latent(vae: Any) -> int:
+def pixels_per_latent(vae: Any) -> int:
     ratio = vars(vae).get("spatial_compression_ratio")
-    return ratio or 2 ** (len(vae.config.get("block_out_channels", ())) - 1)
+    return ratio or 2 ** (len(vae.config.get("block_out_channels") or [0]) - 1)

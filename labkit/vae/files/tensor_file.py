@@ -64,6 +64,19 @@ def opened(path: Path) -> Iterator[dict[str, Entry]]:
             raise InputError(next(causes, _CUT_OFF if 0 < len(head) <= 8 else other))
 
 
+def metadata(path: Path) -> dict[str, str]:
+    """Empty unless it is a whole safetensors file."""
+    import safetensors
+
+    if not os.path.isfile(path):  # opening a pipe would wait for ever
+        return {}
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except (OSError, safetensors.SafetensorError):
+        return {}
+
+
 @contextlib.contextmanager
 def _safetensors(path: Path) -> Iterator[dict[str, Entry]]:
     import safetensors
