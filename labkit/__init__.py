@@ -1,4 +1,4 @@
-"""A Jupyter performance lab for PyTorch, and a fast VAE decode."""
+"""A Jupyter performance lab for PyTorch, and a fast VAE."""
 
 import sys as _sys
 from importlib import import_module as _import_module
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from labkit import suites
     from labkit.bench.suite import Suite
-    from labkit.decode._decoder import Decoder
     from labkit.hosts._accelerate import accelerate
     from labkit.memory.pool import Pool
     from labkit.ops.interpolate.functional import interpolate
@@ -17,10 +16,13 @@ if _TYPE_CHECKING:
     from labkit.results.store.store import Store
     from labkit.timing.timer import measure
     from labkit.ui.lab.lab import Lab
+    from labkit.vae.decoder import Decoder
+    from labkit.vae.encoder import Encoder
 
 __version__ = "0.1.0"
 __all__ = [
     "Decoder",
+    "Encoder",
     "Lab",
     "Pool",
     "Store",
@@ -36,7 +38,8 @@ __all__ = [
 
 # Loaded on first use: torch takes seconds to import, and `labkit --help` should not.
 _HOMES = {
-    "Decoder": "decode._decoder",
+    "Decoder": "vae.decoder",
+    "Encoder": "vae.encoder",
     "Lab": "ui.lab.lab",
     "Pool": "memory.pool",
     "Store": "results.store.store",

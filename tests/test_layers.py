@@ -12,7 +12,7 @@ LAYERS = [
     {path.stem for path in (ROOT / "labkit").glob("[a-z]*.py")},
     {"timing", "profiles", "memory"},
     {"results", "ops"},
-    {"bench", "decode", "vae"},
+    {"bench", "vae"},
     {"suites"},
     {"ui", "reports", "hosts"},
     {"cli", "__main__"},
@@ -41,7 +41,7 @@ def test_layers():
         used = {name.split(".")[1] for name in imports(module) if name.startswith("labkit.")}
         assert all(LEVEL[name] <= LEVEL[home] for name in used), module
         if home in ("bench", "results", "timing", "profiles", "memory"):
-            assert not used & {"decode", "vae", "ops"}, module
+            assert not used & {"vae", "ops"}, module
         if home not in ("ui", "reports"):
             assert not NOTEBOOK_STACK & {name.split(".")[0] for name in imports(module)}, module
 

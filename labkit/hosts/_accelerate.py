@@ -1,4 +1,4 @@
-"""`labkit.accelerate`: the engine behind a diffusers VAE's own `decode`."""
+"""`labkit.accelerate`: the engine behind a diffusers VAE's own `decode` and `encode`."""
 
 import functools
 import math
@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from labkit.decode._fit import Room, Tile
-from labkit.decode._lower import family, for_call, own_tile
-from labkit.decode._runner import Runner
-from labkit.decode._steps import Lowered
-from labkit.decode._stock import StandIn, require
 from labkit.errors import InputError
+from labkit.vae.direction import DECODE, ENCODE, Direction
+from labkit.vae.families import diffusers_vae
+from labkit.vae.families.lookup import Lowered, lowering
+from labkit.vae.families.stock import StandIn, require
+from labkit.vae.plan.budget import Room, Tile
+from labkit.vae.runner import Runner
 
-_REPLACED = ("decode", "_apply", "_replicate_for_data_parallel")
+_REPLACED = ("decode", "encode", "_apply", "_replicate_for_data_parallel")
 
 
 def accelerate(
@@ -24,12 +25,12 @@ def accelerate(
     memory_budget: int | float | str | None = None,
     graphs: bool = True,
 ) -> "Accelerated":
-    """Make `vae.decode` faster in place, so that its pipeline needs no change.
+    """Make `vae.decode` and `vae.encode` faster in place, so that its pipeline needs no change.
 
     The options are those of `Decoder`. A second call changes them, and gives the same handle.
     """
     if not isinstance(vae, nn.Module) or not callable(getattr(vae, "decode", None)):
-        hint = "; pass its .vae" * hasattr(vae, "vae")
+        hint = "; pass its .vae" if hasattr(vae, "vae") else ""
         raise InputError(
             f"vae must be a module with a decode method, not {type(vae).__name__}{hint}"
         )
@@ -43,49 +44,66 @@ def accelerate(
 class Accelerated(StandIn):
     """A handle on an accelerated VAE."""
 
+    _last = DECODE
+
     def __init__(self, vae: Any, options: tuple[str, Any, bool]) -> None:
-        self._vae, self._runner, self._is_on = vae, Runner(), True
+        self._vae, self._runners, self._is_on = vae, _new_runners(), True
         self._configure(*options)
-        self._earlier = {name: vars(vae).get(name) for name in _REPLACED}
-        self._replaced = self._earlier["decode"]
-        vae.decode, vae._apply = self._decode, self._apply
-        vae._replicate_for_data_parallel = self._replicate_for_data_parallel
+        self._earlier = {name: vars(vae).get(name) for name in _REPLACED if hasattr(vae, name)}
+        for name in self._earlier:
+            setattr(vae, name, getattr(self, "_" + name.removeprefix("_")))
 
     def remove(self) -> None:
-        """Give the VAE its own decode back, and free what labkit kept for it."""
+        """Give the VAE its own methods back, and free what labkit kept for it."""
         self._is_on = False  # whatever has wrapped these methods since goes on calling them
         for name, earlier in self._earlier.items():
             if getattr(vars(self._vae).get(name), "__self__", None) is self:
                 delattr(self._vae, name)
                 if earlier is not None:
                     setattr(self._vae, name, earlier)
-        self._runner.release()
+        self._release()
 
     def stats(self) -> dict[str, Any]:
-        """As `Decoder.stats`."""
-        return self._runner.stats()
+        """As `Decoder.stats`, with the encoder's under "encode"."""
+        return self._runners[DECODE].stats() | {"encode": self._runners[ENCODE].stats()}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the VAE is accelerated too, and packs its own weights."""
-        return {**vars(self), "_runner": None}
+        return {**vars(self), "_runners": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _runner=Runner())
+        vars(self).update(state, _runners=_new_runners())
         self._configure(*self._options)
 
     def _configure(self, precision: str, memory_budget: Any, graphs: bool) -> None:
-        self._runner.configure(precision, memory_budget, graphs=graphs)
+        for runner in self._runners.values():
+            runner.configure(precision, memory_budget, graphs=graphs)
         self._options = precision, memory_budget, graphs
 
+    def _release(self) -> None:
+        for runner in self._runners.values():
+            runner.release()
+
     def _decode(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(DECODE, self._decode_by_engine, args, kwargs)
+
+    def _encode(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(ENCODE, self._encode_by_engine, args, kwargs)
+
+    def _call(self, direction: Direction, by_engine: Any, args: Any, kwargs: Any) -> Any:
         # torch.compile could not trace the engine, and whoever calls it asks for its kernels.
         if not self._is_on or torch.compiler.is_compiling():
-            return self._own("decode", *args, **kwargs)
-        return self._runner.attempt(
-            lambda: self._by_engine(*args, **kwargs), lambda: self._own("decode", *args, **kwargs)
+            return self._own(direction.method, *args, **kwargs)
+        # Each half may keep a budget's worth for its CUDA graphs, so only one does at a time.
+        if self._options[1] is not None and direction != self._last:
+            self._runners[self._last].trim()
+        self._last = direction
+        return self._runners[direction].attempt(
+            lambda: by_engine(*args, **kwargs),
+            lambda: self._own(direction.method, *args, **kwargs),
         )
 
-    def _by_engine(
+    def _decode_by_engine(
         self,
         z: object = None,
         return_dict: object = True,
@@ -93,18 +111,28 @@ class Accelerated(StandIn):
         *more: object,
         **others: object,
     ) -> Any:
-        vae = self._vae
-        family(vae)  # before the arguments, which other families name differently
-        require(not (more or others), "the call has arguments that labkit does not know")
-        require(isinstance(z, Tensor) and z.is_floating_point(), "the latent is not of floats")
-        assert isinstance(z, Tensor)
-        require(z.numel(), "the latent is empty")
-        self._runner.change(room=Room(_tile(vae)))
-        image = self._runner.decode(self._lower, z)
-        return _output_class()(sample=image) if return_dict else (image,)
+        image = self._run(DECODE, z, bool(more or others))
+        return _output_classes()[0](sample=image) if return_dict else (image,)
 
-    def _lower(self) -> Lowered:
-        lowered = for_call(self._vae, self._replaced)
+    def _encode_by_engine(
+        self, x: object = None, return_dict: object = True, *more: object, **others: object
+    ) -> Any:
+        latents = diffusers_vae.distribution(self._run(ENCODE, x, bool(more or others)))
+        return _output_classes()[1](latent_dist=latents) if return_dict else (latents,)
+
+    def _run(self, direction: Direction, x: object, has_unknown_arguments: bool) -> Tensor:
+        vae, runner = self._vae, self._runners[direction]
+        lowering(vae, "diffusers", direction)  # first, since other families have other arguments
+        require(not has_unknown_arguments, "the call has arguments that labkit does not know")
+        is_floats = isinstance(x, Tensor) and x.is_floating_point()
+        require(is_floats, f"the {direction.input} is not of floats")
+        assert isinstance(x, Tensor)
+        require(x.numel(), f"the {direction.input} is empty")
+        runner.change(room=Room(_tile(vae, direction)))
+        return runner.run(functools.partial(self._lower, direction), x)
+
+    def _lower(self, direction: Direction) -> Lowered:
+        lowered = diffusers_vae.lower(self._vae, direction, self._earlier[direction.method])
         require(
             not (torch.is_grad_enabled() and any(each.requires_grad for each in lowered.tensors)),
             "the VAE's weights require gradients. If none are wanted, call it in torch.no_grad()",
@@ -125,7 +153,7 @@ class Accelerated(StandIn):
             return self._own("_apply", *args, **kwargs)
         finally:
             if self._placement() != before:
-                self._runner.release()
+                self._release()
 
     def _placement(self) -> object:
         weight = next(self._vae.parameters(), None)
@@ -137,15 +165,20 @@ class Accelerated(StandIn):
         return getattr(type(self._vae), name)(self._vae, *args, **kwargs)
 
 
-def _tile(vae: Any) -> Tile | None:
-    """What diffusers would decode at once, if it is told to save memory."""
-    if tile := own_tile(vae):
+def _new_runners() -> dict[Direction, Runner]:
+    return {direction: Runner(direction) for direction in (DECODE, ENCODE)}
+
+
+def _tile(vae: Any, direction: Direction) -> Tile | None:
+    """What diffusers would take at once, if it is told to save memory."""
+    if tile := diffusers_vae.own_tile(vae, direction):
         return math.inf, *tile
     return (math.inf, math.inf, math.inf) if getattr(vae, "use_slicing", False) else None
 
 
 @functools.cache
-def _output_class() -> Any:
+def _output_classes() -> tuple[Any, Any]:
     from diffusers.models.autoencoders.vae import DecoderOutput
+    from diffusers.models.modeling_outputs import AutoencoderKLOutput
 
-    return DecoderOutput
+    return DecoderOutput, AutoencoderKLOutput

@@ -25,40 +25,36 @@ FUSED_TILE = 128
 _FUSED_CHUNK_TILES = 66  # of queries: with 512 channels, two programs for each of 132 processors
 
 
-def attend(
-    queries: Tensor,
-    tokens: Tensor,
-    out: Tensor | None = None,
-    scratch: Tensor | None = None,
-    rows: int | None = None,
-) -> Tensor:
+def attend_fused(queries: Tensor, tokens: Tensor, out: Tensor, scratch: Tensor) -> Tensor:
     """`softmax(queries @ tokens.T) @ tokens` over the pixels. All are [batch, ..., channels].
 
-    `scratch`, if given, has the shape of `scratch_shape`. `rows` are the queries of a chunk.
+    `scratch` has the shape of `scratch_shape`.
     """
-    out = torch.empty_like(queries) if out is None else out
-    queries, tokens, mixed = (x.flatten(1, -2) for x in (queries, tokens, out))
-    batch, count, _ = tokens.shape
-    if shape := scratch_shape(tokens.shape, tokens.device, tokens.dtype, rows):
-        from labkit.ops.kernels import attention_tma
+    from labkit.ops.kernels import attention_tma
 
-        scratch = tokens.new_empty(shape) if scratch is None else scratch
-        attention_tma.attend(queries, tokens, mixed, scratch, FUSED_TILE)
-        return out
-    if padded(count) > count:
-        tokens = F.pad(tokens, (0, 0, 0, padded(count) - count))
-    rows = rows or chunk_queries(batch, count, out.device)
-    for chunk, into in zip(queries.split(rows, 1), mixed.split(rows, 1), strict=True):
-        mix(chunk, tokens, count, into)
+    queries, tokens, mixed = (x.flatten(1, -2) for x in (queries, tokens, out))
+    attention_tma.attend(queries, tokens, mixed, scratch, FUSED_TILE)
     return out
 
 
-def mix(queries: Tensor, tokens: Tensor, count: int, out: Tensor) -> Tensor:
-    """One chunk, [batch, queries, channels]. `tokens` has zeros from `count` to `padded(count)`."""
-    # In fp16, a sum over thousands of keys would lose its small terms.
-    with devices.fp32_sums():
-        weights = _softmax(_scores(queries, tokens), count, tokens.dtype)
-        return out.baddbmm_(weights, tokens, beta=0, alpha=1 / _GAIN)
+def attend_unfused(queries: Tensor, tokens: Tensor, out: Tensor, rows: int) -> Tensor:
+    """The same by the library's matmuls, in chunks of so many queries."""
+    queries, tokens, mixed = (x.flatten(1, -2) for x in (queries, tokens, out))
+    count = tokens.shape[1]
+    if copies_tokens(count, tokens.device):
+        tokens = F.pad(tokens, (0, 0, 0, padded(count) - count))
+    for chunk, into in zip(queries.split(rows, 1), mixed.split(rows, 1), strict=True):
+        # In fp16, a sum over thousands of keys would lose its small terms.
+        with devices.fp32_sums():
+            weights = _softmax(_scores(chunk, tokens), count, tokens.dtype)
+            into.baddbmm_(weights, tokens, beta=0, alpha=1 / _GAIN)
+        del weights
+    return out
+
+
+def copies_tokens(count: int, device: torch.device) -> bool:
+    """Whether `attend_unfused` pads so many tokens, which only a GPU gains by."""
+    return device.type == "cuda" and padded(count) > count
 
 
 def scratch_shape(

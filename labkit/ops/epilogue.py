@@ -1,4 +1,4 @@
-"""What one op hands to the next: an activation, and the work on it that is still owed."""
+"""The work that follows a convolution, which a solver may fuse into it."""
 
 from typing import NamedTuple
 
@@ -28,28 +28,26 @@ class Shortcut(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """An activation whose value is `x + bias + addend`, with the additions still owed."""
+    """An activation whose value is `x + bias + addend`, with those additions still pending."""
 
     x: Tensor  # [batch, height, width, channels]
     bias: Tensor | None = None  # [channels], fp32; always given with an addend
     addend: Tensor | None = None  # like x
     moments: Moments | None = None  # of x, if they came for free; never given with an addend
-    activated: Tensor | None = None  # x after the next RMS norm and SiLU; then nothing is owed
 
 
-class Finish(NamedTuple):
-    """What is to become of `y`. The sum is `y + bias`, and with `adds` also what `total` holds."""
+class Epilogue(NamedTuple):
+    """What follows a convolution's result `y`. The sum is `y + bias + addend`.
+
+    Before a GroupNorm, a solver does as much of it as it can, and returns the rest as a Sum. Before
+    an RMS norm it does all of it, in place: any addend is then `total` itself.
+    """
 
     bias: Tensor | None = None  # [channels], fp32
-    gain: Tensor | None = None  # likewise. With it, the output is `silu(sum / |sum| * gain)`
+    addend: Tensor | Shortcut | None = None
+    gain: Tensor | None = None  # like the bias. With it, the output is `silu(sum / |sum| * gain)`
     total: Tensor | None = None  # takes the sum. With neither this nor a gain, the output does
-    adds: bool = False
 
-
-def joined(bias: Tensor, owed: Tensor | None) -> Tensor:
-    return bias if owed is None else bias + owed
-
-
-def shortcut_bias(weight: Tensor, bias: Tensor, owed: Tensor | None) -> Tensor:
-    """Of a 1×1 convolution whose input owes a bias. It has no padding, so a bias maps to a bias."""
-    return bias if owed is None else bias.addmv(weight.flatten(1).float(), owed)
+    @property
+    def adds(self) -> bool:
+        return self.addend is not None

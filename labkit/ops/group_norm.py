@@ -19,15 +19,15 @@ def gather(value: Sum, weight: Tensor, bias: Tensor, groups: int, eps: float) ->
     Returns the same value without an addend, and its norm as an affine map of `x`: a scale and a
     shift for each item and channel, [batch, 2, channels] in fp32.
     """
-    owed = value.bias if value.addend is None else None
+    pending_bias = value.bias if value.addend is None else None
     if devices.runs_triton(value.x.device):
         from labkit.ops.kernels import group_norm_passes
 
         moments = value.moments or group_norm_passes.add_and_measure(
             value.x, value.bias, value.addend
         )
-        affine = group_norm_passes.affine(moments, owed, weight, bias, groups, eps)
-        return Sum(value.x, owed), affine
+        affine = group_norm_passes.affine(moments, pending_bias, weight, bias, groups, eps)
+        return Sum(value.x, pending_bias), affine
 
     if value.addend is not None:
         settle(value)
@@ -36,13 +36,13 @@ def gather(value: Sum, weight: Tensor, bias: Tensor, groups: int, eps: float) ->
     mean = torch.stack([strip.sum(1, dtype=torch.float32) for strip in strips]).sum(0) / pixels
     squares = [(strip - mean[:, None]).square_().sum(1) for strip in strips]
     variance = (torch.stack(squares).sum(0) / pixels).unflatten(1, (groups, -1))
-    offset = torch.zeros_like(bias) if owed is None else owed
+    offset = torch.zeros_like(bias) if pending_bias is None else pending_bias
     mean = (mean + offset).unflatten(1, (groups, -1))
     group_mean = mean.mean(2, keepdim=True)
     group_variance = (variance + (mean - group_mean).square()).mean(2, keepdim=True)
     scale = weight.view(groups, -1) * (group_variance + eps).rsqrt()
     shift = bias.view(groups, -1) + (offset.view(groups, -1) - group_mean) * scale
-    return Sum(value.x, owed), torch.stack([scale.flatten(1), shift.flatten(1)], dim=1)
+    return Sum(value.x, pending_bias), torch.stack([scale.flatten(1), shift.flatten(1)], dim=1)
 
 
 def apply(x: Tensor, affine: Tensor, *, silu: bool, out: Tensor | None = None) -> Tensor:
@@ -61,12 +61,15 @@ def apply(x: Tensor, affine: Tensor, *, silu: bool, out: Tensor | None = None) -
 
 
 def settle(value: Sum) -> Tensor:
-    """Do the additions that `value` owes, in place."""
+    """Do the additions that are pending in `value`, in place."""
     x, bias, addend = value[:3]
     if bias is None:
         return x
     if addend is None:
-        return x.add_(bias)
+        # In strips, since a CPU widens all that it is given of a half-precision tensor.
+        for strip in of_pixels(x) if x.is_cpu else [x]:
+            strip.add_(bias)
+        return x
     if devices.runs_triton(x.device):
         from labkit.ops.kernels import group_norm_passes
 

@@ -24,15 +24,16 @@ class RunningNorm:
         self._plain = torch.ones_like(weight), torch.zeros_like(bias), groups, max(eps, _LEAST_EPS)
         self._parts: list[tuple[int, Tensor]] = []
 
-    def add(self, value: Sum) -> None:
-        """As `group_norm.gather`, it settles a value that has an addend. All owe the same bias."""
+    def add(self, value: Sum) -> Sum:
+        """As `group_norm.gather`, it settles a value that has an addend, and returns that."""
         value, affine = group_norm.gather(value, *self._plain)
         self._parts.append((value.x.numel(), affine))
         if len(self._parts) == MAX_PARTS:
             self._parts = [(sum(size for size, _ in self._parts), self._merged())]
+        return value
 
-    def affine(self) -> Tensor:
-        """What `group_norm.gather` would give for the whole."""
+    def result(self) -> Tensor:
+        """The scale and shift that `group_norm.gather` would give for the whole."""
         affine = self._merged() * self._weight
         affine[:, 1] += self._bias
         return affine

@@ -14,7 +14,7 @@ from torch import Tensor
 from labkit import devices, text_files
 from labkit.cli.console import say
 from labkit.cli.handlers.media_files import Outputs, check_channels, write_mp4, write_png
-from labkit.decode._decoder import Decoder
+from labkit.vae.decoder import Decoder
 from labkit.errors import InputError, is_out_of_memory, one_line, require_choice
 from labkit.vae.files import latent_scaling, latent_tokens
 from labkit.vae.files.latent_file import for_vae, read_latent

@@ -11,14 +11,14 @@ import nodes
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from labkit.decode import _precision
-from labkit.hosts.comfyui import _decode, memory
+from labkit.hosts.comfyui import decode, memory
+from labkit.vae.precision import NAMES
 
 _CATEGORY = "latent/labkit"
 _SOURCES = {"samples": ("LATENT",), "vae": ("VAE",)}
 _OPTIONS = {
     "precision": (
-        list(_precision.NAMES),
+        list(NAMES),
         {"default": "auto", "tooltip": "What to compute in. auto is the VAE's own dtype."},
     ),
     "memory_budget": (
@@ -137,7 +137,7 @@ def _run(
 
     def ours() -> Any:
         tile = (tiles["temporal_size"], tiles["tile_size"], tiles["tile_size"]) if tiles else None
-        return (_decode.decode(runner, vae, latent, tile, in_own_dtype=precision == "auto"),)
+        return (decode.decode(runner, vae, latent, tile, in_own_dtype=precision == "auto"),)
 
     def own() -> Any:
         node = nodes.NODE_CLASS_MAPPINGS[stock_id]()

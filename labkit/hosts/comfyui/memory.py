@@ -10,7 +10,8 @@ from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from labkit.decode._runner import Runner
+from labkit.vae.direction import DECODE
+from labkit.vae.runner import Runner
 
 _RUNNERS = weakref.WeakKeyDictionary[nn.Module, Runner]()
 _DECLARED = weakref.WeakKeyDictionary[nn.Module, Any]()
@@ -26,6 +27,7 @@ def runner_of(vae: Any) -> Runner:
     owner = vae if model is None else model
     if owner not in _RUNNERS:
         _RUNNERS[owner] = Runner(
+            DECODE,
             lambda text, category: logging.warning("%s", text),
             interrupts=(model_management.InterruptProcessingException,),
         )

@@ -11,7 +11,7 @@ from labkit.ops import group_norm
 from labkit.ops.causal import PAST_FRAMES
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import Solver
-from labkit.ops.epilogue import Finish, Shortcut
+from labkit.ops.epilogue import Epilogue, Shortcut
 
 Result = tuple[Tensor, Tensor | None]  # the output, and the next norm's affine or RMS result
 
@@ -61,7 +61,8 @@ class Operands:
         ones, zeros = torch.ones_like(self.bias), torch.zeros_like(self.bias)
 
         def call() -> Result:
-            value = solver.run_and_add(problem, self.x, packed, self.bias, self.addend, self.out)
+            epilogue = Epilogue(self.bias, self.addend)
+            value = solver.run_fused(problem, None, self.x, packed, epilogue, self.out)
             value, affine = group_norm.gather(value, ones, zeros, self.groups, EPS)
             return value.x, affine
 
@@ -79,10 +80,10 @@ class Operands:
         problem, out = self.problem, self.problem.output(self.out)
         total = self.addend.clone() if isinstance(self.addend, Tensor) else problem.output()
         gain = torch.full_like(self.bias, problem.outputs**0.5)
-        how = Finish(self.bias, gain, total, adds=self.addend is not None)
+        epilogue = Epilogue(self.bias, None if self.addend is None else total, gain, total)
 
         def call() -> Result:
-            solver.run_and_finish(problem, self.past, self.x, packed, how, out)
+            solver.run_fused(problem, self.past, self.x, packed, epilogue, out)
             return total, out
 
         return call
@@ -99,7 +100,7 @@ class Operands:
         problem, weight = self.problem, self.stacked_weight.double()
         geometry = problem.stride, problem.padding, problem.dilation, problem.groups
         outputs = [
-            F.conv2d(F.interpolate(x.double(), scale_factor=problem.scale), weight, None, *geometry)
+            F.conv2d(problem.upsampled(x.double()), weight, None, *geometry)
             for x in torch.cat(self.taps_of_x(), 3).permute(0, 3, 1, 2).split(1)
         ]
         return torch.cat(outputs).permute(0, 2, 3, 1)
@@ -122,12 +123,13 @@ class Operands:
         return F.silu(F.rms_norm(y.double(), y.shape[-1:], eps=0))
 
     def exact_affine(self, y: Tensor) -> Tensor:
-        """The norm of the output `y`, in float64. Without a plain addend, the bias is owed."""
+        """The norm of the output `y`, in float64. Without a plain addend, the bias is pending."""
         pixels = y.flatten(1, 2)
         strips = pixels.split(max(1, 2**22 // (len(y) * y.shape[-1])), 1)
-        owed = self.bias.double() * (not self.adds_bias)
+        pending_bias = self.bias.double() * (not self.adds_bias)
         sums = [
-            sum((strip.double() + owed).pow(power).sum(1) for strip in strips) for power in (1, 2)
+            sum((strip.double() + pending_bias).pow(power).sum(1) for strip in strips)
+            for power in (1, 2)
         ]
         mean, square = (
             torch.as_tensor(total).unflatten(1, (self.groups, -1)).mean(2, keepdim=True)
@@ -135,5 +137,5 @@ class Operands:
             for total in sums
         )
         scale = (square - mean.square() + EPS).rsqrt()
-        shift = (owed.view(self.groups, -1) - mean) * scale
+        shift = (pending_bias.view(self.groups, -1) - mean) * scale
         return torch.stack([scale.expand_as(shift).flatten(1), shift.flatten(1)], dim=1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from labkit import devices
@@ -37,7 +38,8 @@ class Problem:
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
     groups: int = 1
-    upsample: bool = False  # nearest 2× comes first; only with the defaults from `filter` on
+    # Nearest 2× comes first. It goes with a plain 3×3 filter, and a padding of 1 or 0 input pixels.
+    upsample: bool = False
     channels_first: bool = False  # in memory, for the input and the output alike
     into: bool = False  # whether the caller provides the output
     epilogue: str = "none"
@@ -85,7 +87,7 @@ class Problem:
 
     @cached_property
     def is_plain(self) -> bool:
-        """As a decoder's convolutions are."""
+        """As nearly all of a VAE's convolutions are."""
         return (
             self.groups == 1 and self.stride == self.dilation == (1, 1) and not self.channels_first
         )
@@ -109,8 +111,19 @@ class Problem:
         return self._out_size(self.width, 1)
 
     def _out_size(self, size: int, axis: int) -> int:
-        padded = size * self.scale + 2 * self.padding[axis]
-        return (padded - self.reach[axis]) // self.stride[axis] + 1
+        padded = size + 2 * self.padding[axis]
+        return ((padded - self.reach[axis]) // self.stride[axis] + 1) * self.scale
+
+    def upsampled(self, x: Tensor) -> Tensor:
+        """What the filter passes over before it is padded, with channels-first indices.
+
+        Of an input pixel at an unpadded border, only the inner half is read.
+        """
+        if not self.upsample:
+            return x
+        x = F.interpolate(x, scale_factor=2)
+        top, left = (1 - padding for padding in self.padding)
+        return x[:, :, top : x.shape[2] - top, left : x.shape[3] - left]
 
     @cached_property
     def in_elements(self) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from labkit.ops import rms_norm
 from labkit.ops.conv.problem import Problem
-from labkit.ops.epilogue import Finish, Shortcut, Sum
+from labkit.ops.epilogue import Epilogue, Shortcut, Sum
 from labkit.ops.pointwise import add_conv
 
 
@@ -39,39 +39,29 @@ class Solver(ABC):
     def run(self, problem: Problem, x: Tensor, packed: Any, out: Tensor | None) -> Tensor:
         """The bare convolution. `out` is given if and only if `problem.into`."""
 
-    def run_and_add(
-        self,
-        problem: Problem,
-        x: Tensor,
-        packed: Any,
-        bias: Tensor,
-        addend: Tensor | Shortcut | None,
-        out: Tensor | None,
-    ) -> Sum:
-        """Whatever of the epilogue a solver does not fuse is left to the next pass."""
-        y = self.run(problem, x, packed, out)
-        if isinstance(addend, Shortcut):
-            return Sum(add_conv(y, *addend), bias)
-        return Sum(y, bias, addend)
-
     def run_after(
         self, problem: Problem, past: Tensor | None, x: Tensor, packed: Any, out: Tensor
     ) -> None:
         """The bare convolution. `past` is given if and only if the problem is causal."""
         self.run(problem, x, packed, out)
 
-    def run_and_finish(
+    def run_fused(
         self,
         problem: Problem,
         past: Tensor | None,
         x: Tensor,
         packed: Any,
-        how: Finish,
-        out: Tensor,
-    ) -> None:
-        """Where the result is all in `how.total`, `out` is scratch."""
-        self.run_after(problem, past, x, packed, out)
-        rms_norm.finish(out, how, out)
+        epilogue: Epilogue,
+        out: Tensor | None,
+    ) -> Sum:
+        """The convolution and its epilogue. With a total and no gain, `out` is scratch."""
+        if problem.finishes:
+            self.run_after(problem, past, x, packed, out := problem.output(out))
+            return Sum(rms_norm.finish(out, epilogue, out))
+        y = self.run(problem, x, packed, out)
+        if isinstance(epilogue.addend, Shortcut):
+            return Sum(add_conv(y, *epilogue.addend), epilogue.bias)
+        return Sum(y, epilogue.bias, epilogue.addend)
 
     def __repr__(self) -> str:
         return f"<solver {self.name!r}>"

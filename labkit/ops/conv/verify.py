@@ -62,8 +62,7 @@ class Verifier:
         filters = signed.unflatten(0, (problem.groups, -1)).sum(1).flatten(0, 1)  # [in, taps]
         frames = zip(self._operands.taps_of_x(), filters.chunk(problem.taps), strict=True)
         taps = functools.reduce(torch.add, itertools.starmap(_times, frames))
-        for axis in (1, 2):
-            taps = taps.repeat_interleave(problem.scale, axis)
+        taps = problem.upsampled(taps.movedim(3, 1)).movedim(1, 3)
         (pad_y, pad_x), (stride_y, stride_x) = problem.padding, problem.stride
         taps = F.pad(taps, (0, 0, pad_x, pad_x, pad_y, pad_y))
         total = taps.new_zeros(problem.batch, problem.out_height, problem.out_width)

@@ -14,7 +14,7 @@ from labkit import devices
 from labkit.ops import rms_norm
 from labkit.ops.conv.frames_tile import Tile, tile_for
 from labkit.ops.conv.problem import Problem
-from labkit.ops.epilogue import LEAST_SQUARES, Finish
+from labkit.ops.epilogue import LEAST_SQUARES, Epilogue
 from labkit.ops.kernels.descriptor import described
 from labkit.ops.kernels.group_norm_passes import silu
 from labkit.ops.kernels.rms_finish import inverse_norm
@@ -28,14 +28,21 @@ class _Pair(NamedTuple):
 
 
 def convolve(
-    problem: Problem, past: Tensor | None, x: Tensor, weight: Tensor, how: Finish, out: Tensor
+    problem: Problem,
+    past: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    epilogue: Epilogue,
+    out: Tensor,
 ) -> None:
     tile = tile_for(problem, devices.multiprocessors(problem.device))
-    if how.gain is None or problem.outputs <= sum(tile.parts):
-        _launch(problem, tile, past, x, weight, how, out)
+    if epilogue.gain is None or problem.outputs <= sum(tile.parts):
+        _launch(problem, tile, past, x, weight, epilogue, out)
         return
-    _launch(problem, tile, past, x, weight, how._replace(gain=None), out)
-    rms_norm.finish(out if how.total is None else how.total, Finish(gain=how.gain), out)
+    _launch(problem, tile, past, x, weight, epilogue._replace(gain=None), out)
+    rms_norm.finish(
+        out if epilogue.total is None else epilogue.total, Epilogue(gain=epilogue.gain), out
+    )
 
 
 def _launch(
@@ -44,7 +51,7 @@ def _launch(
     past: Tensor | None,
     x: Tensor,
     weight: Tensor,
-    how: Finish,
+    epilogue: Epilogue,
     out: Tensor,
 ) -> None:
     _, outputs, taps, down, across, inputs = weight.shape
@@ -65,15 +72,16 @@ def _launch(
 
     # What is absent has a stand-in that is never used, since None would compile another kernel.
     present, written = like_x(x), like_out(out)
-    assert how.bias is not None
+    bias, _, gain, total = epilogue
+    assert bias is not None
     series = frames * scale**2 * -(-outputs // sum(tile.parts))
     _frames_kernel[(series, -(-columns // tile.columns), -(-rows // (tile.rows * tile.lines)))](
         present, present if past is None else like_x(past),
         *pair(weight, [weight.numel() // depth, depth], [], [tile.inputs]),
-        *(written if how.total is None else like_out(how.total)), *written,
-        how.bias, how.bias if how.gain is None else how.gain, LEAST_SQUARES,
+        *(written if total is None else like_out(total)), *written,
+        bias, bias if gain is None else gain, LEAST_SQUARES,
         inputs, outputs, taps, down, across, *problem.padding, scale,
-        int(how.adds), int(how.total is not None or how.gain is None), int(how.gain is not None),
+        int(epilogue.adds), int(total is not None or gain is None), int(gain is not None),
         PARTS=len(tile.parts), LINES=tile.lines, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 

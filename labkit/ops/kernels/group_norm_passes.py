@@ -37,13 +37,18 @@ def add_and_measure(x: Tensor, bias: Tensor | None, addend: Tensor | None) -> Mo
 
 
 def affine(
-    moments: Moments, owed: Tensor | None, weight: Tensor, bias: Tensor, groups: int, eps: float
+    moments: Moments,
+    pending_bias: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    groups: int,
+    eps: float,
 ) -> Tensor:
-    """Scale and shift, [batch, 2, channels], that normalize `x + owed`."""
+    """Scale and shift, [batch, 2, channels], that normalize `x + pending_bias`."""
     batch, _, channels, runs = moments.values.shape
     out = moments.values.new_empty((batch, 2, channels))
     _affine_kernel[(groups, batch)](
-        *moments, owed, weight, bias, out, runs, channels // groups, eps,
+        *moments, pending_bias, weight, bias, out, runs, channels // groups, eps,
         BLOCK=2048, num_warps=8,
     )  # fmt: skip
     return out
@@ -113,7 +118,7 @@ def _measure_kernel(
 def _affine_kernel(
     moments_ptr: tl.tensor,
     counts_ptr: tl.tensor,
-    owed_ptr: tl.tensor,
+    pending_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     affine_ptr: tl.tensor,
@@ -135,8 +140,8 @@ def _affine_kernel(
         inside = i < group_channels * runs
         n = tl.load(counts_ptr + i % runs, inside, 0.0)
         step = tl.load(means_ptr + i, inside, 0.0) - mean
-        if owed_ptr is not None:
-            step += tl.load(owed_ptr + first_c + i // runs, inside, 0.0)
+        if pending_ptr is not None:
+            step += tl.load(pending_ptr + first_c + i // runs, inside, 0.0)
         share = n / tl.maximum(count + n, 1.0)
         squares += tl.load(means_ptr + channels * runs + i, inside, 0.0)
         squares += step * step * (count * share)
@@ -151,8 +156,8 @@ def _affine_kernel(
         c = first_c + start + tl.arange(0, BLOCK)
         in_c = c < first_c + group_channels
         scale = tl.load(weight_ptr + c, in_c) * inverse_std
-        if owed_ptr is not None:
-            shift = (tl.load(owed_ptr + c, in_c) - group_mean) * scale
+        if pending_ptr is not None:
+            shift = (tl.load(pending_ptr + c, in_c) - group_mean) * scale
         else:
             shift = -group_mean * scale
         out = affine_ptr + item * 2 * channels + c

@@ -4,19 +4,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from labkit.ops.epilogue import LEAST_SQUARES, Finish
+from labkit.ops.epilogue import LEAST_SQUARES, Epilogue
 from labkit.ops.kernels.group_norm_passes import silu
 
 _BLOCK_ELEMENTS = 4096  # 32 for each thread
 
 
-def finish(y: Tensor, how: Finish, out: Tensor, activates: bool) -> None:
+def finish(y: Tensor, epilogue: Epilogue, out: Tensor, activates: bool) -> None:
     channels = y.shape[-1]
     pixels, block_c = y.numel() // channels, triton.next_power_of_2(channels)
     block_p = max(1, _BLOCK_ELEMENTS // block_c)
     _finish_kernel[(triton.cdiv(pixels, block_p),)](
-        y, how.bias, how.gain, how.total, out, pixels, channels, LEAST_SQUARES,
-        ADDS=how.adds, SILU=activates, BLOCK_P=block_p, BLOCK_C=block_c,
+        y, epilogue.bias, epilogue.gain, epilogue.total, out, pixels, channels, LEAST_SQUARES,
+        ADDS=epilogue.adds, SILU=activates, BLOCK_P=block_p, BLOCK_C=block_c,
     )  # fmt: skip
 
 

@@ -12,10 +12,6 @@ from labkit import devices, text_files
 from labkit.bench.definition import NotApplicable, Work
 from labkit.bench.reproduce import reproducible
 from labkit.bench.suite import Suite
-from labkit.decode import _work
-from labkit.decode._lower import lower
-from labkit.decode._problems import problems
-from labkit.decode._steps import ToImage
 from labkit.errors import InputError, switch
 from labkit.ops.conv.database import Database
 from labkit.ops.conv.operands import Operands, Result
@@ -26,7 +22,11 @@ from labkit.results.cases import Case, case_id
 from labkit.suites import suite_options
 from labkit.suites.convolution import miopen
 from labkit.suites.convolution.conv_cases import canonical, case_of, problem_of
+from labkit.vae.families.diffusers_vae import graph_of
 from labkit.vae.files.models import seeded_vae
+from labkit.vae.graph.op import Mode
+from labkit.vae.plan.memory import convolutions
+from labkit.vae.sizes import input_size, plain_program
 
 _SIZES = {"cpu": "128x128", "cuda": "1024x1024"}
 _QUICK_SIZE, _QUICK_CASES = "32x32", 4
@@ -167,17 +167,15 @@ def _decoder_cases(size: str | Sequence[int], dtype: str, device: torch.device) 
     like = {"width": 512, "height": 512}
     sizes = suite_options.cases_from(size if isinstance(size, str) else [size], like)
     with torch.device("meta"):
-        steps = lower(seeded_vae())
-    last, cases = steps[-1], list[Case]()
-    assert isinstance(last, ToImage)
+        graph = graph_of(seeded_vae())
+    cases: list[Case] = []
     for image in sizes:
-        shape = _work.latent_shape(steps, 1, image["height"], image["width"])
-        cases += map(
-            case_of, problems(steps, shape, device, suite_options.torch_dtype(dtype), into=False)
+        *_, height, width = input_size(graph, 1, image["height"], image["width"])
+        steps = plain_program(
+            graph, 1, height, width, Mode(device), suite_options.torch_dtype(dtype)
         )
-        # On a GPU the decoder has kernels of its own for this one. Here it is studied all the same.
-        outputs, inputs = last.conv.weight.shape[:2]
-        cases.append({**image, "inputs": inputs, "outputs": outputs, "dtype": dtype})
+        # On a GPU the decoder has kernels of its own for the last. Here it is studied all the same.
+        cases += (case_of(problem) for problem, _ in convolutions(steps))
     return cases
 
 

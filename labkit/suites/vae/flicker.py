@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from labkit import devices
-from labkit.decode import _shapes
-from labkit.decode._decoder import Decoder
 from labkit.errors import positive_whole
 from labkit.results.cases import label
 from labkit.suites.vae import image_models, video_models
+from labkit.vae.decoder import Decoder
 
 _SIZE = {"cpu": "48x32x49", "cuda": "416x240x49"}
 _QUICK_SIZE = "16x16x21"
@@ -52,7 +51,9 @@ def study(
     exact = model.reference(latent)
     errors = {name: _by_frame(decode(), exact) for name, decode in decodes.items()}
     title = f"{label(case)} · chunks of {chunk} · {devices.name(device)}"
-    return FrameErrors(title, errors, [_shapes.frames(model.steps, start) for start in starts])
+    return FrameErrors(
+        title, errors, [model.graph.frames(model.graph.output, start) for start in starts]
+    )
 
 
 def _apart(model: Any, latent: Tensor, starts: range) -> Tensor:

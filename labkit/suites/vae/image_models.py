@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from labkit import devices, package_data
 from labkit.bench.definition import Work
-from labkit.decode import _work
-from labkit.decode._decoder import Decoder
-from labkit.decode._lower import lower
-from labkit.decode._steps import Steps, flatten, is_causal
-from labkit.decode._stock import Unsupported
 from labkit.errors import InputError
 from labkit.suites import suite_options
+from labkit.vae import sizes
+from labkit.vae.decoder import Decoder
+from labkit.vae.families.diffusers_vae import graph_of
+from labkit.vae.families.stock import Unsupported
 from labkit.vae.files.models import load_vae, seeded_vae
+from labkit.vae.graph.network import Graph
 
 Checkpoint = str | os.PathLike[str] | None
 
@@ -37,13 +37,13 @@ class Model:
         vae.encoder = nn.Identity()
         # nn.Module's own `to`, since diffusers' logs a warning at every cast.
         self.wide = nn.Module.to(vae, device, torch.float32).requires_grad_(False)
-        self.steps = lower(self.wide)
+        self.graph = graph_of(self.wide)
         self.cast = functools.cache(self._cast)
         self.channels_last = functools.cache(self._channels_last)
         self.compiled = functools.cache(self._compile)
 
     def latent(self, batch: int, height: int, width: int, frames: int = 1) -> Tensor:
-        shape = _work.latent_shape(self.steps, batch, height, width, frames)
+        shape = sizes.input_size(self.graph, batch, height, width, frames)
         return torch.randn(shape, device=self.wide.device)
 
     @torch.no_grad()
@@ -54,10 +54,10 @@ class Model:
     def work(
         self, batch: int, height: int, width: int, dtype: torch.dtype, frames: int = 1
     ) -> Work:
-        shape = _work.latent_shape(self.steps, batch, height, width, frames)
-        tensors = flatten(self.steps)[1]
+        shape = sizes.input_size(self.graph, batch, height, width, frames)
+        tensors = self.graph.flattened()[1]
         elements = sum(map(torch.numel, tensors)) + batch * 3 * frames * height * width
-        flops = _work.flops(self.steps, shape)
+        flops = sizes.flops(self.graph, shape)
         return suite_options.conv_work(flops, elements, dtype, tensors[0].device)
 
     def _load(self, checkpoint: Checkpoint) -> Any:
@@ -88,15 +88,15 @@ class Peers:
         self.compiled: Callable[[Tensor], Tensor] | None = None
 
 
-def lowered(vae: Any, checkpoint: Checkpoint, *, causal: bool = False) -> Steps:
+def lowered(vae: Any, checkpoint: Checkpoint, *, causal: bool = False) -> Graph:
     try:
-        steps = lower(vae)
+        graph = graph_of(vae)
     except Unsupported as reason:
         raise InputError(f"cannot study {checkpoint}: {reason}") from None
-    if is_causal(steps) != causal:
+    if graph.has_time != causal:
         kind, suite = ("an image", "decode") if causal else ("a video", "video")
         raise InputError(f"cannot study {checkpoint} here: it is {kind} VAE, for the {suite} suite")
-    return steps
+    return graph
 
 
 def studied(checkpoint: Checkpoint, device: torch.device) -> tuple[Model, dict[str, str], str]:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from labkit import devices, package_data
-from labkit.decode import _shapes
 from labkit.errors import InputError
 from labkit.suites.vae.image_models import Checkpoint, lowered
 from labkit.vae.files.models import load_vae
@@ -29,7 +28,7 @@ class Photograph:
         if vae.encoder is None:
             raise InputError(f"cannot study {checkpoint}: it has no encoder for the photograph")
         self.vae: Any = vae.to(device).requires_grad_(False)
-        self.scale = _shapes.scale(lowered(vae, checkpoint))
+        self.scale = max(lowered(vae, checkpoint).scales.values())
         with Image.open(package_data.PHOTOGRAPH) as picture:
             pixels = torch.from_numpy(np.array(picture.reduce(3 if quick else 1)))
         height, width = (side - side % self.scale for side in pixels.shape[:2])

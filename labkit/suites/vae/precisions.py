@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from labkit.bench.suite import Suite
-from labkit.decode import _precision
-from labkit.decode._decoder import Decoder
 from labkit.results.store.store import StoreLike
 from labkit.suites import suite_options
 from labkit.suites.vae import image_models
 from labkit.suites.vae.photograph import Photograph
+from labkit.vae.decoder import Decoder
+from labkit.vae.precision import NAMES
 
 _AUTOCAST = "autocast"
-_NAMES = (*_precision.NAMES[1:], _AUTOCAST)
+_NAMES = (*NAMES[1:], _AUTOCAST)
 _SIZE = {"cpu": "128x128", "cuda": "1024x1024"}
 _QUICK_SIZE = {"cpu": "32x32", "cuda": "256x256"}
 

@@ -9,15 +9,14 @@ from torch import Tensor
 from labkit import devices
 from labkit.bench.reproduce import reproducible
 from labkit.bench.suite import Suite
-from labkit.decode import _tune
-from labkit.decode._decoder import Decoder
-from labkit.decode._techniques import Techniques
 from labkit.errors import InputError, switch
-from labkit.ops.conv.database import Database
 from labkit.suites import suite_options
 from labkit.suites.vae import image_models
 from labkit.suites.vae.photograph import Photograph
+from labkit.suites.vae.switches import SwitchedDecoder, Techniques
 from labkit.suites.vae.video_models import TINY, ClipModel
+from labkit.vae import tuning
+from labkit.vae.decoder import Decoder
 
 _SIZES = {"cpu": "96x96", "cuda": "512x512 768x768 1024x1024"}
 _QUICK_SIZES = {"cpu": "16x16", "cuda": "256x256"}
@@ -141,17 +140,16 @@ def _labkit(
 def _decoder(vae: torch.nn.Module, **switches: bool) -> Decoder:
     if not switches.get("engine", True):
         raise InputError("this figure needs the technique engine")
-    decoder = Decoder(vae, "bf16" if switches.get("precision", True) else "auto")
     on = Techniques(*(switches.get(name, True) for name in Techniques._fields))
-    # A database of its own: what was tuned on this machine is no technique of the plan's.
-    decoder._runner.change(techniques=on, database=Database(None))
-    return decoder
+    return SwitchedDecoder(vae, "bf16" if switches.get("precision", True) else "auto", on)
 
 
 def _tune_tiles(decoder: Decoder, latent: Tensor) -> None:
     engine = decoder._current(latent)[1]
     with torch.no_grad(), engine.switched():
-        _tune.tune_plan(engine, latent, decoder._runner.setting.database, "find", progress=False)
+        tuning.tune_plan(
+            engine, latent, decoder._runner.setting.policy.database, "find", progress=False
+        )
 
 
 def _lacks_bf16(device: torch.device) -> bool:

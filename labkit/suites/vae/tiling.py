@@ -10,11 +10,10 @@ from labkit import devices, units
 from labkit.bench.definition import NotApplicable
 from labkit.bench.reproduce import reproducible
 from labkit.bench.suite import Suite
-from labkit.decode import _shapes
-from labkit.decode._decoder import Decoder
 from labkit.errors import switch
 from labkit.suites import suite_options
 from labkit.suites.vae import image_models
+from labkit.vae.decoder import Decoder
 
 BLENDED = "diffusers tiled"
 
@@ -81,7 +80,7 @@ def tiling(
 class _Peers(image_models.Peers):
     def __init__(self, model: image_models.Model, dtype: torch.dtype, tile: int) -> None:
         super().__init__(model, dtype)
-        self.scale = _shapes.scale(model.steps)
+        self.scale = max(model.graph.scales.values())
         self.tile = max(1, tile // (4 * self.scale)) * 4 * self.scale  # it overlaps by a quarter
 
 

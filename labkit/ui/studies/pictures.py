@@ -12,13 +12,13 @@ from PIL import Image
 from torch import Tensor
 
 from labkit import units
-from labkit.decode._decoder import Decoder
 from labkit.results import formatting
 from labkit.results.cases import label
 from labkit.results.result_rows import Row
 from labkit.suites.vae import image_models
 from labkit.suites.vae.photograph import Photograph, Quality
 from labkit.ui import markup
+from labkit.vae.decoder import Decoder
 
 _TILES_ACROSS = 2.5  # so that seams cross the picture both ways
 _SHARE_OF_FRAME = 0.2
@@ -31,7 +31,7 @@ def tiles(photograph: Photograph) -> str:
     tile = 4 * scale * max(1, round(latent.shape[3] / _TILES_ACROSS / 4))
     engine = Decoder(vae, "fp32")._current(latent)[1]
     frame_bytes, least_bytes = (
-        engine.plan(latent.shape).size_bytes,
+        engine.fitter.plan(latent.shape).size_bytes,
         engine.planner.least_bytes(latent.shape),
     )
     budget_bytes = max(least_bytes, _SHARE_OF_FRAME * frame_bytes)

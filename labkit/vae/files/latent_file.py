@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from labkit import text_files
-from labkit.decode import _latents
+from labkit.vae import inputs
 from labkit.errors import InputError
 from labkit.vae.files import latent_scaling, latent_tokens, tensor_file
 from labkit.vae.files.latent_tokens import Size
@@ -111,10 +111,10 @@ def _shaped(latent: Tensor, vae: Any, size: Size | None) -> tuple[Tensor, bool]:
         and latent.shape[1] == bn.num_features
         and latent.numel()
     ):
-        latent = _latents.unpacked(latent, bn)
+        latent = inputs.unpacked(latent, bn)
     if channels is None:  # a few configs do not name them
         channels = latent.shape[1] if latent.ndim > 1 else 0
-    _latents.check_sides(latent, channels, is_causal=is_causal)
+    inputs.check_sides(latent, channels, is_causal=is_causal)
     return latent, is_packed
 
 

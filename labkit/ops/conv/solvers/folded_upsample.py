@@ -28,8 +28,11 @@ class FoldedUpsample(Solver):
         return fold_upsample(weight).to(problem.dtype, memory_format=layout, copy=True)
 
     def run(self, problem: Problem, x: Tensor, packed: Tensor, out: Tensor | None) -> Tensor:
-        def fn(part: Tensor, has_halo: bool) -> Tensor:  # padding crops: two rows for a halo row
-            return F.conv_transpose2d(part, packed, stride=2, padding=(1 + 2 * has_halo, 1))
+        def fn(part: Tensor, has_halo: bool) -> Tensor:
+            # Its padding crops the result: by two more pixels for each input pixel of a halo.
+            down, across = 0 if has_halo else problem.padding[0], problem.padding[1]
+            crop = 3 - 2 * down, 3 - 2 * across
+            return F.conv_transpose2d(part, packed, stride=2, padding=crop)
 
         return library.run(problem, fn, x, out, 2)
 

@@ -8,7 +8,7 @@ from labkit.ops.conv.fold import by_phase
 from labkit.ops.conv.frames_tile import tile_for
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import CausalSolver
-from labkit.ops.epilogue import Finish
+from labkit.ops.epilogue import Epilogue, Sum
 
 _MAX_SIDE = 2**17  # a grid's second and third dimensions stop at 65,535
 
@@ -42,20 +42,21 @@ class FramesGemm(CausalSolver):
         self, problem: Problem, past: Tensor | None, x: Tensor, packed: Tensor, out: Tensor
     ) -> None:
         zeros = x.new_zeros(problem.outputs, dtype=torch.float32)
-        self.run_and_finish(problem, past, x, packed, Finish(zeros), out)
+        self.run_fused(problem, past, x, packed, Epilogue(zeros), out)
 
-    def run_and_finish(
+    def run_fused(
         self,
         problem: Problem,
         past: Tensor | None,
         x: Tensor,
         packed: Tensor,
-        how: Finish,
-        out: Tensor,
-    ) -> None:
+        epilogue: Epilogue,
+        out: Tensor | None,
+    ) -> Sum:
         from labkit.ops.kernels.conv_frames import convolve
 
-        convolve(problem, past, x, packed, how, out)
+        convolve(problem, past, x, packed, epilogue, out := problem.output(out))
+        return Sum(out)
 
 
 SOLVERS = (FramesGemm(),)

@@ -10,7 +10,7 @@ from labkit.ops.conv.fold import by_phase
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import Solver
 from labkit.ops.conv.tile import Tile, fitted
-from labkit.ops.epilogue import Shortcut, Sum
+from labkit.ops.epilogue import Epilogue, Shortcut, Sum
 
 _MAX_PIXELS = 2**30  # they are counted in 32 bits, though addresses have 64
 _MAX_BATCH = 65_535  # a grid's second dimension
@@ -51,26 +51,27 @@ class ImplicitGemm(Solver):
         convolve(problem, self._tile(problem), x, packed, out, fixed=not self.dynamic)
         return out
 
-    def run_and_add(
+    def run_fused(
         self,
         problem: Problem,
+        past: Tensor | None,
         x: Tensor,
         packed: Tensor,
-        bias: Tensor,
-        addend: Tensor | Shortcut | None,
+        epilogue: Epilogue,
         out: Tensor | None,
     ) -> Sum:
         from labkit.ops.kernels.conv_gemm import convolve
 
-        if problem.epilogue == "none" or isinstance(addend, Shortcut):
-            return super().run_and_add(problem, x, packed, bias, addend, out)
+        bias, addend, *_ = epilogue
+        if problem.finishes or problem.epilogue == "none" or isinstance(addend, Shortcut):
+            return super().run_fused(problem, past, x, packed, epilogue, out)
         out, tile = problem.output(out), self._tile(problem)
-        # A bias alone stays owed: the norm takes it for nothing, and rounds once less.
-        added, owed = (None, bias) if addend is None else (bias, None)
+        # A bias alone stays pending: the norm takes it for nothing, and rounds once less.
+        added, pending_bias = (None, bias) if addend is None else (bias, None)
         moments = convolve(
             problem, tile, x, packed, out, added, addend, measure=True, fixed=not self.dynamic
         )
-        return Sum(out, owed, moments=moments)
+        return Sum(out, pending_bias, moments=moments)
 
     def _tile(self, problem: Problem) -> Tile:
         return fitted(problem, self._pixels, self._outputs)

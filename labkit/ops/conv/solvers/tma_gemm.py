@@ -6,7 +6,7 @@ from labkit import devices
 from labkit.ops.conv.fold import by_phase
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import Solver
-from labkit.ops.epilogue import Shortcut, Sum
+from labkit.ops.epilogue import Epilogue, Sum
 
 _MAX_BATCH = 65_535  # a grid's second dimension
 _MAX_PIXELS, _MAX_SIDE = 2**30, 2**19  # up to which the kernel finds a tile's place exactly
@@ -47,18 +47,18 @@ class TmaGemm(Solver):
         convolve(problem, x, packed, out := problem.output(out))
         return out
 
-    def run_and_add(
+    def run_fused(
         self,
         problem: Problem,
+        past: Tensor | None,
         x: Tensor,
         packed: Tensor,
-        bias: Tensor,
-        addend: Tensor | Shortcut | None,
+        epilogue: Epilogue,
         out: Tensor | None,
     ) -> Sum:
         from labkit.ops.kernels.conv_tma import convolve
 
-        out = problem.output(out)
+        out, (bias, addend, *_) = problem.output(out), epilogue
         moments = convolve(problem, x, packed, out, bias, addend)
         return Sum(out, None if isinstance(addend, Tensor) else bias, moments=moments)
 

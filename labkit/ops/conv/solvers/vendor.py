@@ -17,8 +17,9 @@ class Vendor(Solver):
     may_need_workspace = True
 
     def is_applicable(self, problem: Problem) -> bool:
-        fits = not problem.upsample or 4 * problem.in_elements <= library.MAX_ELEMENTS
-        return fits and problem.taps == 1
+        if problem.upsample:
+            return problem.padding == (1, 1) and 4 * problem.in_elements <= library.MAX_ELEMENTS
+        return problem.taps == 1
 
     def workspace_bytes(self, problem: Problem) -> int:
         upsampled = _upsampling_bytes(problem) if problem.upsample else 0

@@ -1,1 +1,0 @@
-"""The VAE decode: lower, pack, plan, execute. Use it through `labkit.Decoder`."""

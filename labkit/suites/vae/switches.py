@@ -1,0 +1,73 @@
+"""What makes a decode fast, each with a switch, so that a scorecard can measure it alone."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from labkit import devices
+from labkit.ops.conv.database import Database
+from labkit.ops.conv.problem import Problem
+from labkit.ops.conv.registry import SOLVERS
+from labkit.ops.conv.solver import Solver
+from labkit.vae.decoder import Decoder
+from labkit.vae.graph import fuse
+from labkit.vae.graph.network import Graph
+from labkit.vae.plan.planner import MAX_BATCH, Policy, Subject
+
+# These merge no arithmetic without Triton. They only let PyTorch's ops work in place.
+_IN_PLACE_RULES = (fuse.activations, fuse.residuals, fuse.rms_norms)
+
+
+class Techniques(NamedTuple):
+    pooling: bool = True  # else each op allocates its own result
+    tiles: bool = True  # else a frame that fits is decoded whole, whatever tuning found
+    caches: bool = True  # else every call packs the weights and plans anew, and replays no graph
+    batching: bool = True  # else all items go at once, as in diffusers
+    fusion: bool = True  # else plain PyTorch ops, with every addition a pass of its own
+    solvers: bool = True  # else the vendor's convolution
+
+
+class SwitchedDecoder(Decoder):
+    def __init__(self, vae: nn.Module, precision: str, on: Techniques) -> None:
+        super().__init__(vae, precision)
+        self._on = on
+        self._runner.change(policy=_Switched(on))
+
+    def __call__(self, latent: Tensor) -> Tensor:
+        try:
+            return super().__call__(latent)
+        finally:
+            if not self._on.caches:
+                self._runner.drop_engines()
+
+
+class _Switched(Policy):
+    def __init__(self, on: Techniques) -> None:
+        # A database of its own: what was tuned on this machine is no technique of the plan's.
+        super().__init__(Database(None))
+        self._on = on
+
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        return super().context() if self._on.fusion else devices.without_triton()
+
+    def fuse(self, graph: Graph, rules: Sequence[fuse.Rule]) -> Graph:
+        return super().fuse(graph, rules if self._on.fusion else _IN_PLACE_RULES)
+
+    def solver(self, problem: Problem, large_weights: bool) -> Solver:
+        if self._on.solvers:
+            return super().solver(problem, large_weights)
+        if problem.taps > 1:
+            return SOLVERS["vendor, 3-D" if problem.on_gpu else "vendor, stacked"]
+        return SOLVERS["folded upsample" if problem.upsample else "vendor"]
+
+    def pools(self, device: torch.device, copies: bool) -> bool:
+        return self._on.pooling and super().pools(device, copies)
+
+    def batch(self, latent_pixels: int) -> int:
+        return super().batch(latent_pixels) if self._on.batching else MAX_BATCH
+
+    def tuned(self, subject: Subject) -> str | None:
+        return super().tuned(subject) if self._on.tiles else None

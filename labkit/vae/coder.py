@@ -1,0 +1,183 @@
+"""What `Decoder` and `Encoder` share: one half of a diffusers VAE, on the engine or by itself."""
+
+import math
+import operator
+import os
+from collections.abc import Generator, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from labkit import devices, units
+from labkit.errors import InputError, require_choice, switch
+from labkit.vae import inputs
+from labkit.vae.calls import check_call
+from labkit.vae.direction import Direction
+from labkit.vae.families import diffusers_vae
+from labkit.vae.families.lookup import Lowered
+from labkit.vae.families.stock import Unsupported
+from labkit.vae.files.models import Config, load_vae
+from labkit.vae.graph.network import Graph
+from labkit.vae.run.clip_source import ClipSource
+from labkit.vae.run.engine import Engine, plain_mode
+from labkit.vae.run.video_stream import ClipStream, Report, reporting
+from labkit.vae.runner import Runner
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Coder:
+    _DIRECTION: Direction
+
+    def __init__(
+        self,
+        vae: nn.Module | str | os.PathLike[str],
+        precision: str = "auto",
+        memory_budget: int | float | str | None = None,
+        *,
+        graphs: bool = True,
+        chunk: int | None = None,
+        config: Config | None = None,
+    ) -> None:
+        method, network = self._DIRECTION[:2]
+        self._runner = Runner(self._DIRECTION)
+        self._runner.configure(precision, memory_budget, graphs=graphs, chunk=chunk)
+        if isinstance(vae, str | os.PathLike):
+            vae = load_vae(vae, config=config).to(devices.resolve(None))
+        elif config is not None:
+            raise InputError("config is for a VAE's single file; a module has its own")
+        if not isinstance(vae, nn.Module) or not callable(getattr(vae, method, None)):
+            raise InputError(
+                f"vae must be a module with the method {method}, a file, a folder or a hub id, "
+                f"not {type(vae).__name__}"
+            )
+        if getattr(vae, network, vae) is None:
+            raise InputError(f"this VAE came without the weights of its {network}")
+        self._vae: Any = vae
+
+    def stats(self) -> dict[str, Any]:
+        """`calls` and their `time`, the last `plan` and `kernels` or `fallback`, `peak_bytes`,
+        `retries`, any `graph_error`, and the hit rates of the `caches` and the `pool`.
+        """
+        return self._runner.stats()
+
+    def _result(self, numbers: Tensor) -> Any:
+        """What the host would return for the graph's output."""
+        return numbers
+
+    def _call(self, x: Tensor) -> Any:
+        inputs.check_kind(x, self._DIRECTION)
+
+        def by_engine() -> Any:
+            self._check_tiling(x)
+            return self._result(self._runner.run(self._lower, x))
+
+        return self._runner.attempt(by_engine, lambda: self._by_host(x))
+
+    def _stream(
+        self, x: Tensor, progress: bool | Report, more: Iterable[Tensor] | None = None
+    ) -> Generator[Any, None, None]:
+        """`more` are the frames that follow those of `x`, if they are yet to be read."""
+        inputs.check_kind(x, self._DIRECTION)
+        progress = progress if callable(progress) else switch("progress", progress)
+        has_budget = self._runner.setting.budget_bytes is not None
+
+        def kept(piece: Tensor) -> Tensor:
+            """The caller may overwrite its tensor while the results are still being made."""
+            return piece.detach().to("cpu" if has_budget else piece.device, copy=True)
+
+        with self._runner.lock:
+            try:
+                graph, engine = self._current(x, goes_on=more is not None)
+                if not engine.identity.takes_clips:
+                    return self._stream_calls(kept(x), more, engine.batch(x), progress)
+                source = ClipSource(kept(x), None if more is None else map(kept, more))
+                return self._stream_clip(self._runner.clip(graph, engine, source), progress)
+            except Exception as error:
+                self._runner.reason_for(error)  # each call below gives its own
+            count = 1 if diffusers_vae.takes_only_images(self._vae) else None
+            return self._stream_calls(x.clone(), more, count, progress)
+
+    def _tune(
+        self, x: Tensor, mode: str, workspace_limit: int | str | None, progress: bool
+    ) -> "pd.DataFrame":
+        # Here, since a program that never tunes should not wait for pandas and SciPy to load.
+        from labkit.ops.conv.find import MODES
+        from labkit.timing.timer import QUIET
+        from labkit.vae.tuning import tune
+
+        inputs.check_kind(x, self._DIRECTION)
+        require_choice("mode", mode, MODES)
+        progress, limit_bytes = switch("progress", progress), math.inf
+        if workspace_limit is not None:
+            limit_bytes = units.parse_size("workspace_limit", workspace_limit)
+        with QUIET, self._runner.lock:  # in the order of a Lab that times this object
+            try:
+                _, engine = self._current(x.detach())
+            except Unsupported as reason:
+                raise InputError(f"there is nothing to tune, since {reason}") from None
+            self._runner.drop_engines()  # their plans and graphs belong to the old choices
+            with plain_mode(engine.identity.device), engine.switched():
+                policy = self._runner.setting.policy
+                return tune(engine, x.detach(), policy, mode, limit_bytes, progress)
+
+    def _stream_calls(
+        self, x: Tensor, more: Iterable[Tensor] | None, count: int | None, progress: bool | Report
+    ) -> Generator[Any, None, None]:
+        """So many frames at a time if they are independent. With None, they are not known to be."""
+        axis, done = 2 if x.ndim == 5 else 0, 0
+        if count is None and more is not None:
+            x, more = torch.cat([x, *(piece.clone() for piece in more)], 2), None
+        total = x.shape[axis] if more is None else None
+        with reporting(progress, self._DIRECTION) as report:
+            for piece in (piece for pieces in ([x], more or ()) for piece in pieces):
+                for part in piece.split(count, axis) if count else [piece]:
+                    ready = [self._call(part)]
+                    length = part.shape[axis]
+                    if isinstance(ready[0], Tensor):  # a clip may have grown
+                        length = max(length, ready[0].shape[axis])
+                    done += length
+                    report(done, total and max(done, total))
+                    yield ready.pop()  # so that only the caller holds it
+
+    def _stream_clip(self, clip: ClipStream, progress: bool | Report) -> Generator[Any, None, None]:
+        """If the engine fails midway, the host gives the frames that are left."""
+        with reporting(progress, self._DIRECTION) as report:
+            try:
+                return (yield from clip.results(report, self._result))
+            except Exception as error:
+                if clip.is_with_caller:  # who may cancel by raising
+                    raise
+                reason = self._runner.reason_for(error)
+
+            def refuse() -> Tensor:
+                raise Unsupported(reason)
+
+            given, rest = clip.rest()
+            whole = self._runner.attempt(refuse, lambda: self._by_host(rest))
+            clip.report_all(report)
+            yield self._result(diffusers_vae.numbers(whole)[:, :, given:].clone())
+
+    def _by_host(self, x: Tensor) -> Any:
+        return diffusers_vae.call(self._vae, self._DIRECTION, x)
+
+    def _current(self, x: Tensor, *, goes_on: bool = False) -> tuple[Graph, Engine]:
+        check_call(x, self._DIRECTION)
+        self._check_tiling(x)
+        try:
+            return self._runner.current(self._lower, x, goes_on=goes_on)
+        finally:
+            self._runner.leave()
+
+    def _lower(self) -> Lowered:
+        method = vars(self._vae).get(self._DIRECTION.method)
+        return diffusers_vae.lower(self._vae, self._DIRECTION, method)
+
+    def _check_tiling(self, x: Tensor) -> None:
+        if self._runner.setting.budget_bytes is not None:  # which asks for labkit's tiles instead
+            return
+        tile = diffusers_vae.own_tile(self._vae, self._DIRECTION)
+        if tile and any(map(operator.gt, x.shape[-2:], tile)):
+            raise Unsupported("the VAE's own tiling is on")

@@ -1,0 +1,62 @@
+"""`labkit.Decoder`."""
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from labkit.vae.coder import Coder
+from labkit.vae.direction import DECODE
+from labkit.vae.run.video_stream import Report
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Decoder(Coder):
+    """A faster `vae.decode(latent).sample`.
+
+    `vae` is a diffusers module, a file of weights, a diffusers folder or a hub id. It is never
+    changed, and changes made to it show in the next call.
+
+    `precision` is "auto" (the VAE's dtype, or autocast's where that is on), "fp32", "tf32", "bf16",
+    "fp16", "mixed" or "fp16-accumulate". `memory_budget` is bytes, or text such as "2GiB": the most
+    that a call may add beyond weights and its image. By default it is what the device has free. The
+    image is the same in any budget. `graphs=False` turns CUDA graph replay off. `chunk` is the
+    latent frames that a video VAE takes at a time; by default the budget or tuning decides.
+    `config` says what a single file's shapes cannot: a dict, a config.json, a folder or a hub id.
+    """
+
+    _DIRECTION = DECODE
+
+    def __call__(self, latent: Tensor) -> Tensor:
+        """Decode a latent whose scale and shift have been undone, as `vae.decode` expects."""
+        return self._call(latent)
+
+    def stream(
+        self, latent: Tensor, *, progress: bool | Report = False
+    ) -> Generator[Tensor, None, None]:
+        """The same decode in pieces, each as soon as it is ready. Join them along the frames' axis,
+        or for a latent without frames along the batch.
+
+        `progress=True` draws a bar, and a function is called with the frames done and their total.
+        To cancel, close the generator, or raise from that function.
+        """
+        return self._stream(latent, progress)
+
+    def tune(
+        self,
+        latent: Tensor,
+        *,
+        mode: str = "hybrid",
+        workspace_limit: int | str | None = None,
+        progress: bool = True,
+    ) -> "pd.DataFrame":
+        """Time the tiles, batches or chunks that fit this latent's decode, then the solvers on
+        each of its convolutions, and remember the fastest.
+
+        "hybrid" keeps what was tuned before, and tries only solvers that compile nothing for a new
+        size. "find" times them all afresh. `workspace_limit` is bytes, or text such as "64MiB".
+        Gives a row for each shape of convolution, and in `attrs["plans"]` one for each plan timed.
+        """
+        return self._tune(latent, mode, workspace_limit, progress)

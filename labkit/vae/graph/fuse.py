@@ -1,0 +1,163 @@
+"""Merge packed ops, so that each activation is read and written as seldom as it can be.
+
+A rule looks at one node and at what makes or reads its tensors. It returns nodes to put in place
+of some of those, or nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from labkit import devices
+from labkit.vae.graph.network import Graph, Node
+from labkit.vae.graph.op import Value, Window, Windows
+from labkit.vae.graph.ops import to_image
+from labkit.vae.graph.ops.conv import Conv
+from labkit.vae.graph.ops.elementwise import Add, Silu
+from labkit.vae.graph.ops.norm import GroupNorm, Norm, RmsNorm, Statistics
+from labkit.vae.graph.ops.pad import Pad
+from labkit.vae.graph.ops.product import Linear, Product
+from labkit.vae.graph.ops.resample import Nearest
+
+_SAME_3 = Window(3, before=1, after=1)
+
+Edits = list[tuple[Node, Node | None]]  # each node, and what takes its place
+
+
+class _Editor:
+    def __init__(self, graph: Graph) -> None:
+        self.nodes: list[Node | None] = list(graph.nodes)
+        self.output, self.has_statistics = graph.output, any(n.summary for n in graph.nodes)
+        self._makers = {value: node for node in graph.nodes for value in node.outputs}
+        self.readers = {value: list(nodes) for value, nodes in graph.readers.items()}
+
+    def maker(self, value: Value, kind: type, *, alone: bool = True) -> Any:
+        """The node of that kind whose only output this is, and by default has no other reader."""
+        node = self._makers.get(value)
+        is_fit = node is not None and isinstance(node.op, kind) and node.outputs == (value,)
+        return node if is_fit and (not alone or len(self.readers[value]) == 1) else None
+
+    def apply(self, edits: Edits) -> None:
+        for old, new in edits:
+            self.nodes[self.nodes.index(old)] = new
+            for value in old.inputs:
+                self.readers[value].remove(old)
+            if new is not None:
+                self._makers.update(dict.fromkeys(new.outputs, new))
+                for value in new.inputs:
+                    self.readers[value].append(new)
+
+
+Rule = Callable[[_Editor, Node], Edits]
+
+
+def activations(graph: _Editor, node: Node) -> Edits:
+    if isinstance(node.op, Silu) and (norm := graph.maker(node.inputs[0], Norm)):
+        merged = Node(replace(norm.op, silu=True), norm.inputs, node.outputs)
+        return [] if norm.op.silu else [(norm, None), (node, merged)]
+    return []
+
+
+def upsampling(graph: _Editor, node: Node) -> Edits:
+    """Nearest 2× moves into the convolution after it, past any circular padding."""
+    conv = node.op
+    if not (isinstance(conv, Conv) and conv.weight.shape[2:] == (3, 3) and conv.stride == 1):
+        return []
+    merged, pad = replace(conv, upsample=True), graph.maker(node.inputs[0], Pad)
+    if conv.padding == 1 and (nearest := graph.maker(node.inputs[0], Nearest)):
+        return [(nearest, None), (node, Node(merged, nearest.inputs, node.outputs))]
+    is_padded = pad and not conv.padding and pad.op.before == pad.op.after == 1
+    if is_padded and (nearest := graph.maker(pad.inputs[0], Nearest)):
+        moved = pad._replace(inputs=nearest.inputs)
+        return [(nearest, None), (pad, moved), (node, node._replace(op=merged))]
+    return []
+
+
+def residuals(graph: _Editor, node: Node) -> Edits:
+    if isinstance(node.op, Add) and (product := graph.maker(node.inputs[0], Product)):
+        op = _with(product.op, adds=True, is_in_place=not graph.has_statistics)
+        merged = Node(op, (product.inputs[0], node.inputs[1]), node.outputs)
+        return [] if product.op.fused.adds else [(product, None), (node, merged)]
+    return []
+
+
+def shortcuts(graph: _Editor, node: Node) -> Edits:
+    """A block's 1×1 shortcut becomes part of its last convolution's sum."""
+    op = node.op
+    if not (isinstance(op, Conv) and op.fused.adds and not op.finishes and not op.upsample):
+        return []
+    if (linear := graph.maker(node.inputs[1], Linear)) is None or linear.op.fused.adds:
+        return []
+    op = replace(
+        _with(op, shortcut=linear.op.weight[..., None, None]), bias=op.bias + linear.op.bias
+    )
+    return [(linear, None), (node, Node(op, (node.inputs[0], linear.inputs[0]), node.outputs))]
+
+
+def statistics(graph: _Editor, node: Node) -> Edits:
+    if isinstance(node.op, Statistics) and (product := graph.maker(node.inputs[0], Product)):
+        merged = node._replace(op=_with(product.op, statistics=node.op), inputs=product.inputs)
+        is_free = not (product.op.finishes or product.op.has_summary)
+        return [(product, merged), (node, None)] if is_free else []
+    return []
+
+
+def rms_norms(graph: _Editor, node: Node) -> Edits:
+    if not (isinstance(node.op, RmsNorm) and node.op.silu) or graph.has_statistics:
+        return []
+    product = graph.maker(node.inputs[0], Product, alone=False)
+    if product is None or product.op.fused.gain is not None:
+        return []
+    # With an addend, the sum is made in that one's place, whether or not it is read.
+    keeps_sum = product.op.fused.adds or len(graph.readers[node.inputs[0]]) > 1
+    op = _with(product.op, gain=node.op.gain, keeps_sum=keeps_sum, is_in_place=True)
+    outputs = (*product.outputs, *node.outputs) if keeps_sum else node.outputs
+    return [(node, None), (product, Node(op, product.inputs, outputs))]
+
+
+def last_convolution(graph: _Editor, node: Node) -> Edits:
+    """For whole frames only, since its kernels pad the activation themselves."""
+    conv = node.op
+    if not isinstance(conv, Conv) or node.outputs != (graph.output,) or conv.bias is None:
+        return []
+    is_plain = conv.windows == Windows(height=_SAME_3, width=_SAME_3)
+    norm = graph.maker(node.inputs[0], GroupNorm)
+    if not (is_plain and norm and norm.op.silu and devices.runs_triton(conv.weight.device)):
+        return []
+    if conv.fused.adds or len(conv.weight) > to_image.MAX_OUTPUTS:
+        return []
+    merged = Node(to_image.ToImage(conv.weight, conv.bias), norm.inputs, node.outputs)
+    return [(norm, None), (node, merged)]
+
+
+def biases(graph: _Editor, node: Node) -> Edits:
+    """A bias that would take a pass of its own is left to its readers, if all can take it."""
+    op, value = node.op, node.outputs[0]
+    if not isinstance(op, Product) or op.bias is None or op.finishes or value == graph.output:
+        return []
+    if (op.fused.adds and op.fused.shortcut is None) or getattr(op, "skips_first_frame", False):
+        return []
+    edits: Edits = [(node, node._replace(op=_with(op, defers_bias=True)))]
+    for reader in graph.readers[value]:
+        taker = reader.op.taking_bias(reader.inputs.index(value), op.bias)
+        if taker is None or reader.inputs.count(value) > 1:
+            return []
+        edits.append((reader, reader._replace(op=taker)))
+    return edits
+
+
+FOR_STRIPS = (activations, upsampling, residuals, shortcuts, statistics, rms_norms, biases)
+FOR_FRAMES = (*FOR_STRIPS[:-1], last_convolution, biases)
+
+
+def fuse(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    editor = _Editor(graph)
+    for rule in rules:
+        for node in editor.nodes:  # with the edits made so far
+            if node is not None:
+                editor.apply(rule(editor, node))
+    return graph.with_nodes([node for node in editor.nodes if node is not None])
+
+
+def _with(op: Any, **changes: Any) -> Any:
+    return replace(op, fused=op.fused._replace(**changes))

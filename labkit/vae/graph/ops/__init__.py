@@ -1,0 +1,1 @@
+"""The primitive ops. Families add them to a graph, and no other code lists them."""

@@ -1,0 +1,143 @@
+"""Convolution, in space alone or causal in time."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from labkit import devices
+from labkit.ops import causal, rms_norm
+from labkit.ops.conv.problem import FINISHES, Problem
+from labkit.ops.epilogue import Epilogue, Sum
+from labkit.vae.graph.op import Call, Op, Packing, Site, Value, Window, Windows, in_fp32
+from labkit.vae.graph.ops.frames import StackFrames, SumTaps
+from labkit.vae.graph.ops.pad import PadChannels
+from labkit.vae.graph.ops.product import Product
+
+_ALIGNED_CHANNELS = 8  # 16 bytes in half precision, which the fast kernels need of every pixel
+_FEW_OUTPUTS = 16  # with fewer, a convolution is bound by its reads
+
+
+@dataclass(eq=False)
+class Conv(Product):
+    """The weight is [out, in, k, k], or if it is causal, [out, in, frames, k, k]."""
+
+    padding: int = 0  # of zeros, on all four sides
+    stride: int = 1
+    time_stride: int = 1
+    # A clip's first frame goes through unchanged, and does not enter the past. If the channels
+    # grow it is repeated over them, and if they shrink its last ones are taken.
+    skips_first_frame: bool = False
+    upsample: bool = False  # nearest 2× comes first. Only fusion sets it
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[2] if self.weight.ndim == 5 else 1
+
+    @functools.cached_property
+    def windows(self) -> Windows:
+        size, scale = self.weight.shape[-1], 2 if self.upsample else 1
+        side = Window(size, self.stride, self.padding, self.padding, scale)
+        return Windows(Window(self.taps, self.time_stride), side, side)
+
+    @property
+    def finishes(self) -> bool:
+        return self.taps > 1 or super().finishes
+
+    @property
+    def products_per_pixel(self) -> float:
+        return self.weight.numel() * (4 / 9 if self.upsample else 1)  # solvers fold the two
+
+    def convolution(self, site: Site) -> tuple[Problem, Tensor] | None:
+        mode, x, fused, size = site.mode, site.inputs[0], self.fused, self.weight.shape[-1]
+        if self.skips_first_frame and mode.is_first:
+            return None
+        # Without Triton nothing is fused, and an epilogue would make several problems of one.
+        epilogue, shortcut = "rms" if self.finishes else "none", 0
+        if devices.runs_triton(mode.device):
+            shortcut = 0 if fused.shortcut is None else fused.shortcut.shape[1]
+            if self.finishes:
+                epilogue = FINISHES[fused.adds]
+            elif fused.adds or site.summarizes:
+                epilogue = "residual" if fused.adds else "norm"
+        problem = Problem(
+            device=mode.device,
+            dtype=x.dtype,
+            batch=x.frames,
+            height=x.height,
+            width=x.width,
+            inputs=x.channels,
+            outputs=len(self.weight),
+            filter=(size, size),
+            padding=(0 if mode.is_strip else self.padding, self.padding),
+            stride=(self.stride, self.stride),
+            upsample=self.upsample,
+            into=site.into or self.finishes,
+            epilogue=epilogue,
+            shortcut=shortcut,
+            taps=self.taps,
+            half_sums=mode.half_sums and x.dtype == torch.float16,
+        )
+        return problem, self.weight
+
+    def multiply(self, call: Call, epilogue: Epilogue, out: Tensor | None) -> Sum:
+        x = call.inputs[0]
+        if (convolution := self.convolution(call.site)) is None:
+            return self._passed(x, epilogue, call.out() if out is None else out)
+        value = call.convolver(convolution[0], call.past, x, self.weight, epilogue, out)
+        if call.past is not None:
+            causal.carry(call.past, x)
+        return value
+
+    def _passed(self, x: Tensor, epilogue: Epilogue, out: Tensor) -> Sum:
+        assert self.bias is not None and not self.fused.defers_bias
+        channels = min(x.shape[3], out.shape[3])
+        out.unflatten(3, (-1, channels)).copy_(x[..., None, -channels:])
+        if epilogue.adds or epilogue.gain is not None:
+            rms_norm.finish(out, epilogue._replace(bias=torch.zeros_like(self.bias)), out)
+        return Sum(out)
+
+    def still(self) -> Op | None:
+        if self.skips_first_frame:
+            return None
+        return replace(self, weight=self.weight[:, :, -1:]) if self.taps > 1 else self
+
+    def pack(self, graph: Packing, *inputs: Value) -> Value:
+        (x,), weight, taps = inputs, self.weight.to(graph.device), self.taps
+        assert self.bias is not None
+        bias, (outputs, channels) = in_fp32(self.bias, graph.device), weight.shape[:2]
+        if weight.ndim == 5 and graph.is_last_product and outputs < _FEW_OUTPUTS:
+            # All its taps in time run as one 2-D convolution, which reads a third as much.
+            weight = weight.movedim(2, 0).flatten(0, 1)
+            weight = F.pad(weight, (*[0] * 7, -len(weight) % _ALIGNED_CHANNELS))
+            y = graph.add(replace(self, weight=_laid_out(weight, graph.dtype), bias=None), x)
+            return graph.add(SumTaps(bias, taps), y)
+        if self.time_stride > 1:
+            x = graph.add(StackFrames(taps, self.time_stride), x)
+            weight = weight.transpose(1, 2).flatten(1, 2)
+        elif weight.ndim == 5 and taps == 1:
+            weight = weight[:, :, 0]
+        spare = -channels % _ALIGNED_CHANNELS
+        if spare and not graph.is_coarsest and _has_aligned_kernels(graph):
+            x = graph.add(PadChannels(weight.shape[1] + spare), x)
+            weight = F.pad(weight, (*[0] * (2 * weight.ndim - 3), spare))
+        # A solver that folds an upsampling in adds weights up, and should round them only then.
+        weight = _laid_out(weight, weight.dtype if graph.follows_upsampling(x) else graph.dtype)
+        return graph.add(replace(self, weight=weight, bias=bias, time_stride=1), x)
+
+
+def _has_aligned_kernels(graph: Packing) -> bool:
+    return graph.dtype.itemsize == 2 and devices.runs_triton(graph.device)
+
+
+def _laid_out(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy in the order that this device's usual solvers want, so that they need no other."""
+    order: tuple[int, ...] = (0, 2, 3, 1)
+    if weight.ndim == 5:
+        is_stacked = weight.device.type != "cuda" or devices.is_rocm()
+        order = (0, 3, 4, 2, 1) if is_stacked else (0, 2, 3, 4, 1)
+    return torch.empty_permuted(weight.shape, order, dtype=dtype, device=weight.device).copy_(
+        weight
+    )

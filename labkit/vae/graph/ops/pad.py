@@ -1,0 +1,72 @@
+"""Padding that a convolution does not do itself, and its opposite."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from labkit.vae.graph.op import Call, Op, Shape, Window, Windows
+
+
+@dataclass(eq=False)
+class Pad(Op):
+    """So many pixels above and to the left, and below and to the right."""
+
+    before: int
+    after: int
+    circular: bool = False
+
+    @property
+    def windows(self) -> Windows:
+        side = Window(before=self.before, after=self.after)
+        return Windows(height=side, width=side)
+
+    @property
+    def wraps(self) -> bool:
+        return self.circular
+
+    def run(self, call: Call) -> list[Tensor]:
+        x, out = call.inputs[0], call.out()
+        top = 0 if call.site.mode.is_strip else self.before
+        out[:, top : top + x.shape[1], self.before : self.before + x.shape[2]] = x
+        for axis, before in ((1, top), (2, self.before)):
+            size = x.shape[axis]
+            for index in (*range(before), *range(before + size, out.shape[axis])):
+                if self.circular:
+                    source = before + (index - before) % size
+                    out.select(axis, index).copy_(out.select(axis, source))
+                else:
+                    out.select(axis, index).zero_()
+        return [out]
+
+
+@dataclass(eq=False)
+class PadChannels(Op):
+    """Adds channels of zeros, up to this count."""
+
+    channels: int
+
+    def outputs(self, x: Shape) -> tuple[Shape]:
+        return (x._replace(channels=self.channels),)
+
+    def run(self, call: Call) -> list[Tensor]:
+        x, out = call.inputs[0], call.out().zero_()
+        out[..., : x.shape[3]] = x
+        return [out]
+
+
+@dataclass(eq=False)
+class Crop(Op):
+    """Crops a tile's halo."""
+
+    rows: range
+    columns: range
+
+    def outputs(self, x: Shape) -> tuple[Shape]:
+        return (x._replace(height=len(self.rows), width=len(self.columns)),)
+
+    def run(self, call: Call) -> list[Tensor]:
+        return [call.out().copy_(cropped(call.inputs[0], self.rows, self.columns))]
+
+
+def cropped(x: Tensor, rows: range, columns: range) -> Tensor:
+    return x[:, rows.start : rows.stop, columns.start : columns.stop]

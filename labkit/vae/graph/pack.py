@@ -1,0 +1,66 @@
+"""Copy the host's weights into the layout and precision that the ops want.
+
+Whatever is folded is folded wide, and rounded once. Biases and norms stay in fp32.
+"""
+
+import torch
+
+from labkit.vae.graph.network import INPUT, Builder, Graph, summary_of
+from labkit.vae.graph.op import Value
+from labkit.vae.graph.ops.elementwise import Copy
+from labkit.vae.graph.ops.product import Product
+
+
+def still(graph: Graph) -> Graph:
+    """For clips of one frame, whose past is zeros: of each filter only the last frame is left."""
+    nodes, same = [], dict[Value, Value]()
+    for node in graph.nodes:
+        inputs = tuple(same.get(value, value) for value in node.inputs)
+        if (op := node.op.still()) is None:
+            same[node.outputs[0]] = inputs[0]
+        else:
+            nodes.append(node._replace(op=op, inputs=inputs))
+    return graph.with_nodes(nodes)
+
+
+def pack(
+    graph: Graph, device: torch.device, dtype: torch.dtype, latent_dtype: torch.dtype | None = None
+) -> Graph:
+    """Ops at the latent's resolution compute in `latent_dtype`. It begins by copying its input."""
+    packer, scales = _Packer(device), graph.scales
+    last_product = [node for node in graph.nodes if isinstance(node.op, Product)][-1]
+    packed, dtypes = {INPUT: INPUT}, dict[Value, torch.dtype]()
+    for node in graph.nodes:
+        packer.is_coarsest = scales[node.inputs[0]] == scales[node.outputs[0]] == 1
+        packer.is_last_product = node is last_product
+        packer.dtype = (latent_dtype if packer.is_coarsest else None) or dtype
+        inputs = []
+        for value in node.inputs:
+            if value in scales and dtypes.get(value) != packer.dtype:
+                inputs.append(packer.cast(packed[value]))
+            else:
+                inputs.append(packed[value])
+        (output,) = node.outputs
+        packed[output], dtypes[output] = node.op.pack(packer, *inputs), packer.dtype
+        if node.summary is not None:
+            packed[node.summary] = summary_of(packed[output])
+    return graph.with_nodes(packer.nodes)
+
+
+class _Packer(Builder):
+    dtype: torch.dtype
+    is_coarsest: bool
+    is_last_product: bool
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self._casts: dict[tuple[Value, torch.dtype], Value] = {}
+
+    def cast(self, x: Value) -> Value:
+        if (x, self.dtype) not in self._casts:
+            self._casts[x, self.dtype] = self.add(Copy(self.dtype), x)
+        return self._casts[x, self.dtype]
+
+    def follows_upsampling(self, x: Value) -> bool:
+        return any(x in node.outputs and node.op.windows.height.scale > 1 for node in self.nodes)

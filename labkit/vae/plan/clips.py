@@ -1,0 +1,195 @@
+"""Plans for a graph with a past: chunks of whole frames if their cache fits, and else tiles."""
+
+import bisect
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from labkit import units
+from labkit.memory.planner import aligned
+from labkit.memory.pool import ALIGNMENT_BYTES
+from labkit.vae.graph import fuse
+from labkit.vae.graph.network import INPUT, Graph
+from labkit.vae.graph.op import Mode, Shape
+from labkit.vae.plan import memory, tiles
+from labkit.vae.plan.planner import MAX_SHAPES, Chunks, Plan, Planner, Stage, halvings
+from labkit.vae.plan.program import Program, pasts, program
+
+CHUNKS = (1, 2, 4, 8)
+
+# A chunk's largest tensor. On a GPU its kernels then outlast their launches. On a CPU it pays for
+# reading the weights.
+_CHUNK_BYTES = {"cuda": 384 * 2**20, "cpu": 64 * 2**20}
+_RULE_CHUNK = 4  # at most, so that working memory is the same from five latent frames on
+# A smaller tile saves next to nothing, since its halo is over ten latent pixels on every side.
+_LEAST_SIDE = 4
+# Building a cache up again costs six to ten latent frames, and a segment is held until it is whole.
+_SEGMENT, _SEGMENT_SHARE = 16, 0.2
+_SCRATCH_SHARE = 1 / 8  # of the largest tensor's elements, as attention holds several bytes of each
+
+
+class ClipPlanner(Planner):
+    """Sizes are [items, channels, frames, height, width].
+
+    `chunk` is the user's, if any. With `streams`, frames are handed over as they are made.
+    """
+
+    def __init__(self, *arguments: Any, chunk: int | None, streams: bool = False) -> None:
+        super().__init__(*arguments)
+        self._chunk, self._streams = chunk, streams
+        self._whole = self._policy.fuse(self.graph, fuse.FOR_STRIPS)
+        self._sized: dict[object, tuple[Chunks, int]] = {}
+
+    def by_rule(self, size: torch.Size, allowed_bytes: float) -> Plan | None:
+        lengths = [self._chunk] if self._chunk else list(halvings(self._fastest_length(size)))
+        return self._first_fit(size, allowed_bytes, lengths)
+
+    def least_bytes(self, size: torch.Size) -> int:
+        sides = (None, _LEAST_SIDE)
+        return min(self._chunked(size, self._chunk or 1, side, False).size_bytes for side in sides)
+
+    def returned_size(self, size: torch.Size) -> torch.Size:
+        if self._streams:
+            size = torch.Size((*size[:2], self.graph.frames(INPUT, 1 + _RULE_CHUNK), *size[3:]))
+        return super().returned_size(size)
+
+    def programs(self, size: torch.Size, plan: Plan) -> Iterator[tuple[Program, int]]:
+        assert plan.chunks is not None
+        spans = chunks(0, self.graph.latent_frames(size[2]), plan.chunks.length)
+        kinds = Counter(range(min(span.start, 1), min(span.start, 1) + len(span)) for span in spans)
+        x = self.shape(1, *size[3:])
+        for stage in plan.chunks.stages:
+            for tile in tiles.Grid(stage.graph, x, stage.side):
+                for span, count in kinds.items():
+                    yield chunk_program(stage, tile, x, span, self.mode), count * size[0]
+            x = stage.graph.shapes(x)[stage.graph.output]
+
+    def named(self, kind: str, number: int, size: torch.Size, allowed_bytes: float) -> Plan | None:
+        is_open = kind == "chunk" and not self._chunk
+        return self._first_fit(size, allowed_bytes, [number]) if is_open else None
+
+    def _worth_timing(self, size: torch.Size) -> list[tuple[str, int]]:
+        return [("chunk", n) for n in CHUNKS if n < self.graph.latent_frames(size[2])]
+
+    def _fastest_length(self, size: torch.Size) -> int:
+        x = self.shape(self.graph.stretches[INPUT], *size[3:])
+        largest_bytes = _largest(self._whole, x).size_bytes
+        return max(1, min(_RULE_CHUNK, _CHUNK_BYTES[self.device.type] // largest_bytes))
+
+    def _first_fit(self, size: torch.Size, allowed_bytes: float, lengths: list[int]) -> Plan | None:
+        for large_weights in (True, False):
+            for length in lengths:
+                plan = self._chunked(size, length, None, large_weights, side_by_side=True)
+                if plan.size_bytes <= allowed_bytes:
+                    return plan._replace(why="whole frames fit")
+        why = f"whole frames would take {units.size(plan.size_bytes)}"
+        for spare_bytes in (_SEGMENT_SHARE * allowed_bytes, 0):
+            sized = functools.partial(
+                self._chunked, size, lengths[-1], large_weights=False, spare_bytes=spare_bytes
+            )
+            if sized(None).size_bytes <= allowed_bytes:
+                return sized(None)._replace(why=why)
+            sides = range(_LEAST_SIDE, max(size[3:]) // self.graph.scales[INPUT])
+            if sides and sized(sides[0]).size_bytes <= allowed_bytes:
+                # The side that this finds has been seen to fit, even if sizes rise unevenly.
+                end = bisect.bisect(sides, allowed_bytes, 1, key=lambda n: sized(n).size_bytes)
+                return sized(sides[end - 1])._replace(why=why)
+        return None
+
+    def _chunked(
+        self,
+        size: torch.Size,
+        length: int,
+        side: int | None,
+        large_weights: bool,
+        *,
+        side_by_side: bool = False,
+        spare_bytes: float = 0,
+    ) -> Plan:
+        """In a stream, each item has a cache `side_by_side`, or a segment has `spare_bytes`."""
+        graph, items = self.graph, size[0]
+        length = max(1, min(length, graph.latent_frames(size[2]) - 1))
+        latent_sides = [each // graph.scales[INPUT] for each in size[3:]]
+        if side is not None and side >= max(latent_sides):
+            side = None
+        elif side is not None:  # the same grid, by its largest tile
+            side = max(-(-each // -(-each // side)) for each in latent_sides)
+        if (key := (length, size[3:], side, large_weights)) not in self._sized:
+            if len(self._sized) == MAX_SHAPES:
+                self._sized.clear()
+            self._sized[key] = self._size(*key)
+        found, size_bytes = self._sized[key]
+        first, *others = found.stages
+        if self._streams and side is None and (side_by_side or items == 1):
+            found = found._replace(segment=length, stages=(first._replace(caches=items),))
+        elif self._streams or others:
+            piece_bytes = 0
+            if self._streams:  # in fp32, which the result's dtype is at most
+                frame = graph.output_size((*size[:2], 1, *size[3:]))
+                piece_bytes = 4 * frame.numel() * graph.stretches[graph.output]
+                others = [stage._replace(caches=items) for stage in others]
+            more = min(_SEGMENT - length, spare_bytes // (piece_bytes + found.between_bytes))
+            segment = length + max(0, int(more))
+            size_bytes += (segment - length) * piece_bytes
+            between_bytes = aligned(segment * found.between_bytes, ALIGNMENT_BYTES)
+            found = Chunks(length, (first, *others), found.temporary_bytes, segment, between_bytes)
+        tile = side and side * max(graph.scales.values())
+        return Plan(1, size_bytes + found.block_bytes, large_weights, chunks=found, tile=tile)
+
+    @functools.cached_property
+    def _in_stages(self) -> list[Graph]:
+        """For tiles. Only the first stage is tiled."""
+        if (parts := tiles.split_before_barrier(self.graph)) is None:
+            return [self._whole]
+        return [self._policy.fuse(part, fuse.FOR_STRIPS) for part in parts]
+
+    def _size(
+        self, length: int, sides: torch.Size, side: int | None, large_weights: bool
+    ) -> tuple[Chunks, int]:
+        """For one item and a segment of one latent frame; and what comes beside the block."""
+        footprint, x = self._footprints[large_weights], self.shape(1, *sides)
+        stages: list[Stage] = []
+        scratch_bytes, weight_bytes, between_bytes = 0.0, 0, 0
+        for graph in [self._whole] if side is None else self._in_stages:
+            between_bytes = x.size_bytes if stages else 0
+            tile = tiles.Grid(graph, x, None if stages else side).largest()
+            chunk = x._replace(frames=graph.stretches[INPUT], **_sides(tile))
+            scratch_elements = max(1, int(_SCRATCH_SHARE * _largest(tile.graph, chunk).elements))
+            stage = Stage(graph, None if stages else side, scratch_elements, (), 0, 0)
+            steps = chunk_program(stage, tile, x, range(1, 1 + length), self.mode)
+            layout = memory.plan_buffers(steps).layout
+            cache_bytes = sum(aligned(p.size_bytes, ALIGNMENT_BYTES) for p in pasts(steps).values())
+            stages.append(Stage(*stage[:3], tuple(layout.offsets), layout.size_bytes, cache_bytes))
+            scratch_bytes = max(scratch_bytes, footprint.scratch_bytes(steps))
+            weight_bytes += footprint.weight_bytes(steps)
+            x = graph.shapes(x)[graph.output]
+        temporary_bytes = memory.reserved_bytes(scratch_bytes, self.device)
+        found = Chunks(length, tuple(stages), temporary_bytes, None, between_bytes)
+        return found, weight_bytes + temporary_bytes
+
+
+def chunk_program(stage: Stage, tile: tiles.Tile, x: Shape, span: range, mode: Mode) -> Program:
+    """For these latent frames. `x` is a frame of the stage's input."""
+    frames = len(span) * stage.graph.stretches[INPUT] if span.start else 1
+    mode = mode._replace(is_first=not span.start, scratch_elements=stage.scratch_elements)
+    return program(tile.graph, x._replace(frames=frames, **_sides(tile)), mode, pooled=True)
+
+
+def chunks(start: int, stop: int, length: int) -> Iterator[range]:
+    """Of latent frames. The first frame is unlike the others, so it goes alone."""
+    if start == 0 < stop:
+        yield range(start := 1)
+    for first in range(start, stop, length):
+        yield range(first, min(first + length, stop))
+
+
+def _sides(tile: tiles.Tile) -> dict[str, Any]:
+    return {"height": len(tile.source[0]), "width": len(tile.source[1])}
+
+
+def _largest(graph: Graph, x: Shape) -> Shape:
+    shapes = graph.shapes(x, is_first=False)
+    return max((shapes[node.outputs[0]] for node in graph.nodes), key=lambda y: y.size_bytes)

@@ -1,0 +1,179 @@
+"""Plans for a graph without a past: batches of whole frames, or one frame in strips."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from labkit import devices, units
+from labkit.memory import free
+from labkit.vae.graph import fuse
+from labkit.vae.graph.network import INPUT, Graph
+from labkit.vae.plan import memory
+from labkit.vae.plan.planner import MAX_BATCH, MAX_SHAPES, Plan, Planner, halvings
+from labkit.vae.plan.program import Program, program
+from labkit.vae.plan.schedule import Scheduler, widest_pixel_bytes
+
+TILES = (256, 512, 768, 1024, 1280)
+
+# malloc maps a block of 32 MiB or more anew each time, and its page faults cost more than its use.
+_CPU_STRIP_BYTES = 2**24
+# Winograd halves the time. With less than this share of a frame's memory, recomputing doubles it.
+_WORTH_LARGE_WEIGHTS = 0.25
+_HOST_SHARE = 0.5  # of free RAM, for spilling
+# A CUDA graph keeps its working memory between calls. Past about 1280×1280 that is gigabytes, and
+# the kernels last long enough to hide their launches anyway.
+_GRAPH_LATENT_PIXELS = 160 * 160
+
+
+class ImagePlanner(Planner):
+    """Sizes are [items, channels, height, width]."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.for_frames = self._policy.fuse(self.graph, fuse.FOR_FRAMES)
+        self._programs: dict[tuple[int, ...], tuple[Program, memory.Buffers | None]] = {}
+        self._scheduler: tuple[object, Scheduler] | None = None
+
+    @functools.cached_property
+    def for_strips(self) -> Graph:
+        return self._policy.fuse(self.graph, fuse.FOR_STRIPS)
+
+    @functools.cached_property
+    def is_pooled(self) -> bool:
+        """Whether a whole frame's buffers are planned into one block."""
+        x, choose = self.shape(1, *[self.graph.scales[INPUT]] * 2), self._footprints[True].choose
+        into, alone = (
+            [
+                choose(problem).workspace_bytes(problem)
+                for problem, _ in memory.convolutions(
+                    program(self.for_frames, x, self.mode, pooled=pooled)
+                )
+            ]
+            for pooled in (True, False)
+        )
+        return self._policy.pools(self.device, sum(into) > sum(alone))
+
+    def frames(self, size: torch.Size) -> tuple[Program, memory.Buffers | None]:
+        """The program for all of these items at once, and its buffers if it is pooled."""
+        if size not in self._programs:
+            if len(self._programs) == MAX_SHAPES:
+                del self._programs[next(iter(self._programs))]
+            x = self.shape(size[0], *size[2:])
+            steps = program(self.for_frames, x, self.mode, pooled=self.is_pooled)
+            self._programs[size] = steps, memory.plan_buffers(steps) if self.is_pooled else None
+        return self._programs[size]
+
+    def by_rule(self, size: torch.Size, allowed_bytes: float) -> Plan | None:
+        fastest = min(size[0], MAX_BATCH, self._policy.batch(self._latent_pixels(size)))
+        for large_weights in (True, False):
+            for batch in halvings(fastest):
+                if plan := self._in_frames(size, allowed_bytes, batch, large_weights):
+                    return plan._replace(why=_why_frames(size[0], fastest, batch))
+            if plan := self._in_strips(size, allowed_bytes, self._tile(), large_weights):
+                frame = units.size(self._frame_bytes(size, 1, large_weights))
+                return plan._replace(why=f"a whole frame would take {frame}")
+        return None
+
+    def least_bytes(self, size: torch.Size) -> int:
+        return min(self._frame_bytes(size, 1, False), self._scheduler_for(size, False).least_bytes)
+
+    def programs(self, size: torch.Size, plan: Plan) -> Iterator[tuple[Program, int]]:
+        if plan.schedule is not None:
+            for _, sweep, rows in plan.schedule.legs:
+                yield sweep.tallest(rows, self.mode), size[0] * max(1, sweep.count(rows) - 2)
+            return
+        parts = (min(plan.batch, size[0] - start) for start in range(0, size[0], plan.batch))
+        for items, count in Counter(parts).items():
+            yield self.frames(torch.Size((items, *size[1:])))[0], count
+
+    def named(self, kind: str, number: int, size: torch.Size, allowed_bytes: float) -> Plan | None:
+        if (make := {"batch": self._in_frames, "tile": self._in_strips}.get(kind)) is None:
+            return None
+        return make(size, allowed_bytes, number, True) or make(size, allowed_bytes, number, False)
+
+    def _worth_timing(self, size: torch.Size) -> list[tuple[str, int]]:
+        side = math.sqrt(self._latent_pixels(size)) * max(self.graph.scales.values())
+        batches = [("batch", batch) for batch in halvings(min(size[0], MAX_BATCH))]
+        tiles = sorted({*TILES, self._tile()}, reverse=True)
+        return batches + [("tile", tile) for tile in tiles if tile < side]
+
+    def _in_frames(
+        self, size: torch.Size, allowed_bytes: float, batch: int, large_weights: bool
+    ) -> Plan | None:
+        size_bytes = self._frame_bytes(size, batch, large_weights)
+        with_graph_bytes = size_bytes + self._graph_bytes(size, batch)
+        if with_graph_bytes <= allowed_bytes and self._may_graph(size, batch):
+            return Plan(batch, with_graph_bytes, large_weights, graph=True)
+        return Plan(batch, size_bytes, large_weights) if size_bytes <= allowed_bytes else None
+
+    def _in_strips(
+        self, size: torch.Size, allowed_bytes: float, tile: int, large_weights: bool
+    ) -> Plan | None:
+        steps = self.frames(torch.Size((1, *size[1:])))[0]
+        weight_bytes = self._footprints[large_weights].weight_bytes(steps)
+        if large_weights:
+            worth_bytes = _WORTH_LARGE_WEIGHTS * self._frame_bytes(size, 1, False)
+            if not weight_bytes or allowed_bytes - weight_bytes < worth_bytes:
+                return None
+        scheduler = self._scheduler_for(size, large_weights)
+        for graph in (True, False) if self._may_graph(size, 1) else (False,):
+            extra_bytes = weight_bytes + (self._graph_bytes(size, 1) if graph else 0)
+            schedule = scheduler.fastest(allowed_bytes - extra_bytes, tile)
+            if schedule is not None and not (graph and schedule.host_bytes):
+                size_bytes = schedule.size_bytes + extra_bytes
+                return Plan(1, size_bytes, large_weights, schedule, graph, tile=schedule.tile)
+        return None
+
+    def _frame_bytes(self, size: torch.Size, batch: int, large_weights: bool) -> int:
+        steps, buffers = self.frames(torch.Size((batch, *size[1:])))
+        footprint = self._footprints[large_weights]
+        if buffers is None:
+            working_bytes = memory.reserved_bytes(footprint.live_bytes(steps), self.device)
+        else:
+            scratch_bytes = memory.reserved_bytes(footprint.scratch_bytes(steps), self.device)
+            working_bytes = buffers.layout.size_bytes + scratch_bytes
+        return working_bytes + footprint.weight_bytes(steps)
+
+    def _graph_bytes(self, size: torch.Size, batch: int) -> int:
+        """A CUDA graph has its own input and result, and so has the call that captures it."""
+        part = torch.Size((batch, *size[1:]))
+        return 2 * 4 * (part.numel() + self.graph.output_size(part).numel())
+
+    def _may_graph(self, size: torch.Size, batch: int) -> bool:
+        # Under capture, cudaMallocAsync's addresses are not mapped yet, and Triton refuses them.
+        if not devices.has_native_allocator(self.device):
+            return False
+        # Under a budget, a second shape would need memory of its own.
+        is_alike = self._budget_bytes is None or size[0] % batch == 0
+        return is_alike and self._latent_pixels(size) <= _GRAPH_LATENT_PIXELS
+
+    def _scheduler_for(self, size: torch.Size, large_weights: bool) -> Scheduler:
+        """The last is kept, since one plan asks it several things."""
+        spills = not free.shares_host_memory(self.device)
+        host_bytes = _HOST_SHARE * free.free_host_bytes() if spills else 0
+        key = size[2:], large_weights, int(host_bytes).bit_length()
+        if self._scheduler is None or self._scheduler[0] != key:
+            x, footprint = self.shape(1, *size[2:]), self._footprints[large_weights]
+            self._scheduler = key, Scheduler(self.for_strips, x, self.mode, footprint, host_bytes)
+        return self._scheduler[1]
+
+    def _latent_pixels(self, size: torch.Size) -> int:
+        scale = self.graph.scales[INPUT]
+        return (size[2] // scale) * (size[3] // scale)
+
+    def _tile(self) -> int:
+        if self.device.type == "cpu":
+            return math.isqrt(_CPU_STRIP_BYTES // widest_pixel_bytes(self.for_strips))
+        return TILES[-1]
+
+
+def _why_frames(items: int, fastest: int, batch: int) -> str:
+    if batch < fastest:
+        return f"whole frames fit, {batch} at a time"
+    if batch < items:
+        return f"whole frames fit, and more than {batch} at a time gain nothing"
+    return "whole frames fit"

@@ -1,0 +1,41 @@
+"""The precisions by name, and what each comes to on a device."""
+
+import contextlib
+from typing import NamedTuple
+
+import torch
+
+from labkit import devices
+
+NAMES = ("auto", "fp32", "tf32", "bf16", "fp16", "mixed", "fp16-accumulate")
+
+_BY_DTYPE = {dtype: name for name, dtype in devices.DTYPES.items()}
+
+
+class Precision(NamedTuple):
+    name: str  # what it came to
+    dtype: torch.dtype
+    latent_dtype: torch.dtype  # of the ops at the latent's resolution
+    fp32: str | None = None  # "ieee" or "tf32"; None leaves it to PyTorch's switches
+    half_sums: bool = False
+
+    def switches(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.fp32 is None else devices.fp32_as(device, self.fp32)
+
+
+def resolve(name: str, device: torch.device, host_dtype: torch.dtype) -> Precision:
+    """What a device does not have, or gains nothing by, becomes the next wider precision."""
+    wide, half = torch.float32, torch.float16
+    match name:
+        case "tf32" if devices.has_tf32(device):
+            return Precision(name, wide, wide, "tf32")
+        case "fp32" | "tf32":
+            return Precision("fp32", wide, wide, "ieee")
+        case "mixed":
+            return Precision(name, half, wide)
+        case "fp16-accumulate" if devices.gains_by_half_sums(device):
+            return Precision(name, half, half, half_sums=True)
+        case "fp16-accumulate":
+            return Precision("fp16", half, half)
+    dtype = devices.DTYPES.get(name, host_dtype)
+    return Precision(_BY_DTYPE[dtype], dtype, dtype)

@@ -1,0 +1,285 @@
+"""Keeps an engine current with one half of a host's VAE, and runs calls on it."""
+
+import contextlib
+import functools
+import re
+import time
+import warnings
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from labkit import devices, fork, units
+from labkit.errors import InputError, one_line, positive_whole, require_choice
+from labkit.memory.pool import Pool
+from labkit.ops.conv.database import Database, default_path
+from labkit.ops.fingerprint import fingerprint
+from labkit.vae import inputs
+from labkit.vae.calls import check_call, check_device
+from labkit.vae.direction import Direction
+from labkit.vae.families.lookup import Lowered
+from labkit.vae.families.stock import Unsupported
+from labkit.vae.graph.network import Graph
+from labkit.vae.plan.budget import BudgetTooSmall
+from labkit.vae.plan.planner import Policy
+from labkit.vae.precision import NAMES, resolve
+from labkit.vae.run import finite
+from labkit.vae.run.clip_source import ClipSource
+from labkit.vae.run.engine import Engine, Identity, Setting, plain_mode
+from labkit.vae.run.interpreter import Progress, within
+from labkit.vae.run.monitor import Monitor
+from labkit.vae.run.video_stream import ClipStream
+
+Lower = Callable[[], Lowered]
+Notify = Callable[[str, type[Warning]], None]
+
+_Errors = tuple[type[BaseException], ...]
+_Result = TypeVar("_Result")
+_FAILED = "its engine failed with "
+
+
+def _warn(text: str, category: type[Warning]) -> None:
+    warnings.warn(text, category, stacklevel=5)  # past `attempt` and the two calls above it
+
+
+class Runner:
+    """It holds no reference to the VAE. Call `attempt`, or hold `lock`.
+
+    `interrupts` are the errors with which a host cancels a call.
+    """
+
+    def __init__(
+        self, direction: Direction, notify: Notify = _warn, interrupts: _Errors = ()
+    ) -> None:
+        self.direction = direction
+        # A warning is raised only where the caller has asked for that.
+        self._callers_errors: _Errors = InputError, Warning, *interrupts
+        self.monitor = Monitor()
+        self.setting = Setting(
+            functools.cache(Pool), Policy(Database(default_path())), self.monitor
+        )
+        self.engine: Engine | None = None
+        self.lock = fork.lock()  # calls share the graphs' buffers
+        self._precision, self._notify = "auto", notify
+        self._device = torch.device("cpu")  # of the last engine
+        self._wider: Engine | None = None  # for what overflowed in fp16
+        self._notices: list[str] = []
+        self._announced: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the same options, and packs its own weights."""
+        setting = self.setting
+        return (
+            Runner,
+            (self.direction,),
+            (self._precision, setting.budget_bytes, setting.graphs, setting.chunk),
+        )
+
+    def __setstate__(self, state: tuple[str, int | None, bool, int | None]) -> None:
+        self.configure(*state[:2], graphs=state[2], chunk=state[3])
+
+    def configure(
+        self, precision: str, memory_budget: object, *, graphs: bool, chunk: int | None = None
+    ) -> None:
+        """From a user's arguments."""
+        if chunk is not None:
+            chunk = positive_whole("chunk", chunk)
+        require_choice("precision", precision, NAMES)
+        if memory_budget is not None:
+            memory_budget = units.parse_size("memory_budget", memory_budget)
+        self.change(budget_bytes=memory_budget, graphs=graphs, chunk=chunk)
+        self._precision = precision
+
+    def change(self, **fields: Any) -> None:
+        if any(getattr(self.setting, name) != value for name, value in fields.items()):
+            self.release()
+            self.setting = self.setting._replace(**fields)
+
+    def attempt(self, ours: Callable[[], _Result], own: Callable[[], _Result]) -> _Result:
+        """One call, as the statistics count it: by the engine, or else by the host."""
+        with self.lock:
+            start_s, self._notices = time.perf_counter(), []
+            try:
+                result, reason = ours(), None
+            except Exception as error:
+                reason = self.reason_for(error)
+            finally:
+                self.leave()
+            if reason is not None:
+                if reason.startswith(_FAILED):
+                    self.release()  # only here, where no traceback holds its tensors
+                if (kind := re.sub(r"[\d.]+", "", reason)) not in self._announced:
+                    self._announced.add(kind)  # whatever sizes its message names
+                    text = f"labkit is using the VAE's own {self.direction.method}"
+                    if self.setting.budget_bytes is not None:
+                        text += ", with no memory budget"
+                    self._notify(f"{text}: {reason}", UserWarning)
+                self.monitor.fallback = reason  # even if that fails
+                result = own()
+            self.monitor.called(time.perf_counter() - start_s, reason)
+            notices = self._notices
+        for notice in notices:
+            self._notify(notice, RuntimeWarning)
+        return result
+
+    def reason_for(self, error: Exception) -> str:
+        """Why the host does the work instead. An error that is the caller's is raised again."""
+        if isinstance(error, self._callers_errors):
+            raise error
+        return str(error) if isinstance(error, Unsupported) else _FAILED + one_line(error)
+
+    def run(self, lower: Lower, x: Tensor) -> Tensor:
+        check_call(x, self.direction)
+        result, beside = self._run_ahead(x)
+        earlier = None if self.engine is None else self.engine.identity
+        graph, engine = self.current(lower, x, beside)
+        if result is None or engine.identity is not earlier:
+            del result
+            with plain_mode(engine.identity.device):
+                result = engine(x)
+        self.monitor.looked_up("weights", engine.identity is earlier)
+        return self._mended(graph, engine, x, result)
+
+    def images(
+        self, graph: Graph, engine: Engine, x: Tensor, progress: Progress
+    ) -> Generator[Tensor, None, None]:
+        """As many items at a time as the plan takes. `progress` counts items."""
+        batch = engine.batch(x)
+        for index, part in enumerate(x.split(batch)):
+            with plain_mode(engine.identity.device):
+                ready = [engine(part, progress=within(progress, index * batch))]
+            yield self._mended(graph, engine, part, ready.pop())  # only the caller holds it
+
+    def clip(self, graph: Graph, engine: Engine, source: ClipSource) -> ClipStream:
+        widen = functools.partial(self._widened, graph, engine.identity)
+        return ClipStream(engine, source, self.monitor, self.direction, widen)
+
+    def current(
+        self,
+        lower: Lower,
+        x: Tensor,
+        beside: torch.cuda.Stream | None = None,
+        *,
+        goes_on: bool = False,
+    ) -> tuple[Graph, Engine]:
+        """The VAE's graph as it is now, and an engine for that.
+
+        `beside` hashes the weights. With `goes_on`, more frames will follow those of `x`.
+        """
+        try:
+            graph, structure, tensors, device, result_dtype, stays = lower()
+            check_device(device)
+        except Unsupported:
+            self.release()
+            raise
+        # The engine's graph says the same of sizes, and has worked that out already.
+        is_same = self.engine is not None and self.engine.identity.structure == structure
+        inputs.check_shape(
+            x, self.engine.graph if self.engine and is_same else graph, self.direction
+        )
+        takes_clips = graph.has_time and (goes_on or x.shape[2] > graph.frame_step)
+        precision = resolve(self._precision, device, result_dtype)
+        with plain_mode(device):
+            is_beside = beside is not None and beside.device == device
+            with torch.cuda.stream(beside) if is_beside else contextlib.nullcontext():
+                digest = fingerprint(tensors) if stays else None
+            kernels = devices.kernels(device, precision.dtype)
+            identity = Identity(
+                device, precision, result_dtype, structure, digest, takes_clips, kernels
+            )
+            if self.engine is None or self.engine.identity != identity or not stays:
+                self.drop_engines()  # free the old weights before packing the new
+                self.engine = Engine(graph, identity, self.setting)
+                self._device = device
+        return graph, self.engine
+
+    def leave(self) -> None:
+        """After a call. Where the host keeps no weights on the device, neither does labkit."""
+        if self.engine is not None and self.engine.identity.fingerprint is None:
+            self.release()
+
+    def drop_engines(self) -> None:
+        if self.engine is not None and self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()  # it may be running ahead
+        self.engine = self._wider = None
+
+    def release(self) -> None:
+        """All that is kept between calls."""
+        with self.lock:
+            if self.engine is not None:
+                self.drop_engines()
+                self.setting.pools(self._device).trim()
+
+    def trim(self) -> None:
+        """The same, but for the packed weights."""
+        with self.lock:
+            if self.engine is not None:
+                self.engine.release()
+
+    def stats(self) -> dict[str, Any]:
+        return {**self.monitor.stats(), "pool": self.setting.pools(self._device).stats()}
+
+    def _mended(self, graph: Graph, engine: Engine, x: Tensor, result: Tensor) -> Tensor:
+        # This waits for the GPU, as it must: the next call may come on another stream.
+        def retry(item: int) -> str:
+            return self._retry(graph, engine, x[item, None], result[item, None])
+
+        precision = engine.identity.precision
+        self._notices += finite.mend(result, [x], precision, self.direction, retry)
+        return result
+
+    def _retry(self, graph: Graph, engine: Engine, x: Tensor, result: Tensor) -> str:
+        """Run into `result` with more range than fp16 has. Gives the precision that it took."""
+        self.monitor.events["overflow"] += 1
+        if self.setting.budget_bytes is not None:
+            engine.release()
+        identity = engine.identity
+        self._wider = self._widened(graph, identity, lambda wider: wider(x, result))
+        return self._wider.identity.precision.name
+
+    def _widened(self, graph: Graph, identity: Identity, use: Callable[[Engine], object]) -> Engine:
+        """An engine with more range than fp16 has, which `use` has found to fit the budget."""
+
+        @plain_mode(identity.device)
+        def used(name: str) -> Engine:
+            precision = resolve(name, identity.device, identity.result_dtype)
+            engine, wanted = self._wider, identity._replace(precision=precision)
+            if engine is None or engine.identity != wanted:
+                engine = self._wider = None  # free those weights first
+                engine = Engine(graph, wanted, self.setting._replace(graphs=False))
+            use(engine)
+            return engine
+
+        with contextlib.suppress(BudgetTooSmall):
+            return used("tf32")  # which still has fp16's digits
+        return used("bf16")
+
+    def _run_ahead(self, x: Tensor) -> tuple[Tensor | None, torch.cuda.Stream | None]:
+        """Start the GPU on the last call's weights, so that checking them costs it no idle time.
+
+        Gives the result, and a stream for that check, which does not wait for the result.
+        """
+        engine = self.engine
+        if engine is None or not x.is_cuda or x.device != engine.identity.device:
+            return None, None
+        is_images = x.ndim == 4 or (x.ndim == 5 and x.shape[2] == 1)
+        if engine.identity.takes_clips or not is_images:  # a clip dwarfs the check
+            return None, None
+        if engine.identity.kernels != devices.kernels(x.device, engine.identity.precision.dtype):
+            return None, None  # its plans are for other kernels
+        # A shape or a budget that is wrong for those weights may suit the present ones.
+        with torch.cuda.device(x.device.index), contextlib.suppress(InputError):
+            inputs.check_shape(x, engine.graph, self.direction)
+            edited = torch.Event(x.device)  # torch.cuda's looks its stream up in Python
+            edited.record()  # the caller's stream may still be editing them
+            result, beside = engine.at_once(x), _side_stream(x.device)
+            edited.wait(beside)
+            return result, beside
+        return None, None
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # or its kernel would queue behind the engine's
