@@ -6,6 +6,7 @@ from labkit.suites.matmul_suite import matmul
 from labkit.suites.memory_suite import memory
 from labkit.suites.vae.chunks import chunks
 from labkit.suites.vae.decode import decode
+from labkit.suites.vae.encode import encode
 from labkit.suites.vae.techniques import techniques
 from labkit.suites.vae.tiling import tiling
 from labkit.suites.vae.video import video
@@ -14,6 +15,7 @@ __all__ = [
     "chunks",
     "conv",
     "decode",
+    "encode",
     "interpolate",
     "matmul",
     "memory",

@@ -23,12 +23,17 @@ _QUICK_TIME_S = 0.2
 
 def cases_from(shapes: Shapes, like: Case) -> list[Case]:
     """From "64x64 128x96", or from a list of such strings or of sizes."""
-    if isinstance(shapes, str):
-        shapes = _split(shapes)
-    elif not isinstance(shapes, Sequence):
-        raise InputError(f'shapes are a list, or a string like "64x64 128x96", not {shapes!r}')
-    cases = [parse(str(shape), like) for shape in shapes]
+    cases = [parse(str(shape), like) for shape in listed(shapes)]
     return list({case_id(case): case for case in cases}.values())
+
+
+def listed(shapes: Shapes) -> Sequence[str | Sequence[int]]:
+    """One item for each shape."""
+    if isinstance(shapes, str):
+        return _split(shapes)
+    if not isinstance(shapes, Sequence):
+        raise InputError(f'shapes are a list, or a string like "64x64 128x96", not {shapes!r}')
+    return shapes
 
 
 def _split(text: str) -> list[str]:

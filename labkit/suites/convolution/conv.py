@@ -95,7 +95,7 @@ class ConvSuite(Suite):
             reference=_reference,
             tolerance=self._tolerance_of,
             work=self._work_of,
-            note=_NOTE + _SLOW * emulated,
+            note=_NOTE + _SLOW if emulated else _NOTE,
             device=device,
             max_time_s=max_time_s,
         )

@@ -72,6 +72,6 @@ def _parsed(lengths: object) -> list[int]:
 
 
 def _labkit(
-    budget_bytes: int | None, length: int | None, peers: image_models.Peers, latent: Tensor
+    budget_bytes: int | None, length: int | None, state: image_models.CaseState, latent: Tensor
 ) -> Tensor:
-    return image_models.by_engine(peers.decoder(budget_bytes, chunk=length), latent)
+    return image_models.by_engine(state.coder(budget_bytes, chunk=length), latent)

@@ -35,17 +35,17 @@ def study(
     vae = video_models.case_name(family, checkpoint, device)
     size = (_QUICK_SIZE if quick else _SIZE[device.type]) if size is None else size
     (case,) = video_models.cases([size], vae)
-    model = video_models.ClipModel(vae, device)
-    with torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
+    model = video_models.load(vae, device)
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(0)
-        latent = model.latent(1, case["height"], case["width"], case["frames"]).bfloat16()
+        latent = model.random_input(1, case["height"], case["width"], case["frames"]).bfloat16()
     starts, half = range(1, latent.shape[2], chunk), model.cast(torch.bfloat16)
     decodes: dict[str, Callable[[], Tensor]] = {
         "diffusers in fp32, each chunk on its own": lambda: _apart(model, latent, starts),
         "diffusers in bf16": lambda: half.decode(latent).sample,
         "labkit in bf16": lambda: image_models.by_engine(Decoder(half, chunk=chunk), latent),
         "labkit in fp32": lambda: image_models.by_engine(
-            Decoder(model.wide, "fp32", chunk=chunk), latent
+            Decoder(model.fp32, "fp32", chunk=chunk), latent
         ),
     }
     exact = model.reference(latent)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from labkit import devices, package_data
 from labkit.errors import InputError
-from labkit.suites.vae.image_models import Checkpoint, lowered
+from labkit.suites.vae.image_models import Checkpoint, decoder_graph
 from labkit.vae.files.models import load_vae
 
 
@@ -28,7 +28,7 @@ class Photograph:
         if vae.encoder is None:
             raise InputError(f"cannot study {checkpoint}: it has no encoder for the photograph")
         self.vae: Any = vae.to(device).requires_grad_(False)
-        self.scale = max(lowered(vae, checkpoint).scales.values())
+        self.scale = max(decoder_graph(vae, checkpoint).scales.values())
         with Image.open(package_data.PHOTOGRAPH) as picture:
             pixels = torch.from_numpy(np.array(picture.reduce(3 if quick else 1)))
         height, width = (side - side % self.scale for side in pixels.shape[:2])

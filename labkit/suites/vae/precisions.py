@@ -33,7 +33,7 @@ def study(
     photograph = Photograph(checkpoint, device, quick=quick)
 
     def inputs(width: int, height: int, vae: str) -> tuple[dict[str, Decoder], Tensor]:
-        return _decoders(model.wide), model.latent(1, height, width)
+        return _decoders(model.fp32), model.random_input(1, height, width)
 
     table = Suite(
         "precision",

@@ -11,10 +11,9 @@ from labkit.bench.reproduce import reproducible
 from labkit.bench.suite import Suite
 from labkit.errors import InputError, switch
 from labkit.suites import suite_options
-from labkit.suites.vae import image_models
+from labkit.suites.vae import image_models, video_models
 from labkit.suites.vae.photograph import Photograph
 from labkit.suites.vae.switches import SwitchedDecoder, Techniques
-from labkit.suites.vae.video_models import TINY, ClipModel
 from labkit.vae import tuning
 from labkit.vae.decoder import Decoder
 
@@ -38,22 +37,24 @@ def techniques(
     model, vae, note = image_models.studied(checkpoint, where)
     default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
     like = {"width": 512, "height": 512, **vae, "batch": _BATCH}
-    wan_name = TINY if where.type == "cpu" else "Wan 2.1"
-    wan = functools.cache(lambda: ClipModel(wan_name, where))
+    wan_name = video_models.TINY if where.type == "cpu" else "Wan 2.1"
+    wan = functools.cache(lambda: video_models.load(wan_name, where))
     note += f" Any clip is of {wan_name} with seeded weights."
+    if _lacks_bf16(where):
+        note += " This CPU has no bf16 arithmetic."
 
     def inputs(
         width: int, height: int, vae: str, batch: int, frames: int = 1
-    ) -> tuple[_Peers, Tensor]:
+    ) -> tuple[_CaseState, Tensor]:
         own = wan() if vae == "Wan" else model
-        return _Peers(own), own.latent(batch, height, width, frames)
+        return _CaseState(own), own.random_input(batch, height, width, frames)
 
     @functools.cache
     def workload(**switches: bool) -> dict[str, Any]:
-        decoder = _decoder(model.wide, **switches)
+        decoder = _decoder(model.fp32, **switches)
         sides = _WORKLOAD_SIDES[where.type]
         for index in range(_WORKLOAD_CALLS):
-            decoder(model.latent(1, sides[index % 3], sides[index % 3]))
+            decoder(model.random_input(1, sides[index % 3], sides[index % 3]))
         return decoder.stats()
 
     def of_pool(figure: str, **switches: bool) -> float:
@@ -78,7 +79,7 @@ def techniques(
         reference=image_models.reference,
         tolerance=image_models.TOLERANCES["bf16"],
         metric="wall",
-        note=note + " This CPU has no bf16 arithmetic." * _lacks_bf16(where),
+        note=note,
         device=where,
         max_time_s=suite_options.max_time_s(quick) / (2 if where.type == "cpu" else 1),
     )
@@ -91,25 +92,27 @@ def techniques(
     return suite
 
 
-class _Peers:
+class _CaseState:
     def __init__(self, model: image_models.Model) -> None:
         self.model = model
         self.decoders: dict[tuple[bool, Techniques], Decoder] = {}
 
 
 @torch.no_grad()
-def _diffusers(dtype: torch.dtype, channels_last: bool, peers: _Peers, latent: Tensor) -> Tensor:
+def _diffusers(
+    dtype: torch.dtype, channels_last: bool, state: _CaseState, latent: Tensor
+) -> Tensor:
     if channels_last:
         return (
-            peers.model.channels_last(dtype)
+            state.model.channels_last(dtype)
             .decode(image_models.channels_last(latent.to(dtype)))
             .sample
         )
-    return peers.model.cast(dtype).decode(latent.to(dtype)).sample
+    return state.model.cast(dtype).decode(latent.to(dtype)).sample
 
 
 def _labkit(
-    peers: _Peers,
+    state: _CaseState,
     latent: Tensor,
     *,
     layout: bool = True,
@@ -127,14 +130,14 @@ def _labkit(
     and `precision`.
     """
     if not engine or (latent.ndim == 5 and not chunks):
-        return _diffusers(torch.bfloat16 if precision else torch.float32, layout, peers, latent)
+        return _diffusers(torch.bfloat16 if precision else torch.float32, layout, state, latent)
     on = Techniques(pooling, tiles, caches, batching, fusion, solvers)
-    if (precision, on) not in peers.decoders:
-        decoder = _decoder(peers.model.wide, precision=precision, **on._asdict())
-        peers.decoders[precision, on] = decoder
+    if (precision, on) not in state.decoders:
+        decoder = _decoder(state.model.fp32, precision=precision, **on._asdict())
+        state.decoders[precision, on] = decoder
         if tiles:
             _tune_tiles(decoder, latent)
-    return image_models.by_engine(peers.decoders[precision, on], latent)
+    return image_models.by_engine(state.decoders[precision, on], latent)
 
 
 def _decoder(vae: torch.nn.Module, **switches: bool) -> Decoder:

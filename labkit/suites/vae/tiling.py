@@ -48,9 +48,9 @@ def tiling(
     if budgets is None:
         budgets = (_QUICK_BUDGETS if quick else _BUDGETS)[where.type]
 
-    def inputs(width: int, height: int, dtype: str, vae: str) -> tuple[_Peers, Tensor]:
-        latent = model.latent(1, height, width).to(suite_options.torch_dtype(dtype))
-        return _Peers(model, latent.dtype, min(_TILE, max(width, height) // 2)), latent
+    def inputs(width: int, height: int, dtype: str, vae: str) -> tuple[_CaseState, Tensor]:
+        latent = model.random_input(1, height, width).to(suite_options.torch_dtype(dtype))
+        return _CaseState(model, latent.dtype, min(_TILE, max(width, height) // 2)), latent
 
     variants: dict[str, Callable[..., Tensor]] = {
         BLENDED: _blended,
@@ -77,28 +77,28 @@ def tiling(
     return suite
 
 
-class _Peers(image_models.Peers):
+class _CaseState(image_models.CaseState):
     def __init__(self, model: image_models.Model, dtype: torch.dtype, tile: int) -> None:
         super().__init__(model, dtype)
         self.scale = max(model.graph.scales.values())
         self.tile = max(1, tile // (4 * self.scale)) * 4 * self.scale  # it overlaps by a quarter
 
 
-def _blended(peers: _Peers, latent: Tensor) -> Tensor:
-    return image_models.blended(peers.vae, latent, peers.tile, peers.scale)
+def _blended(state: _CaseState, latent: Tensor) -> Tensor:
+    return image_models.blended(state.vae, latent, state.tile, state.scale)
 
 
-def _labkit(budget_bytes: int | None, peers: _Peers, latent: Tensor) -> Tensor:
-    return image_models.by_engine(peers.decoder(budget_bytes), latent)
+def _labkit(budget_bytes: int | None, state: _CaseState, latent: Tensor) -> Tensor:
+    return image_models.by_engine(state.coder(budget_bytes), latent)
 
 
-def _unless_slow(budget_bytes: int, peers: _Peers, latent: Tensor) -> Tensor:
-    if latent.is_cuda and latent[0, 0].numel() * peers.scale**2 * _LEAST_PIXEL_BYTES > budget_bytes:
+def _unless_slow(budget_bytes: int, state: _CaseState, latent: Tensor) -> Tensor:
+    if latent.is_cuda and latent[0, 0].numel() * state.scale**2 * _LEAST_PIXEL_BYTES > budget_bytes:
         raise NotApplicable
-    return _labkit(budget_bytes, peers, latent)
+    return _labkit(budget_bytes, state, latent)
 
 
-def _reference(peers: _Peers, latent: Tensor) -> Tensor:
-    if latent[0, 0].numel() * peers.scale**2 > _MOST_REFERENCE_PIXELS:
-        return image_models.by_engine(Decoder(peers.model.wide, "fp32"), latent.float())
-    return peers.model.reference(latent)
+def _reference(state: _CaseState, latent: Tensor) -> Tensor:
+    if latent[0, 0].numel() * state.scale**2 > _MOST_REFERENCE_PIXELS:
+        return image_models.by_engine(Decoder(state.model.fp32, "fp32"), latent.float())
+    return state.model.reference(latent)

@@ -6,7 +6,7 @@ from labkit.bench.reproduce import reproducible
 from labkit.bench.suite import Suite
 from labkit.errors import switch
 from labkit.suites import suite_options
-from labkit.suites.vae import decode, image_models, video_models
+from labkit.suites.vae import comparison, image_models, video_models
 
 _SIZES = {
     "cuda": {"Wan 2.1": "832x480x81", "Wan 2.2": "1280x704x61", "Qwen-Image": "1024x1024x1"},
@@ -47,5 +47,7 @@ def video(
 
     note = video_models.note(checkpoint, where)
     time_s = suite_options.max_time_s(quick) if quick else _TIME_S[where.type]
-    compile = decode.compiles(compile, where, quick=quick)
-    return decode.contest("video", cases, models.inputs, work, note, where, time_s, compile=compile)
+    compile = comparison.includes_compile(compile, where, quick=quick)
+    return comparison.suite(
+        "video", cases, models.inputs, work, note, where, time_s, compile=compile
+    )

@@ -1,4 +1,4 @@
-"""The causal VAE that a study decodes with: a seeded family, or a checkpoint."""
+"""The causal VAE that a study measures: a seeded family, or a checkpoint."""
 
 import copy
 import functools
@@ -14,15 +14,17 @@ from labkit.errors import require_choice
 from labkit.results.cases import Case
 from labkit.suites import suite_options
 from labkit.suites.vae.image_models import (
+    CaseState,
     Checkpoint,
     Model,
-    Peers,
     channels_last,
-    lowered,
+    decoder_graph,
     weights_note,
 )
+from labkit.vae.direction import DECODE, Direction
 from labkit.vae.files.models import CAUSAL_FAMILIES, load_vae, seeded_causal_vae
 
+_DEFAULT_WIDTH = 96  # diffusers' `base_dim`
 _NARROW = "narrow "
 _NARROWING = 6  # at the real widths, a CPU takes minutes for a few small frames
 # For bf16 on a CPU, where diffusers' 3-D convolutions may take 25 times as long as in fp32.
@@ -30,23 +32,7 @@ TINY = "tiny Wan 2.1"
 
 
 class ClipModel(Model):
-    """Its checkpoint may be a name from `case_name`, or `TINY`."""
-
-    def _load(self, checkpoint: Checkpoint) -> Any:
-        assert checkpoint is not None
-        if checkpoint == TINY:
-            return seeded_causal_vae(base_dim=8, num_res_blocks=1)
-        family = os.fspath(checkpoint).removeprefix(_NARROW)
-        if family not in CAUSAL_FAMILIES:
-            lowered(vae := load_vae(checkpoint), checkpoint, causal=True)
-            return vae
-        config = CAUSAL_FAMILIES[family]
-        width = config.get("decoder_base_dim", 96)
-        if family != checkpoint:
-            width = width // _NARROWING // 8 * 8
-        if "decoder_base_dim" in config:  # the encoder is never used, and slow to draw
-            return seeded_causal_vae(family, decoder_base_dim=width, base_dim=8)
-        return seeded_causal_vae(family, base_dim=width)
+    """A model of the Wan family, which has 3-D convolutions and works in chunks."""
 
     def _channels_last(self, dtype: torch.dtype) -> Any:
         vae = copy.deepcopy(self.cast(dtype))
@@ -56,19 +42,23 @@ class ClipModel(Model):
         return vae
 
     def _compile(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        """The decoder alone. `decode` calls it for each latent frame, and would be unrolled."""
+        """Compiles the decoder or encoder module alone.
+
+        diffusers calls it for each latent frame, in a loop that torch.compile would unroll.
+        """
         vae = self._channels_last(dtype)
-        forward = vae.decoder.forward
+        network = getattr(vae, self.direction.network)
+        forward = network.forward
 
         def traceable(*args: Any, **kwargs: Any) -> Tensor:
-            with _UnlikeText():
+            with _StringComparisons():
                 return forward(*args, **kwargs)
 
-        vae.decoder.forward = torch.compile(traceable, dynamic=False, fullgraph=True)
-        return lambda latent: vae.decode(latent).sample
+        network.forward = torch.compile(traceable, dynamic=False, fullgraph=True)
+        return functools.partial(self.call, vae)
 
 
-class _UnlikeText(TorchFunctionMode):
+class _StringComparisons(TorchFunctionMode):
     """diffusers compares cached tensors with "Rep". torch 2.11 would break its graph at each."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,17 +74,44 @@ class Models:
     """A suite's VAEs, by the name in a case. Only the last is kept."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.named = functools.lru_cache(maxsize=1)(lambda vae: ClipModel(vae, device))
+        self.named = functools.lru_cache(maxsize=1)(lambda vae: load(vae, device))
         if checkpoint is not None:
             self.named(os.fspath(checkpoint))  # a wrong path is refused now, not in every row
 
     def inputs(
         self, width: int, height: int, frames: int, vae: str, dtype: str
-    ) -> tuple[Peers, Tensor]:
-        latent = (
-            self.named(vae).latent(1, height, width, frames).to(suite_options.torch_dtype(dtype))
-        )
-        return Peers(self.named(vae), latent.dtype), latent
+    ) -> tuple[CaseState, Tensor]:
+        model = self.named(vae)
+        latent = model.random_input(1, height, width, frames).to(suite_options.torch_dtype(dtype))
+        return CaseState(model, latent.dtype), latent
+
+
+def load(name: str, device: torch.device) -> ClipModel:
+    """The decoder that a case names: a name from `case_name`, or `TINY`."""
+    if name == TINY:
+        vae = seeded_causal_vae(base_dim=8, num_res_blocks=1)
+    elif is_seeded(name):
+        vae = seeded(name, DECODE)
+    else:
+        decoder_graph(vae := load_vae(name), name, causal=True)
+    return ClipModel(vae, device)
+
+
+def is_seeded(name: str) -> bool:
+    return name.removeprefix(_NARROW) in CAUSAL_FAMILIES
+
+
+def seeded(name: str, direction: Direction) -> Any:
+    """The half that `direction` names has the family's real width, unless the name says narrow."""
+    family = name.removeprefix(_NARROW)
+    config = CAUSAL_FAMILIES[family]
+    settings = ["base_dim", "decoder_base_dim"] if "decoder_base_dim" in config else ["base_dim"]
+    used = settings[-1] if direction == DECODE else settings[0]
+    width = config.get(used, _DEFAULT_WIDTH)
+    if family != name:
+        width = width // _NARROWING // 8 * 8
+    # Where the other half has a width of its own, it is made tiny: its weights are slow to draw.
+    return seeded_causal_vae(family, **dict.fromkeys(settings, 8) | {used: width})
 
 
 def cases(sizes: suite_options.Shapes, vae: str, **more: str) -> list[Case]:
@@ -106,11 +123,11 @@ def case_name(family: str, checkpoint: Checkpoint, device: torch.device) -> str:
     require_choice("family", family, CAUSAL_FAMILIES)
     if checkpoint is not None:
         return os.fspath(checkpoint)
-    return _NARROW * (device.type == "cpu") + family
+    return _NARROW + family if device.type == "cpu" else family
 
 
 def note(checkpoint: Checkpoint, device: torch.device) -> str:
     if checkpoint is not None:
         return weights_note(checkpoint)
-    narrow = ", narrowed for a CPU," * (device.type == "cpu")
+    narrow = ", narrowed for a CPU," if device.type == "cpu" else ""
     return f"The architecture{narrow} with seeded random weights, not a trained checkpoint."

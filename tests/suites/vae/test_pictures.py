@@ -6,10 +6,10 @@ from helpers import relative_error, small_vae
 
 import labkit
 from labkit import package_data
-from labkit.decode._techniques import Techniques
 from labkit.suites import suite_options
 from labkit.suites.vae import image_models, techniques
 from labkit.suites.vae.photograph import Photograph
+from labkit.suites.vae.switches import Techniques
 
 
 @pytest.fixture(scope="module")
