@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from labkit import text_files
-from labkit.vae import inputs
 from labkit.errors import InputError
+from labkit.vae import inputs
 from labkit.vae.files import latent_scaling, latent_tokens, tensor_file
 from labkit.vae.files.latent_tokens import Size
 
