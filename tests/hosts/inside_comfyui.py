@@ -6,10 +6,12 @@ through comfyui_setup.py.
 
 import contextlib
 import copy
+import functools
 import gc
 import importlib
 import json
 import logging
+import re
 import weakref
 from unittest import mock
 
@@ -24,18 +26,24 @@ from comfy.ldm.modules.diffusionmodules import model as sd_layers
 from comfy.nested_tensor import NestedTensor
 from comfyui_setup import randomized, sd_weights
 from helpers import make_seamless, relative_error
+from PIL import Image
 
 import labkit
 from labkit.bench.peak_memory import Peak
-from labkit.decode import _calls, _clips, _engine
-from labkit.hosts.comfyui import _lower, _nodes, gather, memory
+from labkit.cli.app import app
+from labkit.hosts.comfyui import _nodes, gather, lowering, memory
+from labkit.vae.calls import check_device
+from labkit.vae.direction import DECODE, ENCODE
 from labkit.vae.files.latent_file import for_vae, read_latent
 from labkit.vae.files.models import load_vae
+from labkit.vae.plan.planner import Policy
+from labkit.vae.run import clips, engine, sweeps
 
 ON_GPU = torch.cuda.is_available()
 NODES = _nodes.NODE_CLASS_MAPPINGS
 TILES = {"tile_size": 64, "overlap": 0, "temporal_size": 16, "temporal_overlap": 4}
 FAMILIES = ["SD", "Flux.1", "Flux.2", "Wan 2.1", "Wan 2.2"]
+BOTH = pytest.mark.parametrize("direction", [DECODE, ENCODE], ids=["decode", "encode"])
 
 
 @pytest.fixture(autouse=True)
@@ -85,24 +93,35 @@ def latent_for(vae, items=1, frames=3, height=3, width=4):
     return torch.randn(items, vae.latent_channels, *frames, height, width)
 
 
-def call(kind, vae, latent, **options):
-    (image,) = getattr(kind(), kind.FUNCTION)(vae=vae, samples={"samples": latent}, **options)
-    return image
+def input_for(vae, direction, frames=3, height=3, width=4):
+    """One item, whose latent has this size."""
+    if direction == DECODE:
+        return latent_for(vae, 1, frames, height, width)
+    scale = vae.spacial_compression_encode()
+    frames = 4 * frames - 3 if vae.latent_dim == 3 else 1
+    return torch.rand(frames, height * scale, width * scale, 3)
 
 
-def stock(vae, latent):
-    return call(nodes.VAEDecode, vae, latent)
+def call(kinds, prefix, vae, x, direction, **options):
+    kind = kinds[f"{prefix}VAE{direction.method.title()}{'Tiled' * ('tile_size' in options)}"]
+    source = {"samples": {"samples": x}} if direction == DECODE else {"pixels": x}
+    (result,) = getattr(kind(), kind.FUNCTION)(vae=vae, **source, **options)
+    assert direction == DECODE or list(result) == ["samples"]
+    return result if direction == DECODE else result["samples"]
 
 
-def stats(images=None):
-    return json.loads(NODES["LabkitDecodeStats"]().report(images)["result"][0])
+def stock(vae, x, direction=DECODE, **options):
+    return call(nodes.NODE_CLASS_MAPPINGS, "", vae, x, direction, **options)
 
 
-def ours(vae, latent, *, falls_back=False, **options):
-    kind = NODES["LabkitVAEDecode" + "Tiled" * ("tile_size" in options)]
-    image = call(kind, vae, latent, **options)
+def stats(**inputs):
+    return json.loads(NODES["LabkitDecodeStats"]().report(**inputs)["result"][0])
+
+
+def ours(vae, x, direction=DECODE, *, falls_back=False, **options):
+    result = call(NODES, "Labkit", vae, x, direction, **options)
     assert (stats()["fallback"] is not None) == falls_back, stats()["fallback"]
-    return image
+    return result
 
 
 def assert_same(image, expected):
@@ -111,12 +130,12 @@ def assert_same(image, expected):
     assert relative_error(image, expected) < 1e-4
 
 
-def kept(vae):
-    return memory.runner_of(vae).engine
+def kept(vae, direction=DECODE):
+    return memory.runner_of(vae, direction).engine
 
 
 def test_the_inputs_and_outputs_are_the_stock_nodes():
-    for name in ("VAEDecode", "VAEDecodeTiled"):
+    for name in ("VAEDecode", "VAEDecodeTiled", "VAEEncode", "VAEEncodeTiled"):
         theirs, mine = nodes.NODE_CLASS_MAPPINGS[name], NODES[f"Labkit{name}"]
         assert mine.RETURN_TYPES == theirs.RETURN_TYPES
         required, my_required = theirs.INPUT_TYPES()["required"], mine.INPUT_TYPES()["required"]
@@ -126,6 +145,8 @@ def test_the_inputs_and_outputs_are_the_stock_nodes():
             if kind == "INT":
                 limits = ("default", "min", "max", "step")
                 assert [my_required[key][1][k] for k in limits] == [options[0][k] for k in limits]
+        assert list(mine.INPUT_TYPES()["optional"]) == ["precision", "memory_budget"]
+    assert list(NODES["LabkitDecodeStats"].INPUT_TYPES()["optional"]) == ["images", "latent"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -136,6 +157,83 @@ def test_images_batches_and_clips(family):
         expected = stock(vae, latent)
         assert_same(ours(vae, latent), expected)
         assert_same(ours(vae, latent, **TILES), expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_encoding_crops_the_centre_and_drops_alpha_and_spare_frames(family):
+    vae = make_vae(family)
+    for shape in [(1, 32, 48, 3), (3, 37, 31, 4), (11, 19, 45, 3)]:
+        pixels = torch.rand(shape)
+        before, expected = pixels.clone(), stock(vae, pixels, ENCODE)
+        for options in ({}, TILES):
+            latent = ours(vae, pixels, ENCODE, **options)
+            assert_same(latent, expected)
+            assert latent.is_contiguous() and latent.untyped_storage().nbytes() == latent.nbytes
+        assert torch.equal(pixels, before)
+
+
+@pytest.mark.parametrize(("family", "setting"), [("SD", "crop_input"), ("Wan 2.1", "not_video")])
+def test_encoding_follows_the_vaes_settings(family, setting):
+    vae, pixels = make_vae(family), torch.rand(5, 21, 30, 3)
+    usual = ours(vae, pixels, ENCODE)
+    setattr(vae, setting, not getattr(vae, setting))
+    latent = ours(vae, pixels, ENCODE)
+    assert_same(latent, stock(vae, pixels, ENCODE))
+    assert latent.shape != usual.shape or relative_error(latent, usual) > 0.05
+
+
+@BOTH
+def test_the_result_has_the_dtype_that_newer_comfyui_asks_for(direction):
+    vae = make_vae("Flux.2")
+    x = input_for(vae, direction, 1, 1, 2)
+    expected = stock(vae, x, direction)
+    vae.vae_output_dtype = lambda: torch.float16
+    result = ours(vae, x.half(), direction)
+    assert result.dtype == torch.float16 and relative_error(result, expected) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "slack"), [("Flux.2", (1, 8, 8), 1.3), ("Wan 2.1", (2, 3, 30), 1)]
+)
+def test_a_latent_is_the_same_in_a_small_budget(family, size, slack):
+    vae = make_vae(family)
+    pixels = input_for(vae, ENCODE, *size)
+    pixels[:, :, 64:] /= 4  # so that a tile's statistics are not the image's
+    with pytest.raises(ValueError, match="budget is too small") as refusal:
+        ours(vae, pixels, ENCODE, memory_budget="1kB")
+    budget = int(slack * int(re.search(r"the least is (\d+)", str(refusal.value))[1]))
+    assert_same(ours(vae, pixels, ENCODE, memory_budget=budget), stock(vae, pixels, ENCODE))
+    assert stats()["plan"]["size_bytes"] <= budget and (ON_GPU or stats()["plan"]["tile"])
+
+
+def test_a_tiled_encode_saves_memory_and_gives_the_whole_images_latent():
+    vae, pixels = make_vae(), torch.rand(1, 256, 256, 3)
+    pixels[:, :, 128:] /= 4
+    ours(vae, pixels, ENCODE)
+    whole_bytes = stats()["plan"]["size_bytes"]
+    assert_same(ours(vae, pixels, ENCODE, **TILES), stock(vae, pixels, ENCODE))
+    assert ON_GPU or (stats()["plan"]["tile"] and stats()["plan"]["size_bytes"] < whole_bytes / 1.5)
+
+
+def test_encoding_in_another_precision():
+    vae, pixels = make_vae(), torch.rand(1, 16, 16, 3)
+    latent = ours(vae, pixels, ENCODE, precision="fp16")
+    assert stats()["plan"]["precision"] == "fp16" and latent.dtype == torch.float32
+    assert 1e-5 < relative_error(latent, stock(vae, pixels, ENCODE)) < 1e-2
+
+
+@pytest.mark.parametrize("family", ["Flux.2", "Wan 2.2"])
+def test_the_wrong_pixels(family):
+    vae = make_vae(family)
+    for pixels, cause in [
+        (torch.rand(1, 40, 15, 3), "this image is 15×40, and this VAE takes sides of at least 16$"),
+        (torch.rand(1, 32, 32, 1), "this image has 1 channels; this VAE takes 3$"),
+        (torch.rand(32, 32, 3), r"\[frames, height, width, colours\].* not \[32, 32, 3\]$"),
+        (torch.rand(0, 32, 32, 3), r"none of them 0, not \[0, 32, 32, 3\]$"),
+        (torch.zeros(1, 32, 32, 3, dtype=torch.uint8), "floating-point tensor, not torch.uint8$"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            ours(vae, pixels, ENCODE)
 
 
 @pytest.mark.parametrize("family", ["SD", "Wan 2.1"])
@@ -268,20 +366,21 @@ def test_the_wrong_latent(family, shape, cause):
             ours(vae, torch.zeros(shape), **options)
 
 
-@pytest.mark.parametrize(("family", "where"), [("SD", _engine), ("Wan 2.1", _clips)])
-def test_running_out_of_memory_midway(family, where, monkeypatch):
+@BOTH
+@pytest.mark.parametrize(("family", "where"), [("SD", engine), ("Wan 2.1", clips)])
+def test_running_out_of_memory_midway(family, where, direction, monkeypatch):
     """Fault 14."""
     vae, calls, real = make_vae(family), [], where.execute
-    latent = latent_for(vae, 1, 11, 8, 8)
+    x = input_for(vae, direction, 11 if direction == DECODE else 7, 8, 8)
 
     def failing(*args, **kwargs):
         calls.append(None)
-        if len(calls) == (3 if where is _clips else 1):
+        if len(calls) == (3 if where is clips else 1):
             raise torch.OutOfMemoryError("out of memory")
         return real(*args, **kwargs)
 
     monkeypatch.setattr(where, "execute", failing)
-    assert_same(ours(vae, latent), stock(vae, latent))
+    assert_same(ours(vae, x, direction), stock(vae, x, direction))
     assert stats()["retries"]["out_of_memory"] == 1
 
 
@@ -291,10 +390,22 @@ def test_a_long_clip_takes_no_more_than_one_copy_of_its_frames():
     for frames in (5, 50):
         latent = latent_for(vae, 1, frames, 4, 4)
         ours(vae, latent)
-        memory.runner_of(vae).setting.pools(vae.device).trim()
+        memory.runner_of(vae, DECODE).setting.pools(vae.device).trim()
         image, peak_bytes = Peak(vae.device).call(lambda latent=latent: ours(vae, latent))
         beyond[frames] = peak_bytes - image.nbytes * (not ON_GPU)
     assert 0 < beyond[50] <= 1.02 * beyond[5]
+
+
+@pytest.mark.parametrize("family", ["SD", "Wan 2.1"])
+def test_a_long_clip_is_not_copied_to_be_encoded(family, monkeypatch):
+    monkeypatch.setattr(Policy, "batch", lambda *_: 16)  # as for larger frames
+    vae, peaks = make_vae(family), {}
+    ours(vae, torch.rand(17, 32, 32, 3), ENCODE)
+    for frames in (17, 49):
+        pixels = torch.rand(frames, 34, 34, 4)
+        memory.runner_of(vae, ENCODE).setting.pools(vae.device).trim()
+        _, peaks[frames] = Peak(vae.device).call(lambda x=pixels: ours(vae, x, ENCODE))
+    assert 0 < peaks[49] < peaks[17] + pixels.nbytes / 4
 
 
 @contextlib.contextmanager
@@ -311,12 +422,13 @@ WAYS = [("SD", {}), ("SD", {"memory_budget": "8MiB"}), ("Wan 2.1", {})]
 WAYS = [way for way in WAYS if not (ON_GPU and way[1])]
 
 
+@BOTH
 @pytest.mark.parametrize(("family", "options"), WAYS)
-def test_progress_and_cancel(family, options):
+def test_progress_and_cancel(family, options, direction):
     vae, seen = make_vae(family), []
-    latent = latent_for(vae, 1, 9, *([16, 16] if options else [3, 3]))
+    x = input_for(vae, direction, 9, *([16, 16] if options else [3, 3]))
     with watching(lambda value, total: seen.append(value / total)):
-        expected = ours(vae, latent, **options)
+        expected = ours(vae, x, direction, **options)
     assert len(seen) > 2 and seen == sorted(seen) and seen[-1] == 1
     seen.clear()
 
@@ -325,40 +437,46 @@ def test_progress_and_cancel(family, options):
         model_management.interrupt_current_processing()
 
     with watching(cancel), pytest.raises(model_management.InterruptProcessingException):
-        ours(vae, latent, **options)
+        ours(vae, x, direction, **options)
     assert len(seen) == 1 and seen[0] < 0.5
-    assert torch.equal(ours(vae, latent, **options), expected)
+    assert torch.equal(ours(vae, x, direction, **options), expected)
 
 
-def test_comfyui_is_asked_for_what_the_plan_takes(monkeypatch):
+@BOTH
+def test_comfyui_is_asked_for_what_the_plan_takes(direction, monkeypatch):
     vae, asked, real = make_vae(), [], model_management.load_models_gpu
 
     def spy(models, memory_required=0, **options):
-        if models != [memory._DECLARED.get(vae.first_stage_model)]:
+        if not isinstance(models[0].model, memory.LabkitWeights):
             assert models == [vae.patcher]
             asked.append(memory_required)
         return real(models, memory_required, **options)
 
     monkeypatch.setattr(model_management, "load_models_gpu", spy)
-    ours(vae, torch.randn(1, 4, 2, 2))
+    ours(vae, input_for(vae, direction), direction)
     assert len(asked) == 1  # where there is room
+    other = ENCODE if direction == DECODE else DECODE
+    ours(vae, input_for(vae, other), other)
+    assert kept(vae, direction) and kept(vae, other)
     monkeypatch.setattr(memory, "_free_bytes", lambda vae: 0)
     for side in (4, 24):
-        image = ours(vae, torch.randn(1, 4, side, side))
-        needed = stats()["plan"]["size_bytes"] + image.nbytes
+        result = ours(vae, input_for(vae, direction, 1, side, side), direction)
+        needed = stats()["plan"]["size_bytes"] + result.nbytes
         assert needed < asked[-1] < 1.2 * needed
+    assert kept(vae, other) is None
 
 
 def test_unloading_frees_what_labkit_keeps():
     vae, latent = make_vae(), torch.randn(1, 4, 2, 2)
-    ours(vae, latent)
-    engine, weight = weakref.ref(kept(vae)), weakref.ref(kept(vae)._steps[1].weight)
-    ours(vae, latent)
-    assert kept(vae) is engine()
+    ours(vae, ours(vae, latent), ENCODE)
+    engines = [weakref.ref(kept(vae, direction)) for direction in (DECODE, ENCODE)]
+    weights = [weakref.ref(weight) for each in engines for weight in each().graph.flattened()[1]]
+    ours(vae, ours(vae, latent), ENCODE)
+    assert [kept(vae), kept(vae, ENCODE)] == [each() for each in engines]
     gc.disable()  # for a GPU's memory must not wait for a collection
     try:
         model_management.unload_all_models()
-        assert engine() is None and weight() is None
+        assert all(each() is None for each in engines + weights)
     finally:
         gc.enable()
     assert_same(ours(vae, latent), stock(vae, latent))
@@ -372,8 +490,9 @@ def as_if_dynamic(monkeypatch):
 
 def test_under_dynamic_vram_what_is_kept_can_be_evicted(as_if_dynamic, monkeypatch):
     vae, latent = make_vae(), torch.randn(1, 4, 2, 2)
-    first, engine = ours(vae, latent), weakref.ref(kept(vae))
-    assert torch.equal(ours(vae, latent), first) and kept(vae) is engine()
+    first, built = ours(vae, latent), weakref.ref(kept(vae))
+    ours(vae, first, ENCODE)
+    assert torch.equal(ours(vae, latent), first) and kept(vae) is built()
     decoder(vae).conv_in.weight.neg_()
     assert relative_error(ours(vae, latent), first) > 0.05
 
@@ -381,12 +500,12 @@ def test_under_dynamic_vram_what_is_kept_can_be_evicted(as_if_dynamic, monkeypat
     (own,) = (each for each in loaded if each.model is vae.patcher)
     assert len(loaded) == 2
     model_management.free_memory(1e30, vae.device, keep_loaded=[own])
-    assert kept(vae) is None and len(loaded) == 1
+    assert kept(vae) is kept(vae, ENCODE) is None and len(loaded) == 1
 
     monkeypatch.setattr(model_management, "minimum_inference_memory", lambda: 1e30)
     monkeypatch.setattr(memory, "load", lambda *_: None)
-    ours(vae, latent)
-    assert kept(vae) is None and len(loaded) == 1
+    ours(vae, ours(vae, latent), ENCODE)
+    assert kept(vae) is kept(vae, ENCODE) is None and len(loaded) == 1
 
 
 @pytest.mark.parametrize("change", ["nothing", "layer", "weight", "callback", "clone"])
@@ -416,10 +535,11 @@ def test_dropping_the_vae_frees_what_labkit_keeps(is_dynamic, request):
         request.getfixturevalue("as_if_dynamic")
     vae = make_vae()
     image = ours(vae, torch.randn(1, 4, 2, 2))
-    runner, model = weakref.ref(memory.runner_of(vae)), weakref.ref(vae.first_stage_model)
+    ours(vae, image, ENCODE)
+    held = [weakref.ref(each) for each in (vae.first_stage_model, kept(vae), kept(vae, ENCODE))]
     del vae
     gc.collect()
-    assert model() is None and runner() is None and stats(image)["calls"] == 1
+    assert all(each() is None for each in held) and stats(images=image)["calls"] == 1
     assert not model_management.current_loaded_models
 
 
@@ -475,8 +595,57 @@ def test_a_change_that_labkit_cannot_honour_goes_to_comfyui_with_one_notice(caus
     assert torch.equal(images[1], stock(vae, latent))
 
 
+def regularizer(vae):
+    return vae.first_stage_model.regularization
+
+
+def negated(owner, method):
+    own = getattr(owner, method)
+    setattr(owner, method, functools.wraps(own)(lambda x: -own(x)))
+
+
+ENCODE_CHANGES = {
+    "encode has been replaced": lambda vae: negated(vae, "encode"),
+    "VAE's encode has been": lambda vae: negated(vae.first_stage_model, "encode"),
+    "process_input": lambda vae: negated(vae, "process_input"),
+    "crop has been replaced": lambda vae: negated(vae, "vae_encode_crop_pixels"),
+    "format_encoded": lambda vae: setattr(vae, "format_encoded", torch.neg),
+    "regularizer samples": lambda vae: setattr(regularizer(vae), "sample", True),
+    "Regularizer's forward": lambda vae: setattr(
+        regularizer(vae), "forward", lambda z: (z[:, 32:], 0)
+    ),
+    "patches or their norm": lambda vae: setattr(vae.first_stage_model, "bn_eps", 0.5),
+}
+
+
+@pytest.mark.parametrize("cause", ENCODE_CHANGES)
+def test_a_changed_encode_goes_to_comfyui_with_one_notice(cause, caplog):
+    vae, pixels = make_vae("Flux.2"), torch.rand(1, 16, 32, 3)
+    ours(vae, pixels, ENCODE)
+    ENCODE_CHANGES[cause](vae)
+    with caplog.at_level(logging.WARNING):
+        ours(vae, pixels, ENCODE, falls_back=True)
+        torch.manual_seed(0)
+        latent = ours(vae, pixels, ENCODE, falls_back=True)
+    (notice,) = (line for line in caplog.messages if "labkit" in line)
+    assert cause in notice and "own encode" in notice and kept(vae, ENCODE) is None
+    torch.manual_seed(0)
+    assert torch.equal(latent, stock(vae, pixels, ENCODE))
+
+
+def test_weights_and_padding_changed_after_an_encode_show_in_the_next():
+    vae, pixels = make_vae("Flux.2"), torch.rand(1, 32, 32, 3)
+    ours(vae, pixels, ENCODE)
+    make_seamless(vae.first_stage_model)
+    assert_same(latent := ours(vae, pixels, ENCODE), stock(vae, pixels, ENCODE))
+    vae.patcher = vae.patcher.clone()
+    assert vae.patcher.add_patches({"encoder.conv_out.bias": (torch.ones(64),)})
+    assert_same(patched := ours(vae, pixels, ENCODE), stock(vae, pixels, ENCODE))
+    assert relative_error(patched, latent) > 0.05
+
+
 def break_the_engine(monkeypatch):
-    for module in (_engine, _clips):
+    for module in (engine, clips, sweeps):
         monkeypatch.setattr(module, "execute", mock.Mock(side_effect=RuntimeError("no kernel")))
 
 
@@ -484,7 +653,7 @@ OBSTACLES = {
     "needs PyTorch 2.9": lambda patch: patch.setattr(torch, "__version__", "2.8.0+cu128"),
     "RuntimeError: no kernel": break_the_engine,
     "does not run on mps": lambda patch: patch.setattr(
-        _lower, "check_device", lambda device: _calls.check_device(torch.device("mps"))
+        lowering, "check_device", lambda device: check_device(torch.device("mps"))
     ),
 }
 
@@ -493,13 +662,15 @@ OBSTACLES = {
 @pytest.mark.parametrize("cause", OBSTACLES)
 def test_where_labkit_cannot_run_the_generation_is_not_lost(family, cause, monkeypatch, caplog):
     vae = make_vae(family)
-    latent = latent_for(vae)
     OBSTACLES[cause](monkeypatch)
-    with caplog.at_level(logging.WARNING):
-        images = [ours(vae, latent, falls_back=True) for _ in range(2)]
-    (notice,) = (line for line in caplog.messages if "labkit" in line)
-    assert cause in notice and kept(vae) is None and stats()["kernels"] is None
-    assert torch.equal(images[1], stock(vae, latent))
+    for direction in (DECODE, ENCODE):
+        x = input_for(vae, direction, 2)
+        caplog.clear()
+        with caplog.at_level(logging.WARNING):
+            results = [ours(vae, x, direction, falls_back=True) for _ in range(2)]
+        (notice,) = (line for line in caplog.messages if "labkit" in line)
+        assert cause in notice and kept(vae, direction) is None and stats()["kernels"] is None
+        assert torch.equal(results[1], stock(vae, x, direction))
 
 
 def test_another_family_goes_to_comfyui_with_the_tiles_that_were_asked_for():
@@ -511,13 +682,22 @@ def test_another_family_goes_to_comfyui_with_the_tiles_that_were_asked_for():
     with mock.patch.object(vae, "decode_tiled", wraps=vae.decode_tiled) as tiled:
         image = ours(vae, latent, falls_back=True, **TILES | {"tile_size": 320})
     assert image.shape == (1, 24, 24, 3) and tiled.call_args.kwargs["tile_x"] == 40
+    pixels = torch.rand(1, 24, 72, 3)
+    for options in ({}, TILES):
+        latent = ours(vae, pixels, ENCODE, falls_back=True, **options)
+        assert torch.equal(latent, stock(vae, pixels, ENCODE, **options))
 
 
-def test_the_statistics_are_of_the_connected_decode_or_the_last():
+def test_the_statistics_are_of_the_connected_call_or_the_last():
     vae = make_vae()
     first, _ = (ours(vae, torch.randn(items, 4, 2, 2)) for items in (1, 2))
-    assert [each["plan"]["batch"] for each in (stats(first), stats(), stats(-first))] == [1, 2, 2]
+    found = stats(images=first), stats(), stats(images=-first)
+    assert [each["plan"]["batch"] for each in found] == [1, 2, 2]
     assert stats()["time_s"] > 0
+    latent = ours(vae, first, ENCODE)
+    assert (stats()["direction"], stats(images=first)["direction"]) == ("encode", "decode")
+    ours(vae, latent)
+    assert stats(latent={"samples": latent})["direction"] == "encode"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -531,5 +711,23 @@ def test_comfyuis_own_files_decode_without_it(family, tmp_path, monkeypatch):
     own = labkit.Decoder(loaded)
     image = own(for_vae(read_latent(tmp_path / "saved_00001_.latent"), loaded))
     image = ((image + 1) / 2).clamp(0, 1).movedim(1, -1).flatten(0, -4)
-    assert own.stats()["fallback"] is None and (loaded.encoder is None) == ("Wan" in family)
+    assert own.stats()["fallback"] is None and loaded.encoder is not None
     assert_same(image, stock(vae, latent))
+
+
+@pytest.mark.parametrize("family", ["SD", "Flux.2", "Wan 2.1"])
+def test_comfyui_loads_what_labkit_encode_writes(family, tmp_path, monkeypatch):
+    vae, path = make_vae(family), tmp_path / "vae.safetensors"
+    safetensors.torch.save_file({name: w.cpu() for name, w in vae.get_sd().items()}, path)
+    (tmp_path / "config.json").write_text('{"norm_num_groups": 32}')
+    picture = tmp_path / "picture.png"
+    Image.fromarray(torch.randint(256, (37, 51, 3), dtype=torch.uint8).numpy()).save(picture)
+    arguments = "encode", picture, "--vae", path, "--config", tmp_path / "config.json"
+    with torch.inference_mode(False):
+        app([*map(str, arguments), "-o", str(tmp_path / "picture.latent")], standalone_mode=False)
+    monkeypatch.setattr(nodes.folder_paths, "get_input_directory", lambda: str(tmp_path))
+    pixels, (loaded,) = (
+        nodes.LoadImage().load_image(picture.name)[0],
+        nodes.LoadLatent().load("picture.latent"),
+    )
+    assert_same(loaded["samples"], stock(vae, pixels, ENCODE))

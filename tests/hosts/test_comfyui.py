@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from helpers import ROOT, free_port, run
+from helpers import ROOT, free_port, relative_error, run
 from PIL import Image
 
 import labkit
@@ -127,7 +127,7 @@ def copy_of_comfyui(folder):
 
 
 @needs_comfyui
-def test_a_workflow_from_a_saved_latent_to_a_saved_image(tmp_path):
+def test_a_workflow_that_decodes_a_saved_latent_and_encodes_the_image(tmp_path):
     folder = copy_of_comfyui(tmp_path / "ComfyUI")
     assert run("comfyui", folder).returncode == 0
     weights = {name: w.half() for name, w in seeded_vae().state_dict().items()}
@@ -146,11 +146,20 @@ def test_a_workflow_from_a_saved_latent_to_a_saved_image(tmp_path):
         "labkit": node("LabkitVAEDecode", **sources),
         "tiled": node("LabkitVAEDecodeTiled", **sources, **tiles, memory_budget=budget),
     }
+    sources = {"pixels": ["stock", 0], "vae": ["vae", 0]}
+    encodes = {
+        "stock_latent": node("VAEEncode", **sources),
+        "labkit_latent": node("LabkitVAEEncode", **sources),
+        "tiled_latent": node("LabkitVAEEncodeTiled", **sources, **tiles, memory_budget=budget),
+    }
     workflow = {
         "latent": node("LoadLatent", latent="saved.latent"),
         "vae": node("VAELoader", vae_name="sd.safetensors"),
         "stats": node("LabkitDecodeStats", images=["labkit", 0]),
+        "encode_stats": node("LabkitDecodeStats", latent=["tiled_latent", 0]),
         **decodes,
+        **encodes,
+        **{f"{n}.latent": node("SaveLatent", samples=[n, 0], filename_prefix=n) for n in encodes},
         **{f"{n}.png": node("SaveImage", images=[n, 0], filename_prefix=n) for n in decodes},
     }
     with comfyui_server(folder) as ask:
@@ -160,8 +169,15 @@ def test_a_workflow_from_a_saved_latent_to_a_saved_image(tmp_path):
                 break
             time.sleep(0.1)
     assert history[name]["status"]["status_str"] == "success", (folder / "log").read_text()
-    stats = json.loads(history[name]["outputs"]["stats"]["text"][0])
-    assert stats["fallback"] is None and stats["plan"]["precision"] == "fp32"
+    for output, direction in [("stats", "decode"), ("encode_stats", "encode")]:
+        stats = json.loads(history[name]["outputs"][output]["text"][0])
+        assert (stats["direction"], stats["fallback"]) == (direction, None)
+        assert stats["plan"]["precision"] == "fp32"
+    stock, *others = (
+        safetensors.torch.load_file(folder / f"output/{each}_00001_.latent")["latent_tensor"]
+        for each in encodes
+    )
+    assert all(relative_error(latent, stock) < 1e-4 for latent in others)
     stock, *others = (
         np.array(Image.open(folder / f"output/{each}_00001_.png"), int) for each in decodes
     )

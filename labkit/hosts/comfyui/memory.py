@@ -10,10 +10,10 @@ from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from labkit.vae.direction import DECODE
+from labkit.vae.direction import Direction
 from labkit.vae.runner import Runner
 
-_RUNNERS = weakref.WeakKeyDictionary[nn.Module, Runner]()
+_RUNNERS = weakref.WeakKeyDictionary[nn.Module, dict[Direction, Runner]]()
 _DECLARED = weakref.WeakKeyDictionary[nn.Module, Any]()
 _ON_LOAD, _ON_UNLOAD, _KEY = "on_load_after", "on_detach_after", "labkit"
 _PATCHES = (
@@ -21,17 +21,17 @@ _PATCHES = (
 )  # fmt: skip
 
 
-def runner_of(vae: Any) -> Runner:
-    """One for each module, since copies of a `comfy.sd.VAE` share theirs. It dies with that."""
+def runner_of(vae: Any, direction: Direction) -> Runner:
+    """It belongs to the module, which copies of a `comfy.sd.VAE` share, and dies with that."""
     model = getattr(vae, "first_stage_model", None)
-    owner = vae if model is None else model
-    if owner not in _RUNNERS:
-        _RUNNERS[owner] = Runner(
-            DECODE,
+    runners = _RUNNERS.setdefault(vae if model is None else model, {})
+    if direction not in runners:
+        runners[direction] = Runner(
+            direction,
             lambda text, category: logging.warning("%s", text),
             interrupts=(model_management.InterruptProcessingException,),
         )
-    return _RUNNERS[owner]
+    return runners[direction]
 
 
 def load(vae: Any, required_bytes: int) -> None:
@@ -42,7 +42,7 @@ def load(vae: Any, required_bytes: int) -> None:
 
 
 def is_loaded_as_it_is(vae: Any) -> bool:
-    """Under dynamic VRAM a load takes longer than a decode, and labkit needs only its patches."""
+    """Under dynamic VRAM a load takes longer than a call, and labkit needs only its patches."""
     patcher = vae.patcher
     return (
         is_dynamic(vae)
@@ -53,9 +53,11 @@ def is_loaded_as_it_is(vae: Any) -> bool:
     )
 
 
-def make_room(vae: Any, required_bytes: int) -> None:
-    """For a VAE that is loaded already."""
+def make_room(vae: Any, runner: Runner, required_bytes: int) -> None:
+    """For a VAE that is loaded already. ComfyUI would not evict what its other half keeps."""
     if _free_bytes(vae) < required_bytes + model_management.minimum_inference_memory():
+        for other in set(_RUNNERS[vae.first_stage_model].values()) - {runner}:
+            other.release()
         load(vae, required_bytes)
 
 
@@ -64,17 +66,17 @@ def is_dynamic(vae: Any) -> bool:
     return bool(getattr(vae.patcher, "is_dynamic", bool)())
 
 
-def declare_kept(vae: Any) -> None:
+def declare_kept(vae: Any, runner: Runner) -> None:
     """Dynamic VRAM takes a VAE's pages without unloading it, and would never take labkit's.
 
     So an empty model stands for those in ComfyUI's list, and is unloaded when room is short.
     """
-    runner, model = runner_of(vae), vae.first_stage_model
     if runner.engine is None or not is_dynamic(vae):
         return
+    model = vae.first_stage_model
     if model not in _DECLARED:
         _DECLARED[model] = ModelPatcher(LabkitWeights(), vae.device, torch.device("cpu"))
-        _RUNNERS[_DECLARED[model].model] = runner
+        _RUNNERS[_DECLARED[model].model] = _RUNNERS[model]
         release_on_unload(_DECLARED[model])
     if _is_listed(_DECLARED[model]):
         return
@@ -120,5 +122,6 @@ def _free_bytes(vae: Any) -> int:
 
 def _unloaded(patcher: Any, unpatch_all: bool) -> None:
     # ComfyUI also detaches a model without unloading it, each time that it is asked for again.
-    if unpatch_all and (runner := _RUNNERS.get(patcher.model)) is not None:
-        runner.release()
+    if unpatch_all:
+        for runner in _RUNNERS.get(patcher.model, {}).values():
+            runner.release()

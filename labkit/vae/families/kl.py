@@ -167,11 +167,12 @@ class _Diffusers:
 
 class _ComfyUI:
     _ENGINES = ("AutoencoderKL", "AutoencodingEngineLegacy", "AutoencodingEngine")
+    _HOME = "comfy.ldm.models.autoencoder"
 
     def knows(self, model: Any) -> bool:
         """Hunyuan and others share the outer class, and some the decoder's too."""
         return (
-            is_stock(model, *self._ENGINES, home="comfy.ldm.models.autoencoder")
+            is_stock(model, *self._ENGINES, home=self._HOME)
             and is_stock(model.decoder, "Decoder", home=layers.COMFY_LAYERS)
             and hasattr(model.decoder.conv_in, "weight")
         )
@@ -193,6 +194,8 @@ class _ComfyUI:
 
     def encoder(self, model: Any) -> _Network:
         net = self._own(model.encoder, "Encoder", "conv_in down mid norm_out conv_out")
+        regularizer = plain(model.regularization, "DiagonalGaussianRegularizer", self._HOME)
+        require(not regularizer.sample, "the VAE's regularizer samples")
         levels = []
         for index, level in enumerate(net.down, 1):
             blocks = self._blocks(level, "downsample", net.num_res_blocks)
@@ -215,6 +218,9 @@ class _ComfyUI:
 
     def _network(self, model: Any, net: Any, quant: str, levels: list[Any]) -> _Network:
         has_only(model, "encoder decoder regularization quant_conv post_quant_conv bn")
+        if (bn := getattr(model, "bn", None)) is not None:  # which the nodes apply
+            is_usual = list(model.ps) == [2, 2] and model.bn_eps == bn.eps and not bn.affine
+            require(is_usual, "the latent's patches or their norm have been changed")
         require(len(levels) == net.num_resolutions, "the network's levels have been changed")
         middle = has_only(net.mid, "block_1 attn_1 block_2")
         blocks = (None, middle.block_1), (middle.attn_1, middle.block_2)

@@ -1,0 +1,127 @@
+"""One node's call, in either direction: ComfyUI loads the VAE, the engine runs, a bar moves."""
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+import comfy.utils
+import torch
+from comfy import model_management
+from torch import Tensor
+
+from labkit.hosts.comfyui import lowering, memory
+from labkit.vae import inputs
+from labkit.vae.calls import check_call
+from labkit.vae.direction import Direction
+from labkit.vae.families.lookup import Lowered
+from labkit.vae.families.stock import Unsupported
+from labkit.vae.graph.network import Graph
+from labkit.vae.plan.budget import Room, Tile
+from labkit.vae.plan.tiles import Box
+from labkit.vae.run.clip_source import ClipSource
+from labkit.vae.run.engine import Engine
+from labkit.vae.run.interpreter import within
+
+_TICKS = 100
+
+
+class Call(ABC):
+    """A subclass does what a `comfy.sd.VAE` does before and after that half of its module."""
+
+    DIRECTION: Direction
+
+    def __init__(self, vae: Any) -> None:
+        self.vae, self.runner = vae, memory.runner_of(vae, self.DIRECTION)
+
+    def run(self, x: Tensor, tile: Tile | None, *, in_own_dtype: bool) -> Tensor:
+        """From the node's input to its output. `tile` is in the image's frames and pixels."""
+        vae, runner = self.vae, self.runner
+        try:
+            lowered = self._lowered(x, tile, in_own_dtype)
+            x = self.arranged(x)
+            graph, engine = runner.current(lambda: lowered, x)
+            memory.make_room(vae, runner, engine.wanted_bytes(x))
+            bar, axis = _Bar(), 2 if engine.identity.takes_clips else 0
+            with contextlib.closing(self._pieces(graph, engine, x, bar)) as pieces:
+                result = self.joined(pieces, axis, engine.graph.output_size(x.shape))
+            bar.report(1, 1)
+            return result
+        except Unsupported:
+            runner.release()
+            raise
+        finally:
+            memory.declare_kept(vae, runner)
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return getattr(self.vae, "vae_output_dtype", lambda: torch.float32)()
+
+    @abstractmethod
+    def arranged(self, x: Tensor) -> Tensor:
+        """The node's input, in the shape that the graph takes."""
+
+    @abstractmethod
+    def joined(self, pieces: Iterable[Tensor], axis: int, size: torch.Size) -> Tensor:
+        """The node's output. The graph's has this `size`, and comes in pieces along `axis`."""
+
+    def converted(self, part: Tensor, device: torch.device) -> Tensor:
+        """A part of what was arranged, just before the engine reads it on `device`."""
+        return part
+
+    def input_tile(self, tile: Tile) -> Tile:
+        return tile
+
+    def _lowered(self, x: Tensor, tile: Tile | None, in_own_dtype: bool) -> Lowered:
+        vae, runner, direction = self.vae, self.runner, self.DIRECTION
+        lowering.family(vae, direction)
+        inputs.check_kind(x, direction)
+        check_call(x, direction)
+        runner.change(room=Room(tile and self.input_tile(tile), memory.FreeMemory.of(vae)))
+        if runner.engine is None:  # with room for labkit's copy of the weights, to plan with
+            weights = getattr(vae.first_stage_model, direction.network).parameters()
+            memory.load(vae, sum(weight.nbytes for weight in weights))
+        elif not memory.is_loaded_as_it_is(vae):
+            memory.load(vae, 0)
+        memory.release_on_unload(vae.patcher)
+        return lowering.lower(vae, direction, in_own_dtype=in_own_dtype)
+
+    def _pieces(
+        self, graph: Graph, engine: Engine, x: Tensor, bar: "_Bar"
+    ) -> Generator[Tensor, None, None]:
+        convert = functools.partial(self.converted, device=engine.identity.device)
+        if engine.identity.takes_clips:
+            yield from self.runner.clip(graph, engine, _Converting(x, convert)).pieces(bar.report)
+            return
+        batch = engine.batch(x)
+        for start in range(0, len(x), batch):
+            progress = within(lambda done: bar.report(done, len(x)), start)
+            yield from self.runner.images(
+                graph, engine, convert(x[start : start + batch]), progress
+            )
+
+
+class _Converting(ClipSource):
+    """Holds the caller's own clip, and converts only the frames that are being read."""
+
+    def __init__(self, clip: Tensor, convert: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(clip)
+        self._convert = convert
+
+    def frames(self, start: int, stop: int, box: Box | None = None) -> Tensor:
+        return self._convert(super().frames(start, stop, box))
+
+
+class _Bar:
+    """ComfyUI's progress bar, and its cancel button."""
+
+    def __init__(self) -> None:
+        self._bar, self._ticks = comfy.utils.ProgressBar(_TICKS), 0
+        self.report(0, 1)
+
+    def report(self, done: float, total: float) -> None:
+        model_management.throw_exception_if_processing_interrupted()
+        if (ticks := int(_TICKS * done / total)) > self._ticks:  # a retry does not take it back
+            self._bar.update(ticks - self._ticks)
+            self._ticks = ticks
