@@ -105,16 +105,27 @@ def test_the_tiling_report_shows_its_pictures_offline(tmp_path, page):
     assert set(labkit.Store().results("tiling")["status"]) == {"ok"} and not page.blocked
 
 
-def test_the_video_report_draws_offline(tmp_path, page):
+def test_the_video_and_encode_reports_draw_offline(tmp_path, page):
+    """In one kernel, which is slow to start. The video notebook has all of encode's parameters."""
     from playwright.sync_api import expect
 
-    assert report("video", {"quick": "true"}, tmp_path / "video.html") is None
-    page.goto((tmp_path / "video.html").as_uri())
+    notebook, encode = (
+        json.loads((ROOT / f"notebooks/{name}.ipynb").read_text()) for name in ("video", "encode")
+    )
+    notebook["cells"] += [cell for cell in encode["cells"] if not cell["metadata"].get("tags")]
+    (tmp_path / "n.ipynb").write_text(json.dumps(notebook))
+    assert report(str(tmp_path / "n.ipynb"), {"quick": "true"}, tmp_path / "page.html") is None
+    page.goto((tmp_path / "page.html").as_uri())
     by_frame = page.locator(".js-plotly-plot", has_text="each chunk on its own")
     expect(by_frame.locator(".legendtext")).to_have_count(4)
-    assert page.locator(".lk-time").count() == 2 + 3 + 3 * 3 + 7  # video, chunks, each recorded
+    times = 2 + 3 + (3 * 3 + 7) + 2  # video, chunks, the recorded runs of both, encode
+    assert page.locator(".lk-time").count() == times
+    widths = page.locator(".lk-pictures img").evaluate_all("all => all.map(i => i.naturalWidth)")
+    assert widths == [208] * 5
+    expect(page.locator("figcaption", has_text="latent error")).to_have_count(2)
     results = labkit.Store().results()
-    assert set(results["suite"]) == {"video", "chunks"} and set(results["status"]) == {"ok"}
+    assert set(results["suite"]) == {"video", "chunks", "encode"}
+    assert set(results["status"]) == {"ok"}
     assert not page.blocked
 
 

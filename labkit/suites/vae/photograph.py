@@ -5,11 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from labkit import devices, package_data
 from labkit.errors import InputError
-from labkit.suites.vae.image_models import Checkpoint, decoder_graph
+from labkit.suites.vae.image_models import Checkpoint, by_engine, checked_graph, decoder_graph
+from labkit.vae.decoder import Decoder
+from labkit.vae.direction import DECODE, ENCODE
+from labkit.vae.encoder import Encoder
+from labkit.vae.families.diffusers_vae import distribution
 from labkit.vae.files.models import load_vae
 
 
@@ -22,23 +26,72 @@ class Photograph:
     """The shipped photograph through `checkpoint` or the demo VAE, decoded whole in fp32."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, *, quick: bool) -> None:
-        from PIL import Image
-
-        vae = load_vae(package_data.DEMO_VAE if checkpoint is None else checkpoint)
-        if vae.encoder is None:
-            raise InputError(f"cannot study {checkpoint}: it has no encoder for the photograph")
-        self.vae: Any = vae.to(device).requires_grad_(False)
-        self.scale = max(decoder_graph(vae, checkpoint).scales.values())
-        with Image.open(package_data.PHOTOGRAPH) as picture:
-            pixels = torch.from_numpy(np.array(picture.reduce(3 if quick else 1)))
-        height, width = (side - side % self.scale for side in pixels.shape[:2])
-        self.original = pixels[:height, :width].permute(2, 0, 1)[None].to(device) / 127.5 - 1
+        self.vae = _load(checkpoint, device)
+        self.scale = max(decoder_graph(self.vae, checkpoint).scales.values())
+        self.original = _pixels(self.scale, device, quick=quick)
         with torch.no_grad(), devices.fp32_as(device, "ieee"):
-            self.latent = vae.encode(self.original).latent_dist.mode()
-            self.whole = vae.decode(self.latent).sample
+            self.latent = self.vae.encode(self.original).latent_dist.mode()
+            self.whole = self.vae.decode(self.latent).sample
 
     def quality(self, image: Tensor) -> Quality:
         """Against the whole decode."""
-        error = (image.double() - self.whole).abs() / 2
-        squared = error.square().mean().item()
-        return Quality(-10 * math.log10(squared) if squared else math.inf, error.max().item())
+        return quality(image, self.whole)
+
+
+class RoundTrip(NamedTuple):
+    """The photograph, encoded to its distribution's mode and decoded again."""
+
+    image: Tensor
+    latent_error: float  # relative to diffusers' latent in fp32
+
+
+@torch.no_grad()
+def round_trips(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, *, quick: bool
+) -> tuple[Tensor, dict[str, RoundTrip]]:
+    """The photograph, and what diffusers and labkit make of it with weights in `dtype`.
+
+    A video VAE takes it as a clip of one frame.
+    """
+    vae = _load(checkpoint, device)
+    graph = checked_graph(vae, checkpoint, ENCODE)
+    checked_graph(vae, checkpoint, DECODE)
+    original = _pixels(max(graph.scales.values()), device, quick=quick)
+    pixels = original[:, :, None] if graph.has_time else original
+    with devices.fp32_as(device, "ieee"):
+        exact = vae.encode(pixels).latent_dist.mode()
+
+    def result(latent: Tensor, image: Tensor) -> RoundTrip:
+        error = (latent.float() - exact).norm() / exact.norm()
+        return RoundTrip(image.float().reshape(original.shape), error.item())
+
+    vae, pixels = nn.Module.to(vae, dtype), pixels.to(dtype)
+    latent = vae.encode(pixels).latent_dist.mode()
+    results = {"diffusers": result(latent, vae.decode(latent).sample)}
+    latent = distribution(by_engine(Encoder(vae), pixels)).mode()
+    results["labkit"] = result(latent, by_engine(Decoder(vae), latent))
+    return original, results
+
+
+def quality(image: Tensor, reference: Tensor) -> Quality:
+    """Both are from −1 to 1."""
+    error = (image.double() - reference).abs() / 2
+    squared = error.square().mean().item()
+    return Quality(-10 * math.log10(squared) if squared else math.inf, error.max().item())
+
+
+def _load(checkpoint: Checkpoint, device: torch.device) -> Any:
+    vae = load_vae(package_data.DEMO_VAE if checkpoint is None else checkpoint)
+    if getattr(vae, "encoder", None) is None:
+        raise InputError(f"cannot study {checkpoint}: it has no encoder for the photograph")
+    return nn.Module.to(vae, device, torch.float32).requires_grad_(False)
+
+
+def _pixels(multiple: int, device: torch.device, *, quick: bool) -> Tensor:
+    """The photograph from −1 to 1, cropped so that its sides are multiples of `multiple`."""
+    from PIL import Image
+
+    with Image.open(package_data.PHOTOGRAPH) as picture:
+        pixels = torch.from_numpy(np.array(picture.reduce(3 if quick else 1)))
+    height, width = (side - side % multiple for side in pixels.shape[:2])
+    return pixels[:height, :width].permute(2, 0, 1)[None].to(device) / 127.5 - 1

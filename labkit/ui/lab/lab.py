@@ -20,7 +20,7 @@ from labkit.suites.convolution import workspace_query
 from labkit.suites.convolution.conv import ConvSuite
 from labkit.suites.vae import flicker, precisions
 from labkit.suites.vae.image_models import Checkpoint
-from labkit.suites.vae.photograph import Photograph
+from labkit.suites.vae.photograph import Photograph, round_trips
 from labkit.timing.timer import QUIET
 from labkit.ui import cell_output, worker
 from labkit.ui.figures import charts, plotting
@@ -130,6 +130,22 @@ class Lab(Overviews):
         with cell_output.working("Decoding the photograph"):
             html = pictures.tiles(Photograph(checkpoint, where, quick=quick))
         display(HTML(html))
+
+    @staticmethod
+    def round_trip(
+        *,
+        checkpoint: Checkpoint = None,
+        dtype: str | None = None,
+        device: devices.DeviceLike = None,
+        quick: bool = False,
+    ) -> None:
+        """Show a photograph encoded and decoded by diffusers and by labkit, and what differs."""
+        where, quick = devices.resolve(device), switch("quick", quick)
+        dtype = suite_options.dtype_name(dtype, where)
+        with cell_output.working("Encoding and decoding the photograph"):
+            study = round_trips(checkpoint, suite_options.torch_dtype(dtype), where, quick=quick)
+        weights = "the demo VAE" if checkpoint is None else os.fspath(checkpoint)
+        display(HTML(pictures.round_trip(*study, weights, dtype)))
 
     @staticmethod
     def precisions(

@@ -1,4 +1,4 @@
-"""What tiles and precision do to a photograph."""
+"""What a round trip, tiles and precision do to a photograph."""
 
 import base64
 import io
@@ -16,7 +16,7 @@ from labkit.results import formatting
 from labkit.results.cases import label
 from labkit.results.result_rows import Row
 from labkit.suites.vae import image_models
-from labkit.suites.vae.photograph import Photograph, Quality
+from labkit.suites.vae.photograph import Photograph, Quality, RoundTrip, quality
 from labkit.ui import markup
 from labkit.vae.decoder import Decoder
 
@@ -49,11 +49,35 @@ def tiles(photograph: Photograph) -> str:
         )
     ]
     for name, image in decodes.items():
-        psnr, largest = _words_for(photograph.quality(image))
-        error = (image - photograph.whole).abs().amax(1, keepdim=True) / 2
+        psnr, largest = _format_quality(photograph.quality(image))
         top.append(_figure(image / 2 + 0.5, name, f"PSNR {psnr}"))
-        bottom.append(_figure(error / _WHITE_ERROR, "", f"largest error {largest}"))
-    return f'{markup.style()}<div class="lk lk-pictures">{"".join(top + bottom)}</div>'
+        bottom.append(_difference(image, photograph.whole, "", f"largest error {largest}"))
+    return _gallery(top + bottom)
+
+
+def round_trip(original: Tensor, results: dict[str, RoundTrip], weights: str, dtype: str) -> str:
+    """The photograph through diffusers and through labkit, and beneath them the differences."""
+    height, width = original.shape[2:]
+    top = [_figure(original / 2 + 0.5, "original", f"{width}×{height}")]
+    images = {name: result.image.clamp(-1, 1) for name, result in results.items()}
+    for name, image in images.items():
+        psnr, _ = _format_quality(quality(image, original))
+        caption = f"PSNR {psnr} · latent error {units.error(results[name].latent_error)}"
+        top.append(_figure(image / 2 + 0.5, name, caption))
+    about = markup.muted(
+        f"Encoded and decoded by {weights} in {dtype}. The PSNR under a picture is against the "
+        "original, and the latent error is relative to diffusers' latent in fp32. In a difference, "
+        f"black is none, and white is {255 * _WHITE_ERROR:.0f} levels of 255 or more."
+    )
+    bottom = [about]
+    for name, other, reference in [
+        ("diffusers", "original", original),
+        ("labkit", "diffusers", images["diffusers"]),
+    ]:
+        _, largest = _format_quality(quality(images[name], reference))
+        title = f"{name} − {other}"
+        bottom.append(_difference(images[name], reference, title, f"up to {largest}"))
+    return _gallery(top + bottom)
 
 
 def precisions(study: pd.DataFrame, weights: str) -> str:
@@ -79,14 +103,23 @@ def _precision(row: Row) -> list[str]:
         f"<b>{units.seconds(row['median_s'])}</b> {markup.muted(formatting.spread(row))}",
         markup.tag(f"{speedup} {row['verdict']}", row["verdict"]) if row["verdict"] else speedup,
         units.size(row["peak_bytes"]),
-        *_words_for(Quality(row["psnr_db"], row["largest_error"])),
+        *_format_quality(Quality(row["psnr_db"], row["largest_error"])),
     ]
 
 
-def _words_for(quality: Quality) -> tuple[str, str]:
-    psnr = "∞" if quality.psnr_db == math.inf else f"{quality.psnr_db:.1f}"
-    levels = np.format_float_positional(255 * quality.largest_error, 2, fractional=False, trim="-")
+def _format_quality(measured: Quality) -> tuple[str, str]:
+    psnr = "∞" if measured.psnr_db == math.inf else f"{measured.psnr_db:.1f}"
+    levels = np.format_float_positional(255 * measured.largest_error, 2, fractional=False, trim="-")
     return f"{psnr} dB", f"{levels} of 255"
+
+
+def _gallery(cells: list[str]) -> str:
+    return f'{markup.style()}<div class="lk lk-pictures">{"".join(cells)}</div>'
+
+
+def _difference(image: Tensor, reference: Tensor, title: str, caption: str) -> str:
+    error = (image - reference).abs().amax(1, keepdim=True) / 2
+    return _figure(error / _WHITE_ERROR, title, caption)
 
 
 def _figure(image: Tensor, title: str, caption: str) -> str:
