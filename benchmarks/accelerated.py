@@ -5,6 +5,7 @@ import copy
 import torch
 
 import labkit
+from labkit.vae.direction import DECODE
 
 sizes = "512x512 1024x1024" if torch.cuda.is_available() else "128x128"
 shipped = labkit.suites.decode(sizes=sizes, compile=False)
@@ -20,7 +21,7 @@ def inputs(**case: object) -> tuple[object, torch.Tensor]:
 @torch.no_grad()
 def accelerated(peers: object, latent: torch.Tensor) -> torch.Tensor:
     image = peers.accelerated.decode(latent).sample
-    assert peers.handle._runner.monitor.fallback is None
+    assert peers.handle._runners[DECODE].monitor.fallback is None
     return image
 
 

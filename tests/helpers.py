@@ -17,14 +17,14 @@ import torch
 
 import labkit
 from labkit.bench.peak_memory import Peak
-from labkit.ops.conv.convolver import Convolver
 from labkit.ops.conv.database import Database
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.registry import SOLVERS
-from labkit.ops.conv.select import immediate
 from labkit.results import result_rows
 from labkit.results.cases import case_id
+from labkit.vae.direction import DECODE
 from labkit.vae.files.models import seeded_causal_vae, seeded_vae
+from labkit.vae.plan.planner import Policy
 
 AWKWARD = "=cmd|'/c calc'!A1 \"q\" <img src=x onerror=alert(1)> 100% $(touch pwned) \\ '); --"
 ROOT = Path(__file__).resolve().parents[1]
@@ -72,6 +72,11 @@ def added_bytes(decoder, call):
     return Peak(torch.device("cpu")).call(call)
 
 
+def decoding(handle):
+    """The runner of an accelerated VAE's decodes."""
+    return handle._runners[DECODE]
+
+
 def make_seamless(vae):
     for module in vae.modules():
         if isinstance(module, torch.nn.Conv2d):
@@ -89,17 +94,38 @@ class MakesFolder:
         return os.mkdir, (str(self.path),)
 
 
-def least_bytes(vae, latent, precision="auto", **options):
+def least_bytes(vae, latent, precision="auto", kind=None, **options):
     """As a user learns it."""
     with pytest.raises(ValueError, match="budget is too small") as refusal:
-        labkit.Decoder(vae, precision, 0, **options)(latent)
+        (kind or labkit.Decoder)(vae, precision, 0, **options)(latent)
     return int(re.search(r"the least is (\d+) bytes", str(refusal.value))[1])
 
 
-def convolver(preferred="vendor"):
-    """It takes the named solver wherever that is applicable."""
-    solver = SOLVERS[preferred]
-    return Convolver(lambda p: solver if solver.is_applicable(p) else immediate(p, Database(None)))
+def preferring(decoder, name):
+    """The decoder, which now takes the named solver wherever that is applicable."""
+
+    class Preferring(Policy):
+        def solver(self, problem, large_weights):
+            is_open = SOLVERS[name].is_applicable(problem)
+            return SOLVERS[name] if is_open else super().solver(problem, large_weights)
+
+    decoder._runner.change(policy=Preferring(Database(None)))
+    return decoder
+
+
+def with_plan(decoder, kind, number):
+    """The decoder, as if tuning had found that plan the fastest for every size."""
+
+    class Tuned(Policy):
+        def tuned(self, subject):
+            return f"{kind} {number}"
+
+    decoder._runner.change(policy=Tuned(Database(None)))
+    return decoder
+
+
+def in_batches_of(monkeypatch, latent_pixels):
+    monkeypatch.setattr(Policy, "batch", lambda self, pixels: max(1, latent_pixels // pixels))
 
 
 def small_problem(**changes):

@@ -12,9 +12,9 @@ from helpers import ROOT, TOLERANCES, relative_error, run, small_vae
 
 import labkit
 from labkit import devices
-from labkit.decode._graphs import Graphs
 from labkit.ops import attention
 from labkit.ui.launch import launch
+from labkit.vae.run.cuda_graphs import Graphs
 
 CUDA = torch.device("cuda", 0)
 

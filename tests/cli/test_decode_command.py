@@ -18,7 +18,8 @@ from safetensors.torch import save_file
 
 from labkit.cli import app
 from labkit.cli.handlers import media_files
-from labkit.decode import _clips, _host
+from labkit.vae.families import diffusers_vae
+from labkit.vae.run import clips
 
 
 @pytest.fixture
@@ -105,8 +106,10 @@ def test_a_videos_colours_come_back(tmp_path, side):
 
 
 def test_frames_are_encoded_as_they_come(decode, monkeypatch):
-    events, execute = [], _clips.execute
-    monkeypatch.setattr(_clips, "execute", lambda *a: events.append("chunk") or execute(*a))
+    events, execute = [], clips.execute
+    monkeypatch.setattr(
+        clips, "execute", lambda *a, **k: events.append("chunk") or execute(*a, **k)
+    )
     monkeypatch.setattr(
         "labkit.cli.handlers.decode.write_mp4",
         lambda path, frames, fps: [path.touch() or events.append("frame") for _ in frames],
@@ -122,7 +125,7 @@ def test_frames_are_encoded_as_they_come(decode, monkeypatch):
 def test_a_failure_midway_leaves_nothing_and_replaces_nothing(
     decode, tmp_path, monkeypatch, name, error
 ):
-    vae, calls, execute = small_causal_vae(), [], _clips.execute
+    vae, calls, execute = small_causal_vae(), [], clips.execute
 
     def failing(*arguments):
         calls.append(None)
@@ -130,8 +133,8 @@ def test_a_failure_midway_leaves_nothing_and_replaces_nothing(
             raise error
         return execute(*arguments)
 
-    monkeypatch.setattr(_clips, "execute", failing)
-    monkeypatch.setattr(_host, "decode", failing)  # which would otherwise finish the clip
+    monkeypatch.setattr(clips, "execute", failing)
+    monkeypatch.setattr(diffusers_vae, "call", failing)  # which would otherwise finish the clip
     for old in ("z-0001.png", "z.mp4"):
         (tmp_path / "out" / old).write_text("mine")
     status, text = decode(vae, clip_latent(vae, 9, 2, 2), "-o", name, "--force")

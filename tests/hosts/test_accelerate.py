@@ -12,6 +12,7 @@ from accelerate import cpu_offload, cpu_offload_with_hook
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from helpers import (
     clip_latent,
+    decoding,
     make_seamless,
     relative_error,
     small_causal_vae,
@@ -21,7 +22,7 @@ from helpers import (
 
 import labkit
 from labkit.bench.peak_memory import Peak
-from labkit.decode import _offload
+from labkit.vae.families.offload import execution_device
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -61,7 +62,7 @@ def test_a_pipeline_gives_the_same_image_and_can_be_restored(pipe):
     handle.remove()
     handle.remove()
     assert torch.equal(generate(pipe), before) and set(vars(pipe.vae)) == attributes
-    assert handle.stats()["calls"] == 1 and handle._runner.engine is None
+    assert handle.stats()["calls"] == 1 and decoding(handle).engine is None
 
 
 def by_model(pipe):
@@ -85,8 +86,8 @@ def test_cpu_offload(pipe, way, is_first):
     handle = handle or labkit.accelerate(pipe.vae)
     for _ in range(2):
         assert 0 < relative_error(generate(pipe), before) < 1e-5
-        assert handle.stats()["fallback"] is None and handle._runner.engine is None
-        assert handle._runner._device.type == DEVICE.type
+        assert handle.stats()["fallback"] is None and decoding(handle).engine is None
+        assert decoding(handle)._device.type == DEVICE.type
     assert pipe.vae.decoder.conv_in.weight.device.type in ("cpu", "meta")
     handle.remove()
     assert relative_error(generate(pipe), before) < 1e-6
@@ -113,7 +114,7 @@ def test_every_family_and_way_to_call(family):
 def test_sequential_offload_computes_where_its_layers_would(family):
     vae, _ = vae_and_latent(family)
     cpu_offload(vae, torch.device("meta"))  # the only other device that any machine has
-    assert _offload.execution_device(vae).type == "meta"
+    assert execution_device(vae, vae.decoder.conv_in).type == "meta"
 
 
 def test_the_offload_hook_fires_first_and_may_be_removed(monkeypatch):
@@ -127,7 +128,7 @@ def test_the_offload_hook_fires_first_and_may_be_removed(monkeypatch):
     cpu_offload(vae, DEVICE)
     remove_hook_from_module(vae, recurse=True)
     vae.decode(latent)
-    assert handle.stats()["fallback"] is None and handle._runner.engine is not None
+    assert handle.stats()["fallback"] is None and decoding(handle).engine is not None
 
 
 @pytest.mark.parametrize("family", ["AutoencoderKL", "Wan 2.1"])
@@ -176,7 +177,7 @@ def test_a_vae_that_moves_leaves_nothing_behind():
     vae = small_vae()
     handle = labkit.accelerate(vae)
     vae.decode(torch.randn(1, 4, 2, 2))
-    weight = weakref.ref(handle._runner.engine._steps[1].weight)
+    weight = weakref.ref(decoding(handle).engine.graph.flattened()[1][2])
     assert vae.to("cpu") is vae and weight() is not None
     gc.disable()
     try:

@@ -10,14 +10,15 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import clip_latent, relative_error, small_causal_vae, small_vae
+from helpers import clip_latent, decoding, relative_error, small_causal_vae, small_vae
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import labkit
-from labkit.decode import _clips, _engine, _offload
+from labkit.vae.families import offload
+from labkit.vae.run import clips, engine
 
 pytestmark = [
     pytest.mark.filterwarnings(
@@ -132,7 +133,7 @@ def test_a_copy_of_a_decoder_has_its_options_and_its_own_vae(copied):
 def test_a_child_that_is_forked_while_another_thread_decodes_can_decode():
     vae, z = plain_vae(), torch.randn(1, 4, 2, 2)
     decoder, inside, done = labkit.Decoder(vae, "fp32"), threading.Event(), threading.Event()
-    expected, real = decoder(z), _engine.execute
+    expected, real = decoder(z), engine.execute
 
     def stalled(*args, **kwargs):
         if threading.current_thread() is thread:
@@ -141,7 +142,7 @@ def test_a_child_that_is_forked_while_another_thread_decodes_can_decode():
                 done.wait()
         return real(*args, **kwargs)
 
-    with mock.patch.object(_engine, "execute", stalled):
+    with mock.patch.object(engine, "execute", stalled):
         (thread := threading.Thread(target=decoder, args=(z,))).start()
         assert inside.wait(60)
         if (child := os.fork()) == 0:
@@ -158,11 +159,11 @@ def test_a_child_that_is_forked_while_another_thread_decodes_can_decode():
 
 
 def fail_with(error):
-    return lambda patch: patch.setattr(_engine, "execute", mock.Mock(side_effect=error))
+    return lambda patch: patch.setattr(engine, "execute", mock.Mock(side_effect=error))
 
 
 def on_device(name):
-    return lambda patch: patch.setattr(_offload, "execution_device", lambda vae: torch.device(name))
+    return lambda patch: patch.setattr(offload, "execution_device", lambda *_: torch.device(name))
 
 
 OBSTACLES = {
@@ -184,7 +185,7 @@ def test_where_the_engine_cannot_run_the_host_decodes_with_one_notice(cause, mon
     with pytest.warns(UserWarning, match=cause) as notices:
         assert all(torch.equal(vae.decode(z).sample, expected) for _ in range(2))
     assert len(notices) == 1 and cause in handle.stats()["fallback"]
-    assert handle.stats()["kernels"] is None and handle._runner.engine is None
+    assert handle.stats()["kernels"] is None and decoding(handle).engine is None
     monkeypatch.undo()
     assert relative_error(vae.decode(z).sample, expected) < 1e-5 and handle.stats()["plan"]
 
@@ -194,7 +195,7 @@ def test_a_stream_whose_engine_fails_midway_ends_with_the_hosts_frames(monkeypat
     latent = clip_latent(vae, 4, 2, 2)
     pieces = (decoder := labkit.Decoder(vae, chunk=1)).stream(latent)
     first = next(pieces)
-    monkeypatch.setattr(_clips, "execute", mock.Mock(side_effect=RuntimeError("no kernel")))
+    monkeypatch.setattr(clips, "execute", mock.Mock(side_effect=RuntimeError("no kernel")))
     with pytest.warns(UserWarning, match="no kernel"):
         clip = torch.cat([first, *pieces], 2)
     assert first.shape[2] < 13 and relative_error(clip, vae.decode(latent).sample) < 1e-4

@@ -16,13 +16,13 @@ from triton.runtime.jit import JITFunction
 
 import labkit
 from labkit import devices
-from labkit.decode import _finite
 from labkit.ops.conv.operands import Operands
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.registry import SOLVERS
 from labkit.ops.interpolate import tiling
 from labkit.ops.interpolate.axes import dense
 from labkit.vae.files.models import seeded_causal_vae, seeded_vae
+from labkit.vae.run import finite
 
 TARGETS = {
     **{f"sm_{number}": GPUTarget("cuda", number, 32) for number in (86, 89, 90, 120)},
@@ -110,7 +110,7 @@ def main(target, *dtypes):
     devices.is_before_ampere = lambda device: False
     if is_nvidia:
         devices.shared_bytes = lambda device: SHARED_BYTES[target]
-    _finite.mend = lambda *arguments: []  # no kernel runs, so an image holds whatever was there
+    finite.mend = lambda *arguments: []  # no kernel runs, so an image holds whatever was there
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
@@ -129,7 +129,7 @@ def main(target, *dtypes):
         for shape in SHAPES:
             decoder(latent := torch.randn(shape))
             engine = decoder._runner.engine
-            engine.run(latent, engine.planner._named("tile", 4, latent.shape, 2**30))
+            engine.run(latent, engine.planner.named("tile", 4, latent.shape, 2**30))
             for layer in LAYERS:
                 convolve("triton", dtype, shape, **layer)
             if target == "sm_90" and dtype != "fp32":

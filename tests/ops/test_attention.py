@@ -5,6 +5,15 @@ from helpers import TOLERANCES, relative_error
 from labkit.ops import attention, strips
 
 
+def attend(queries, tokens):
+    batch, count, _ = tokens.shape
+    out = torch.empty_like(queries)
+    if shape := attention.scratch_shape(tokens.shape, tokens.device, tokens.dtype):
+        return attention.attend_fused(queries, tokens, out, tokens.new_empty(shape))
+    rows = attention.chunk_queries(batch, count, tokens.device)
+    return attention.attend_unfused(queries, tokens, out, rows)
+
+
 @pytest.mark.parametrize(("batch", "count"), [(1, 1), (2, 16), (2, 37)])
 def test_chunks_match_float64_even_with_large_scores(device, dtype, batch, count, monkeypatch):
     monkeypatch.setattr(attention, "_CHUNK_SCORES", 500)
@@ -12,7 +21,7 @@ def test_chunks_match_float64_even_with_large_scores(device, dtype, batch, count
     queries, tokens = torch.randn(2, batch, count, 32, device=device, dtype=dtype)
     queries, tokens = queries / 4 + 1, tokens / 4 + 1  # scores near 32, and close together
     exact = (queries.double() @ tokens.double().mT).softmax(-1) @ tokens.double()
-    assert relative_error(attention.attend(queries, tokens), exact) < TOLERANCES[dtype]
+    assert relative_error(attend(queries, tokens), exact) < TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize(("batch", "count", "channels"), [(1, 300, 136), (2, 129, 8)])
@@ -22,7 +31,7 @@ def test_tiles_whose_scores_lie_far_apart(device, monkeypatch, batch, count, cha
     tokens *= torch.tensor([1, 30, 0.1], device=device).repeat_interleave(128)[:count, None].half()
     queries[:, ::2] /= 100  # for these, every tile counts
     exact = (queries.double() @ tokens.double().mT).softmax(-1) @ tokens.double()
-    mixed = attention.attend(queries, tokens)
+    mixed = attend(queries, tokens)
     for rows in (slice(0, None, 2), slice(1, None, 2)):
         assert relative_error(mixed[:, rows], exact[:, rows]) < TOLERANCES[torch.float16]
 

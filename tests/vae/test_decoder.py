@@ -3,13 +3,12 @@ import threading
 
 import pytest
 import torch
-from helpers import relative_error, small_vae
+from helpers import in_batches_of, relative_error, small_vae
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import labkit
-from labkit.decode import _plan
 from labkit.vae.files.models import seeded_vae
 
 FAMILIES = {
@@ -53,7 +52,7 @@ def test_the_full_sd_architecture(size):
 @settings(max_examples=25)
 @given(st.integers(1, 5), st.integers(1, 12), st.integers(1, 12), st.booleans())
 def test_any_batch_size_and_layout(monkeypatch, batch, height, width, channels_last):
-    monkeypatch.setattr(_plan, "_BATCH_LATENT_PIXELS", 60)  # so that batches are split, unevenly
+    in_batches_of(monkeypatch, 60)  # so that batches are split, unevenly
     vae, latent = small_vae((16, 16, 32)), torch.randn(batch, 4, height, width)
     if channels_last:
         latent = latent.contiguous(memory_format=torch.channels_last)
@@ -186,5 +185,5 @@ def test_bad_latents(latent, cause):
 def test_bad_arguments():
     with pytest.raises(ValueError, match=r"one of auto, fp32, .*, not 'half'"):
         labkit.Decoder(small_vae(), "half")
-    with pytest.raises(ValueError, match="decode method"):
+    with pytest.raises(ValueError, match="the method decode"):
         labkit.Decoder(small_vae().decoder)

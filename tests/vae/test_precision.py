@@ -8,8 +8,8 @@ from torch import nn
 
 import labkit
 from labkit import devices
-from labkit.decode import _precision
 from labkit.ops import group_norm
+from labkit.vae.precision import NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered")  # Triton's interpreter
 
@@ -29,7 +29,7 @@ def overflowing(**config):
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", _precision.NAMES[1:])
+@pytest.mark.parametrize("name", NAMES[1:])
 def test_each_precision_is_near_fp32_and_leaves_the_switches_alone(name, where):
     vae, latent = small_vae().to(where), torch.randn(2, 4, 6, 5, device=where)
     before, decoder = switches(), labkit.Decoder(vae, name)

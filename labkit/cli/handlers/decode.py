@@ -14,14 +14,13 @@ from torch import Tensor
 from labkit import devices, text_files
 from labkit.cli.console import say
 from labkit.cli.handlers.media_files import Outputs, check_channels, write_mp4, write_png
-from labkit.vae.decoder import Decoder
 from labkit.errors import InputError, is_out_of_memory, one_line, require_choice
+from labkit.vae.decoder import Decoder
 from labkit.vae.files import latent_scaling, latent_tokens
-from labkit.vae.files.latent_file import for_vae, read_latent
+from labkit.vae.files.latent_file import FPS_RANGE, for_vae, read_latent
 from labkit.vae.files.models import load_vae
 
 _FPS, _FPS_BY_CHANNELS = 16, {48: 24}  # what Wan 2.1 and Wan 2.2 5B were trained at
-_FPS_RANGE = 0.1, 1000
 
 
 def decode(
@@ -41,8 +40,8 @@ def decode(
     source, output = text_files.as_path(source), text_files.as_path(output)
     if (ending := output.suffix.lower()) not in (".png", ".mp4"):
         raise InputError(f"the output is a .png or an .mp4 file, not {output.name or output}")
-    if fps is not None and not _FPS_RANGE[0] <= fps <= _FPS_RANGE[1]:
-        raise InputError(f"--fps is from {_FPS_RANGE[0]} to {_FPS_RANGE[1]}, not {fps}")
+    if fps is not None and not FPS_RANGE[0] <= fps <= FPS_RANGE[1]:
+        raise InputError(f"--fps is from {FPS_RANGE[0]} to {FPS_RANGE[1]}, not {fps}")
     if scaling is not None:
         require_choice("--scaling", scaling, latent_scaling.CHOICES)
     size_px = None if size is None else latent_tokens.parse_size(size)
@@ -56,6 +55,7 @@ def decode(
         vae = load_vae(vae_name, config=config).to(where)
         decoder = Decoder(vae, precision, memory_budget)
         latent = for_vae(saved, vae, scaling=scaling, size=size_px)
+        fps = fps or saved.fps
         del saved  # a long clip's latent may take gigabytes
         clips = latent.split(1) if latent.ndim == 5 else [latent]
         pictures = latent.shape[0] * (latent.shape[2] if latent.ndim == 5 else 1)

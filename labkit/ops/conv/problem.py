@@ -59,6 +59,7 @@ class Problem:
         shape = f"{self.width}×{self.height}, {self.inputs}→{self.outputs}"
         remarks = {
             f"{self.filter[1]}×{self.filter[0]} filter": self.filter != (3, 3),
+            f"stride {self.stride[0]}": self.stride[0] > 1,
             "causal": self.taps > 1,
             "upsampling": self.upsample,
             "rows unpadded": self.padding == (0, 1),

@@ -26,13 +26,16 @@ def still(graph: Graph) -> Graph:
 def pack(
     graph: Graph, device: torch.device, dtype: torch.dtype, latent_dtype: torch.dtype | None = None
 ) -> Graph:
-    """Ops at the latent's resolution compute in `latent_dtype`. It begins by copying its input."""
+    """Ops at the latent's resolution compute in `latent_dtype`. It begins by copying its input.
+
+    On the meta device the graph is for counting work, so no channels are padded.
+    """
     packer, scales = _Packer(device), graph.scales
     last_product = [node for node in graph.nodes if isinstance(node.op, Product)][-1]
     packed, dtypes = {INPUT: INPUT}, dict[Value, torch.dtype]()
     for node in graph.nodes:
         packer.is_coarsest = scales[node.inputs[0]] == scales[node.outputs[0]] == 1
-        packer.is_last_product = node is last_product
+        packer.is_last_product = node is last_product and device.type != "meta"
         packer.dtype = (latent_dtype if packer.is_coarsest else None) or dtype
         inputs = []
         for value in node.inputs:

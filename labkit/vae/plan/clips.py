@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -157,7 +158,7 @@ class ClipPlanner(Planner):
             between_bytes = x.size_bytes if stages else 0
             tile = tiles.Grid(graph, x, None if stages else side).largest()
             chunk = x._replace(frames=graph.stretches[INPUT], **_sides(tile))
-            scratch_elements = max(1, int(_SCRATCH_SHARE * _largest(tile.graph, chunk).elements))
+            scratch_elements = math.ceil(_SCRATCH_SHARE * _largest(tile.graph, chunk).elements)
             stage = Stage(graph, None if stages else side, scratch_elements, (), 0, 0)
             steps = chunk_program(stage, tile, x, range(1, 1 + length), self.mode)
             layout = memory.plan_buffers(steps).layout

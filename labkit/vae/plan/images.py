@@ -2,14 +2,17 @@
 
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from labkit import devices, units
 from labkit.memory import free
+from labkit.ops.conv.problem import Problem
 from labkit.vae.graph import fuse
 from labkit.vae.graph.network import INPUT, Graph
 from labkit.vae.plan import memory
@@ -84,11 +87,28 @@ class ImagePlanner(Planner):
     def programs(self, size: torch.Size, plan: Plan) -> Iterator[tuple[Program, int]]:
         if plan.schedule is not None:
             for _, sweep, rows in plan.schedule.legs:
-                yield sweep.tallest(rows, self.mode), size[0] * max(1, sweep.count(rows) - 2)
+                yield from ((steps, size[0]) for steps in sweep.programs(rows, self.mode))
             return
         parts = (min(plan.batch, size[0] - start) for start in range(0, size[0], plan.batch))
         for items, count in Counter(parts).items():
             yield self.frames(torch.Size((items, *size[1:])))[0], count
+
+    def problems(self, size: torch.Size, plan: Plan) -> Counter[Problem]:
+        """Of strips, each op's usual one. Those at the top and bottom are not worth tuning."""
+        if plan.schedule is None:
+            return super().problems(size, plan)
+        found: Counter[Problem] = Counter()
+        for _, sweep, rows in plan.schedule.legs:
+            by_weight: dict[Tensor, Counter[Problem]] = defaultdict(Counter)
+            for steps in sweep.programs(rows, self.mode):
+                for problem, weight in memory.convolutions(steps):
+                    by_weight[weight][problem] += size[0]
+            for counts in by_weight.values():
+                _, usual = max(
+                    ((n * each.height, each) for each, n in counts.items()), key=itemgetter(0)
+                )
+                found[usual] += counts[usual]
+        return found
 
     def named(self, kind: str, number: int, size: torch.Size, allowed_bytes: float) -> Plan | None:
         if (make := {"batch": self._in_frames, "tile": self._in_strips}.get(kind)) is None:
@@ -122,7 +142,7 @@ class ImagePlanner(Planner):
         scheduler = self._scheduler_for(size, large_weights)
         for graph in (True, False) if self._may_graph(size, 1) else (False,):
             extra_bytes = weight_bytes + (self._graph_bytes(size, 1) if graph else 0)
-            schedule = scheduler.fastest(allowed_bytes - extra_bytes, tile)
+            schedule = scheduler.fastest(allowed_bytes - extra_bytes, tile, is_replayed=graph)
             if schedule is not None and not (graph and schedule.host_bytes):
                 size_bytes = schedule.size_bytes + extra_bytes
                 return Plan(1, size_bytes, large_weights, schedule, graph, tile=schedule.tile)

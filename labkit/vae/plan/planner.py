@@ -138,7 +138,7 @@ class Planner(ABC):
 
     @abstractmethod
     def programs(self, size: torch.Size, plan: Plan) -> Iterator[tuple[Program, int]]:
-        """Those that the plan runs, and how often. Of strips, only the tallest."""
+        """Those that the plan runs, and how often."""
 
     @abstractmethod
     def _worth_timing(self, size: torch.Size) -> list[tuple[str, int]]: ...

@@ -27,6 +27,8 @@ from labkit.vae.plan import memory, program
 from labkit.vae.plan.strips import Sweep, ancestors
 
 _LEAST_ROWS = 4  # at the finest resolution. Fewer would save little beside the carries
+_MODEST_SHARE, _NEXT_TO_NOTHING = 0.95, 0.03  # of a schedule's memory, and of its time
+_REPLAYED_CALL_S = 1e-5  # for an op in a CUDA graph
 _MAX_KEPT = 2  # so that each has one end of the arena
 
 Kept = frozenset[tuple[Value, bool]]  # each tensor, and whether it is on the host
@@ -84,6 +86,7 @@ class Scheduler:
         summaries = [self._shapes[n.summary].size_bytes for n in graph.nodes if n.summary]
         self._summary_bytes = sum(summaries) + 6 * MAX_PARTS * max(summaries, default=0)
         self._legs: dict[tuple[Kept, int], list[tuple[Leg, int]]] = {}
+        self._bounds_s: dict[Leg, tuple[float, float]] = {}
         self._sweeps: dict[object, Sweep] = {}
         self._sizes: dict[tuple[Sweep, int], tuple[float, int]] = {}
 
@@ -91,7 +94,7 @@ class Scheduler:
     def least_bytes(self) -> int:
         def live_bytes(leg: Leg) -> float:
             sweep = self.sweep(leg)
-            return self._size(sweep, self._ladder(sweep)[0])[0] if sweep.is_possible else math.inf
+            return self._size(sweep, self._least_rows(sweep))[0] if sweep.is_possible else math.inf
 
         best_bytes = math.inf
         for arena_bytes in self._arenas():
@@ -101,20 +104,32 @@ class Scheduler:
                     best_bytes = min(best_bytes, arena_bytes + self._reserved(peak_bytes))
         return int(best_bytes)
 
-    def fastest(self, budget_bytes: float, tile: int) -> Schedule | None:
-        """No strip has more bytes than `tile` × `tile` of the widest pixels at full resolution."""
-        best_s, best = math.inf, None
+    def fastest(self, budget_bytes: float, tile: int, *, is_replayed: bool) -> Schedule | None:
+        """No strip has more bytes than `tile` × `tile` of the widest pixels at full resolution.
+
+        It leaves the last of the budget to others, where that would gain next to nothing.
+        """
+        call_s = _REPLAYED_CALL_S if is_replayed else self._rates.call_s
+        time_s, best = self._fastest(budget_bytes, tile, call_s, math.inf)
+        if best is None:
+            return None
+        bound_s = time_s * (1 + _NEXT_TO_NOTHING)
+        return self._fastest(_MODEST_SHARE * best.size_bytes, tile, call_s, bound_s)[1] or best
+
+    def _fastest(
+        self, budget_bytes: float, tile: int, call_s: float, bound_s: float
+    ) -> tuple[float, Schedule | None]:
+        best = None
         for arena_bytes in reversed(self._arenas()):
             if arena_bytes + self._reserved(0) > budget_bytes:
                 continue
             limits = budget_bytes - arena_bytes, tile**2 * self._pixel_bytes
             rows = functools.cache(functools.partial(self._rows, *limits))
-            time_s, legs = self._shortest(
-                arena_bytes, functools.partial(self._time_s, rows), operator.add, best_s
-            )
+            cost = functools.partial(self._time_s, rows, call_s)
+            time_s, legs = self._shortest(arena_bytes, cost, operator.add, bound_s, self._least_s)
             if legs:
-                best_s, best = time_s, self._schedule(legs, rows)
-        return best
+                bound_s, best = time_s, (legs, *limits)
+        return bound_s, best and self._schedule(*best)
 
     def sweep(self, leg: Leg) -> Sweep:
         last = self._graph.nodes[leg.position]
@@ -136,23 +151,43 @@ class Scheduler:
         cost: Callable[[Leg], float],
         join: Callable[[float, float], float],
         bound: float,
+        least: Callable[[Leg], tuple[float, float]] = lambda leg: (0, 0),
     ) -> tuple[float, list[Leg]]:
-        """By Dijkstra's search. No legs if there is no path that costs less than `bound`."""
-        order = itertools.count()
-        queue: list[tuple[float, int, Kept, int, list[Leg]]] = [(0.0, 0, frozenset(), -1, [])]
-        seen = set()
-        while queue:
-            total, _, kept, index, path = heapq.heappop(queue)
-            if index == len(self._graph.nodes) - 1:
-                return total, path
-            if (kept, index) in seen:
+        """By A* search. No legs if there is no path that costs less than `bound`.
+
+        `least` gives lower bounds for a leg and for all that follows it. Working out a leg's
+        cost is slow, so that waits until its bound is the best.
+        """
+        queue: list[tuple[float, int, bool, float, list[Leg]]] = [(0.0, 0, True, 0.0, [])]
+        order, seen = itertools.count(1), set()
+        while queue and queue[0][0] < bound:
+            _, _, is_costed, total, path = heapq.heappop(queue)
+            kept, position = (path[-1].left, path[-1].position) if path else (frozenset(), -1)
+            if (kept, position) in seen:
                 continue
-            seen.add((kept, index))
-            for leg, needed_bytes in self._legs_from(kept, index):
-                is_open = needed_bytes <= arena_bytes and (leg.left, leg.position) not in seen
-                if is_open and (more := join(total, cost(leg))) < bound:
-                    heapq.heappush(queue, (more, next(order), leg.left, leg.position, [*path, leg]))
+            if not is_costed:
+                total = join(total, cost(path[-1]))
+                heapq.heappush(queue, (total + least(path[-1])[1], -next(order), True, total, path))
+                continue
+            if position == len(self._graph.nodes) - 1:
+                return total, path
+            seen.add((kept, position))
+            for leg, needed_bytes in self._legs_from(kept, position):
+                if needed_bytes <= arena_bytes:
+                    entry = total + sum(least(leg)), -next(order), False, total, [*path, leg]
+                    heapq.heappush(queue, entry)
         return math.inf, []
+
+    def _least_s(self, leg: Leg) -> tuple[float, float]:
+        """Every op runs at least once."""
+        if leg not in self._bounds_s:
+            nodes = ancestors(self._graph, self._graph.nodes[leg.position], dict(leg.kept))
+            own_s, rest_s = (
+                sum(self._work_s[node.op][0] for node in each)
+                for each in (nodes, self._graph.nodes[leg.position + 1 :])
+            )
+            self._bounds_s[leg] = own_s + self._transfer_s(leg), rest_s
+        return self._bounds_s[leg]
 
     def _legs_from(self, kept: Kept, done: int) -> list[tuple[Leg, int]]:
         """Each with the arena that it needs."""
@@ -209,13 +244,8 @@ class Scheduler:
         pairs = [one + other for at, one in enumerate(sizes) for other in sizes[at : at + 3]]
         return sorted({0, *sizes, *pairs})
 
-    def _ladder(self, sweep: Sweep) -> list[int]:
-        """The heights of strips that are tried, so that sweeps share what is known of their ops."""
-        scale = self._graph.scales[sweep.last.outputs[0]]
-        rows = [-(-_LEAST_ROWS * scale // self._finest)]
-        while rows[-1] < sweep.height + sweep.lag:
-            rows.append(rows[-1] + max(1, 2 ** rows[-1].bit_length() // 8))
-        return rows
+    def _least_rows(self, sweep: Sweep) -> int:
+        return -(-_LEAST_ROWS * self._graph.scales[sweep.last.outputs[0]] // self._finest)
 
     def _size(self, sweep: Sweep, rows: int) -> tuple[float, int]:
         """The live bytes of a sweep, and those of its largest strip."""
@@ -227,32 +257,47 @@ class Scheduler:
         return self._sizes[sweep, rows]
 
     def _rows(self, room_bytes: float, tile_bytes: int, sweep: Sweep) -> int:
-        """Of the tallest strips that fit, or 0."""
-
-        def is_too_tall(rows: int) -> bool:
-            live_bytes, strip_bytes = self._size(sweep, rows)
-            is_least = rows == ladder[0]
-            return self._reserved(live_bytes) > room_bytes or (
-                strip_bytes > tile_bytes and not is_least
-            )
-
-        ladder = self._ladder(sweep)
-        if not sweep.is_possible or is_too_tall(ladder[0]):
+        """About those of the tallest strips that fit, or 0. Memory is nearly linear in them."""
+        least = self._least_rows(sweep)
+        if not sweep.is_possible or self._reserved(self._size(sweep, least)[0]) > room_bytes:
             return 0
-        # The height that this finds has been seen to fit, even if sizes rise unevenly.
-        return ladder[bisect.bisect_left(ladder, True, 1, key=is_too_tall) - 1]
+        taller = max(least + 1, min(16 * least, sweep.height))
+        (live, strip), (more_live, more_strip) = (self._size(sweep, n) for n in (least, taller))
+        shares = (
+            (room_bytes - self._reserved(live))
+            / max(1, self._reserved(more_live) - self._reserved(live)),
+            (tile_bytes - strip) / max(1, more_strip - strip),
+        )
+        return int(min(least + max(0, min(shares)) * (taller - least), sweep.height + sweep.lag))
 
-    def _time_s(self, rows: Callable[[Sweep], int], leg: Leg) -> float:
+    def _fitting_rows(self, room_bytes: float, tile_bytes: int, sweep: Sweep) -> int:
+        """Those of the fewest strips that fit, all of one height."""
+        least, total = self._least_rows(sweep), sweep.height + sweep.lag
+
+        def fits(count: int) -> bool:
+            live_bytes, strip_bytes = self._size(sweep, -(-total // count))
+            return self._reserved(live_bytes) <= room_bytes and strip_bytes <= tile_bytes
+
+        # The count that this finds has been seen to fit, even if sizes fall unevenly.
+        counts = range(1, total // least + 1)
+        found = bisect.bisect_left(counts, True, key=fits)
+        return -(-total // counts[found]) if found < len(counts) else least
+
+    def _time_s(self, rows: Callable[[Sweep], int], call_s: float, leg: Leg) -> float:
         if not rows(sweep := self.sweep(leg)):
             return math.inf
-        time_s, count, rates = 0.0, sweep.count(rows(sweep)), self._rates
+        time_s, count = self._transfer_s(leg), sweep.count(rows(sweep))
         for node in sweep.nodes:
             once_s, each_s = self._work_s.get(node.op) or self._copy_s(node)
-            time_s += once_s + count * (rates.call_s + each_s)
+            time_s += once_s + count * (call_s + each_s)
+        return time_s
+
+    def _transfer_s(self, leg: Leg) -> float:
         spilled = [value for value, is_on_host in leg.kept if is_on_host]
-        if (target := sweep.last.outputs[0], True) in leg.left:
+        if (target := self._graph.nodes[leg.position].outputs[0], True) in leg.left:
             spilled.append(target)
-        return time_s + sum(self._shapes[v].size_bytes for v in spilled) / rates.host_bytes_per_s
+        spilled_bytes = sum(self._shapes[value].size_bytes for value in spilled)
+        return spilled_bytes / self._rates.host_bytes_per_s
 
     def _work_of(self, step: program.Step) -> tuple[float, float]:
         """The seconds that an op takes on the image, and those that each strip adds."""
@@ -268,15 +313,12 @@ class Scheduler:
         value = max(*node.inputs, *node.outputs)
         return 2 * self._shapes[value].size_bytes / self._rates.bytes_per_s, 0
 
-    def _schedule(self, legs: list[Leg], rows: Callable[[Sweep], int]) -> Schedule:
-        found, sizes = [], []
-        for leg in legs:
-            sweep = self.sweep(leg)
-            even = -(-(sweep.height + sweep.lag) // sweep.count(rows(sweep)))
-            # A solver for lower strips may need more memory than that for the taller ones.
-            height = min(rows(sweep), even, key=lambda each: (self._size(sweep, each)[0], each))
-            found.append((leg, sweep, height))
-            sizes.append(self._size(sweep, height))
+    def _schedule(self, legs: list[Leg], room_bytes: float, tile_bytes: int) -> Schedule:
+        found = [
+            (leg, sweep, self._fitting_rows(room_bytes, tile_bytes, sweep))
+            for leg, sweep in zip(legs, map(self.sweep, legs), strict=True)
+        ]
+        sizes = [self._size(sweep, rows) for _, sweep, rows in found]
         arena_bytes = max(self._held_bytes(leg, on_host=False) for leg in legs)
         return Schedule(
             tuple(found),

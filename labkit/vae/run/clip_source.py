@@ -20,20 +20,24 @@ class ClipSource:
         self._more = None if more is None else iter(more)
         self.start, self._stop = 0, first.shape[2]  # of the frames that are held
         self.is_whole = more is None
-        self.is_reading = False  # an error that comes meanwhile is the caller's
+        self.error: Exception | None = None  # of reading, which is the caller's code
         frames = self._stop if self.is_whole else _ENDLESS_FRAMES
         self.size = torch.Size((*first.shape[:2], frames, *first.shape[3:]))
 
     def latent_frames(self, graph: Graph, wanted: int) -> int:
         """So many, or all that the clip has. It reads as far as that takes."""
-        self.is_reading = True
-        while self._more is not None and graph.latent_frames(self._stop) < wanted:
-            if (piece := next(self._more, None)) is None:
-                self._more = None
-            else:
-                self._pieces.append(piece)
-                self._stop += piece.shape[2]
-        self.is_reading = False
+        if self.error is not None:  # or a retry would take the clip for ended
+            raise self.error
+        try:
+            while self._more is not None and graph.latent_frames(self._stop) < wanted:
+                if (piece := next(self._more, None)) is None:
+                    self._more = None
+                else:
+                    self._pieces.append(piece)
+                    self._stop += piece.shape[2]
+        except Exception as error:
+            self.error = error
+            raise
         return min(wanted, graph.latent_frames(self._stop))
 
     def frames(self, start: int, stop: int, box: Box | None = None) -> Tensor:

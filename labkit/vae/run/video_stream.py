@@ -63,7 +63,7 @@ class ClipStream:
     @property
     def is_with_caller(self) -> bool:
         """An error that comes meanwhile is not the engine's."""
-        return self._is_with_caller or self._source.is_reading
+        return self._is_with_caller or self._source.error is not None
 
     def results(self, report: Report, wrap: Callable[[Tensor], Any]) -> Generator[Any, None, None]:
         """The pieces, as a call of its own."""
@@ -112,8 +112,6 @@ class ClipStream:
                     yield wrap(ready.pop())  # so that only the caller holds it
                     self._is_with_caller = False
                 return True
-            if source.is_reading:
-                raise MemoryError("out of memory while reading the clip")
 
     def _read_ahead(self, plan: Plan) -> bool:
         """Whether there is another segment."""

@@ -34,7 +34,7 @@ def pairs(low, high):
 
 GEOMETRIES = st.one_of(
     st.just({}),
-    st.just({"upsample": True}),
+    st.fixed_dictionaries({"upsample": st.just(True), "padding": pairs(0, 1)}),
     st.just({"filter": (1, 1), "padding": (0, 0)}),
     st.fixed_dictionaries({"padding": pairs(0, 4)}),
     st.fixed_dictionaries(

@@ -57,9 +57,9 @@ class Attend(Op):
         """Where the softmax is fused into the matmuls, which takes many queries to fill a GPU."""
         mode, tokens = site.mode, site.inputs[1]
         size = (tokens.frames, _count(site), tokens.channels)
-        scratch = attention.scratch_shape(
-            size, mode.device, tokens.dtype, mode.scratch_elements and _queries(site)
-        )
+        # It holds a score in 2 bytes, where the library's matmuls take 6 or 8.
+        rows = mode.scratch_elements and _queries(site, 4 * mode.scratch_elements)
+        scratch = attention.scratch_shape(size, mode.device, tokens.dtype, rows)
         if scratch is None or mode.is_strip:
             return None
         return Shape(scratch[0], 1, scratch[1], scratch[2], tokens.dtype)
@@ -88,11 +88,9 @@ def _count(site: Site) -> int:
     return site.inputs[1].height * site.inputs[1].width
 
 
-def _queries(site: Site) -> int:
+def _queries(site: Site, most_scores: int | None = None) -> int:
     """In a chunk."""
-    mode, queries = site.mode, site.inputs[0]
-    frames = queries.frames if mode.scratch_elements is None else 1
-    most = attention.chunk_queries(
-        frames, _count(site), mode.device, mode.scratch_elements or math.inf
-    )
+    queries, most_scores = site.inputs[0], most_scores or site.mode.scratch_elements
+    frames = 1 if most_scores else queries.frames  # that limit is for each frame
+    most = attention.chunk_queries(frames, _count(site), site.mode.device, most_scores or math.inf)
     return min(most, queries.height * queries.width)

@@ -17,6 +17,7 @@ from labkit.vae.graph.ops.pad import PadChannels
 from labkit.vae.graph.ops.product import Product
 
 _ALIGNED_CHANNELS = 8  # 16 bytes in half precision, which the fast kernels need of every pixel
+_MAX_SITES = 256
 _FEW_OUTPUTS = 16  # with fewer, a convolution is bound by its reads
 
 
@@ -32,7 +33,7 @@ class Conv(Product):
     skips_first_frame: bool = False
     upsample: bool = False  # nearest 2× comes first. Only fusion sets it
 
-    @property
+    @functools.cached_property
     def taps(self) -> int:
         return self.weight.shape[2] if self.weight.ndim == 5 else 1
 
@@ -42,7 +43,7 @@ class Conv(Product):
         side = Window(size, self.stride, self.padding, self.padding, scale)
         return Windows(Window(self.taps, self.time_stride), side, side)
 
-    @property
+    @functools.cached_property
     def finishes(self) -> bool:
         return self.taps > 1 or super().finishes
 
@@ -51,9 +52,23 @@ class Conv(Product):
         return self.weight.numel() * (4 / 9 if self.upsample else 1)  # solvers fold the two
 
     def convolution(self, site: Site) -> tuple[Problem, Tensor] | None:
-        mode, x, fused, size = site.mode, site.inputs[0], self.fused, self.weight.shape[-1]
-        if self.skips_first_frame and mode.is_first:
+        """Remembered, since describing a convolution takes about as long as launching it."""
+        if self.skips_first_frame and site.mode.is_first:
             return None
+        device = site.mode.device
+        key = site, devices.rounds_fp32(device, "conv"), devices.rounds_fp32(device, "matmul")
+        if (problem := self._problems.get(key)) is None:
+            if len(self._problems) == _MAX_SITES:
+                self._problems.clear()
+            problem = self._problems[key] = self._problem(site)
+        return problem, self.weight
+
+    @functools.cached_property
+    def _problems(self) -> dict[object, Problem]:
+        return {}
+
+    def _problem(self, site: Site) -> Problem:
+        mode, x, fused, size = site.mode, site.inputs[0], self.fused, self.weight.shape[-1]
         # Without Triton nothing is fused, and an epilogue would make several problems of one.
         epilogue, shortcut = "rms" if self.finishes else "none", 0
         if devices.runs_triton(mode.device):
@@ -62,7 +77,7 @@ class Conv(Product):
                 epilogue = FINISHES[fused.adds]
             elif fused.adds or site.summarizes:
                 epilogue = "residual" if fused.adds else "norm"
-        problem = Problem(
+        return Problem(
             device=mode.device,
             dtype=x.dtype,
             batch=x.frames,
@@ -80,7 +95,6 @@ class Conv(Product):
             taps=self.taps,
             half_sums=mode.half_sums and x.dtype == torch.float16,
         )
-        return problem, self.weight
 
     def multiply(self, call: Call, epilogue: Epilogue, out: Tensor | None) -> Sum:
         x = call.inputs[0]
@@ -114,22 +128,20 @@ class Conv(Product):
             weight = F.pad(weight, (*[0] * 7, -len(weight) % _ALIGNED_CHANNELS))
             y = graph.add(replace(self, weight=_laid_out(weight, graph.dtype), bias=None), x)
             return graph.add(SumTaps(bias, taps), y)
-        if self.time_stride > 1:
+        # A picture's colours would leave most of each matrix instruction empty.
+        is_narrow = channels % _ALIGNED_CHANNELS and not graph.is_coarsest
+        is_narrow = is_narrow and graph.dtype.itemsize == 2 and devices.runs_triton(graph.device)
+        if self.time_stride > 1 or (is_narrow and taps > 1):
             x = graph.add(StackFrames(taps, self.time_stride), x)
             weight = weight.transpose(1, 2).flatten(1, 2)
         elif weight.ndim == 5 and taps == 1:
             weight = weight[:, :, 0]
-        spare = -channels % _ALIGNED_CHANNELS
-        if spare and not graph.is_coarsest and _has_aligned_kernels(graph):
+        if is_narrow and (spare := -weight.shape[1] % _ALIGNED_CHANNELS):
             x = graph.add(PadChannels(weight.shape[1] + spare), x)
-            weight = F.pad(weight, (*[0] * (2 * weight.ndim - 3), spare))
+            weight = F.pad(weight, (0, 0, 0, 0, 0, spare))
         # A solver that folds an upsampling in adds weights up, and should round them only then.
         weight = _laid_out(weight, weight.dtype if graph.follows_upsampling(x) else graph.dtype)
         return graph.add(replace(self, weight=weight, bias=bias, time_stride=1), x)
-
-
-def _has_aligned_kernels(graph: Packing) -> bool:
-    return graph.dtype.itemsize == 2 and devices.runs_triton(graph.device)
 
 
 def _laid_out(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """Ops on each number alone."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -64,3 +65,16 @@ class Add(Op):
 
 def copy_unless_same(out: Tensor, x: Tensor) -> Tensor:
     return out if out is x else out.copy_(x)
+
+
+def copy_pixels(out: Tensor, x: Tensor) -> Tensor:
+    """`out.copy_(x)`, 16 bytes at a time. A GPU would copy strided tensors number by number."""
+    if out.is_cuda and x.dtype == out.dtype and _has_wide_pixels(x) and _has_wide_pixels(out):
+        out.view(torch.complex128).copy_(x.view(torch.complex128))
+        return out
+    return out.copy_(x)
+
+
+def _has_wide_pixels(x: Tensor) -> bool:
+    *strides, last = x.stride()
+    return last == 1 and math.gcd(x.shape[-1], x.storage_offset(), *strides) * x.itemsize % 16 == 0

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from labkit.ops import causal
 from labkit.vae.graph.op import Call, Op, Shape, Site, Window, Windows
+from labkit.vae.graph.ops.elementwise import copy_pixels
 
 
 @dataclass(eq=False)
@@ -28,7 +29,7 @@ class DepthToTime(Op):
     def run(self, call: Call) -> list[Tensor]:
         frames, out = call.inputs[0].unflatten(3, (self.factor, -1)).movedim(3, 1), call.out()
         frames = frames[:, -1:] if call.site.mode.is_first else frames
-        out.view(frames.shape).copy_(frames)
+        copy_pixels(out.view(frames.shape), frames)
         return [out]
 
 
@@ -56,9 +57,9 @@ class StackFrames(Op):
         else:
             for first, part in enumerate(parts, -len(call.past)):
                 earlier = call.past[first :: self.stride][: len(part)] if first < 0 else x[:0]
-                part[: len(earlier)] = earlier
-                start = first + len(earlier) * self.stride
-                part[len(earlier) :] = x[start :: self.stride][: len(part) - len(earlier)]
+                later = x[first + len(earlier) * self.stride :: self.stride]
+                copy_pixels(part[: len(earlier)], earlier)
+                copy_pixels(part[len(earlier) :], later[: len(part) - len(earlier)])
         causal.carry(call.past, x)
         return [out]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from labkit.vae.graph.op import Call, Op, Shape, Window, Windows
+from labkit.vae.graph.ops.elementwise import copy_pixels
 
 
 @dataclass(eq=False)
@@ -27,7 +28,7 @@ class Pad(Op):
     def run(self, call: Call) -> list[Tensor]:
         x, out = call.inputs[0], call.out()
         top = 0 if call.site.mode.is_strip else self.before
-        out[:, top : top + x.shape[1], self.before : self.before + x.shape[2]] = x
+        copy_pixels(out[:, top : top + x.shape[1], self.before : self.before + x.shape[2]], x)
         for axis, before in ((1, top), (2, self.before)):
             size = x.shape[axis]
             for index in (*range(before), *range(before + size, out.shape[axis])):
@@ -65,7 +66,7 @@ class Crop(Op):
         return (x._replace(height=len(self.rows), width=len(self.columns)),)
 
     def run(self, call: Call) -> list[Tensor]:
-        return [call.out().copy_(cropped(call.inputs[0], self.rows, self.columns))]
+        return [copy_pixels(call.out(), cropped(call.inputs[0], self.rows, self.columns))]
 
 
 def cropped(x: Tensor, rows: range, columns: range) -> Tensor:

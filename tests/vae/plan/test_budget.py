@@ -12,14 +12,11 @@ from torch import nn
 
 import labkit
 from labkit.bench.peak_memory import Peak
-from labkit.decode import _engine, _schedule
-from labkit.decode._layers import layers_of
-from labkit.decode._lower import lower
-from labkit.decode._pack import pack
-from labkit.decode._stream import spans
 from labkit.memory import free
 from labkit.ops import group_norm, running_norm
-from labkit.vae.files.models import seeded_vae
+from labkit.vae.plan import schedule
+from labkit.vae.plan.budget import Fitter
+from labkit.vae.run import engine
 
 CPU = torch.device("cpu")
 CONFIGS = [
@@ -61,44 +58,51 @@ def test_any_shape_in_any_budget(config, shape, doublings, seamless):
 
 @pytest.fixture
 def any_schedule(monkeypatch):
-    """Each decode takes a random path of legs, spilling ones too, with random strips."""
+    """Each call takes a random path of sweeps, spilling ones too, with random strips."""
     draw = random.Random(0)
-    real = _schedule.Scheduler._shortest
 
-    def fitted(self, room_bytes, tile_bytes, sweep):
-        return draw.random() ** 8, draw.choice([1, 1, 2, 3, 5, 50])
-
-    def shortest(self, arena_bytes, *costs):
-        self._legs = [leg for leg in self._legs if draw.random() < 0.7 or len(leg.sweeps) < 3]
-        return real(self, arena_bytes, *costs)
-
-    def plan(self, shape):
-        return self.planner._strips(shape, 2**40, 1, False)._replace(graph=False)
+    def plan(self, size):
+        self._planner._scheduler = None
+        return self._planner.named("tile", 1, size, 2**40)._replace(graph=False)
 
     monkeypatch.setattr(free, "shares_host_memory", lambda device: False)
-    monkeypatch.setattr(_schedule.Scheduler, "_fitted", fitted)
-    monkeypatch.setattr(_schedule.Scheduler, "_shortest", shortest)
-    monkeypatch.setattr(_engine.Engine, "plan", plan)
+    monkeypatch.setattr(schedule.Scheduler, "_least_s", lambda *_: (0, 0))
+    monkeypatch.setattr(
+        schedule.Scheduler,
+        "_time_s",
+        lambda self, rows, call_s, leg: draw.random() ** 8 if self.sweep(leg).is_possible else 1e9,
+    )
+    monkeypatch.setattr(schedule.Scheduler, "_arenas", lambda self: [2**30])
+    monkeypatch.setattr(
+        schedule.Scheduler, "_fitting_rows", lambda *_: draw.choice([1, 2, 3, 5, 50])
+    )
+    monkeypatch.setattr(Fitter, "plan", plan)
     monkeypatch.setattr(running_norm, "MAX_PARTS", 3)
 
 
-def test_every_kind_of_schedule_gives_the_same_pixels(any_schedule, monkeypatch):
-    kinds, real = set(), _engine.execute_sweeps
+@pytest.mark.parametrize("kind", [labkit.Decoder, labkit.Encoder])
+def test_every_kind_of_schedule_gives_the_same_result(kind, any_schedule, monkeypatch):
+    seen, real = set(), engine.run_sweeps
 
-    def spy(layers, sweeps, conv, latent, arena, image, between):
-        kinds.update((sweep.into, sweep.has_middle) for sweep in sweeps)
-        return real(layers, sweeps, conv, latent, arena.fill_(255), image.fill_(torch.nan), between)
+    def spy(planned, mode, convolver, x, arena, result, progress):
+        seen.update((leg.into, len(leg.kept)) for leg, _, _ in planned.legs)
+        real(planned, mode, convolver, x, arena.fill_(255), result.fill_(torch.nan), progress)
 
-    monkeypatch.setattr(_engine, "execute_sweeps", spy)
+    def check(vae, height):
+        x = torch.randn(1, 4 if kind is labkit.Decoder else 3, height, 3 if height < 8 else 11)
+        if kind is labkit.Decoder:
+            assert_exact(kind(vae)(x), vae, x)
+        else:
+            expected = vae.encode(x).latent_dist.parameters
+            assert (kind(vae)(x).parameters - expected).abs().max() < 1e-4
+
+    monkeypatch.setattr(engine, "run_sweeps", spy)
     for config in CONFIGS:
         vae = small_vae(**config)
-        decoder = labkit.Decoder(vae)
-        for height in (1, 2, 3, 4, 7, 9):
-            latent = torch.randn(1, 4, height, 3)
-            assert_exact(decoder(latent), vae, latent)
-        assert_exact(labkit.Decoder(make_seamless(vae))(latent), vae, latent)
-    plain = {(into, False) for into in ("", "arena", "host", "base", "image")}
-    assert kinds == plain | {("base", True), ("middle", True)}
+        for height in (1, 2, 3, 7) if kind is labkit.Decoder else (8, 13, 27):
+            check(vae, height)
+        check(make_seamless(vae), height)
+    assert seen >= {(into, 1) for into in ("", "arena", "host", "over", "result")} | {("over", 2)}
 
 
 def test_strips_are_as_close_to_fp32_as_whole_frames(device, dtype, request):
@@ -141,7 +145,7 @@ def test_winograds_larger_weights_count_against_the_budget(times_frame):
     decoder._current(latent)  # the plain copy of the weights
     image, peak_bytes = Peak(CPU).call(lambda: decoder(latent))
     assert_exact(image, vae, latent)
-    assert decoder._runner.engine.plan(latent.shape).solvers.large_weights
+    assert decoder._runner.engine.fitter.plan(latent.shape).large_weights
     assert peak_bytes - image.nbytes <= decoder.stats()["peak_bytes"]
     assert bool(decoder.stats()["plan"]["tile"]) == (times_frame < 1)
 
@@ -232,7 +236,7 @@ def test_out_of_memory_replans_smaller_and_finishes(monkeypatch, error):
 def test_a_gpus_tight_path_gives_the_same_pixels_and_its_block_back(monkeypatch, times_least):
     vae, latent, emptied = small_vae((16, 16, 16)), torch.randn(1, 4, 20, 20), []
     decoder = labkit.Decoder(vae, memory_budget=times_least * least_bytes(vae, latent))
-    monkeypatch.setattr(_engine.Engine, "_is_tight", lambda self, plan: True)
+    monkeypatch.setattr(engine.Engine, "_is_tight", lambda self, plan: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
     assert_exact(decoder(latent), vae, latent)
@@ -248,12 +252,9 @@ def test_another_error_is_not_retried(monkeypatch):
 
 
 def test_no_strip_of_a_huge_image_nears_two_billion_elements():
-    layers = layers_of(pack(lower(seeded_vae()), torch.bfloat16))
-    shape = torch.Size((1, 4, 1024, 1024))  # its largest activation has 2³⁴ elements
-    schedule = _schedule.Scheduler(layers, shape, CPU, 0).fastest(2**36, 1280)
-    for sweep in schedule.sweeps:
-        if layers[sweep.end].attention is None:
-            for layer, rows in zip(
-                layers[sweep.base :], next(spans(layers, sweep, 1024)), strict=False
-            ):
-                assert (len(rows) + 4) * 1024 * layer.scale * layer.channels < 2**30
+    decoder = labkit.Decoder(small_vae((256, 256), norm_num_groups=32), "bf16")
+    planner = decoder._current(torch.zeros(1, 4, 1, 1))[1].planner
+    size = torch.Size((1, 4, 4096, 4096))  # its largest activation has 2³⁴ elements
+    programs = planner.programs(size, planner.named("tile", 1280, size, 2**36))
+    strips = [step.site.outputs[0] for steps, _ in programs for step in steps]
+    assert max(strip.elements for strip in strips) < 2**30

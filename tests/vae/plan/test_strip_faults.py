@@ -5,7 +5,7 @@ import torch
 from helpers import least_bytes, make_seamless, small_vae
 
 import labkit
-from labkit.decode import _engine
+from labkit.vae.plan.planner import Policy
 
 
 @pytest.fixture
@@ -15,9 +15,7 @@ def vae():
 
 @pytest.fixture
 def tiles_of_64(monkeypatch):
-    monkeypatch.setattr(
-        _engine.Engine, "plan", lambda self, shape: self.planner._named("tile", 64, shape, 2**30)
-    )
+    monkeypatch.setattr(Policy, "tuned", lambda self, subject: "tile 64")
 
 
 def worst_error(vae, latent, **options):
@@ -55,9 +53,19 @@ def test_seamless_textures_stay_seamless(vae):
     assert (image - vae.decode(latent).sample).abs().max() < 1e-4
 
 
+@pytest.mark.parametrize("budget", [None, "least"])
+def test_circular_padding_in_only_some_layers(vae, budget):
+    make_seamless(vae).decoder.up_blocks[1].resnets[0].conv2.padding_mode = "zeros"
+    latent = torch.randn(1, 4, 12, 5)
+    image = labkit.Decoder(vae, memory_budget=budget and least_bytes(vae, latent))(latent)
+    assert (image - vae.decode(latent).sample).abs().max() < 1e-4
+
+
 def test_a_fallback_says_that_it_keeps_no_budget(vae):
-    make_seamless(vae).decoder.conv_in.padding_mode = "zeros"
-    with pytest.warns(UserWarning, match="with no memory budget: a convolution has zeros padding"):
+    make_seamless(vae).decoder.conv_in.padding_mode = "reflect"
+    with pytest.warns(
+        UserWarning, match="with no memory budget: a convolution has reflect padding"
+    ):
         labkit.Decoder(vae, memory_budget="4MiB")(torch.randn(1, 4, 2, 2))
 
 

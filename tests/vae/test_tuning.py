@@ -7,24 +7,30 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import clip_latent, convolver, least_bytes, relative_error, small_causal_vae, small_vae
+from helpers import (
+    clip_latent,
+    in_batches_of,
+    least_bytes,
+    preferring,
+    relative_error,
+    small_causal_vae,
+    small_vae,
+)
 
 import labkit
-from labkit.decode import _image_plan, _plan, _tune
-from labkit.decode._execute import execute
-from labkit.decode._lower import lower
-from labkit.decode._pack import pack
 from labkit.ops.conv import find
 from labkit.ops.conv.database import Database, default_path
 from labkit.ops.conv.registry import SOLVERS
 from labkit.ops.conv.solver import CausalSolver
 from labkit.timing import timer
+from labkit.vae import tuning
+from labkit.vae.plan import images
 
 
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
     monkeypatch.setattr(find, "_SETTINGS", timer.Settings("none", max_time_s=0.001))
-    monkeypatch.setattr(_tune, "_SETTINGS", find._SETTINGS)
+    monkeypatch.setattr(tuning, "_SETTINGS", find._SETTINGS)
 
 
 @pytest.fixture
@@ -37,16 +43,15 @@ def ran(monkeypatch):
         return real(problem, *arguments)
 
     for solver in SOLVERS.values():
-        for method in ("run_and_add", "run_and_finish"):
-            counted = functools.partial(count, solver.name, getattr(solver, method))
-            monkeypatch.setattr(solver, method, counted)
+        counted = functools.partial(count, solver.name, solver.run_fused)
+        monkeypatch.setattr(solver, "run_fused", counted)
     return calls
 
 
 def planned_problems(decoder, latent):
     engine = decoder._current(latent)[1]
     shape = latent.shape if engine.identity.takes_clips else engine.sample_of(latent).shape
-    return engine.planner.problems(shape, engine.plan(shape))
+    return engine.planner.problems(shape, engine.fitter.plan(shape))
 
 
 @pytest.mark.parametrize("name", [n for n in SOLVERS if not isinstance(SOLVERS[n], CausalSolver)])
@@ -57,8 +62,8 @@ def test_a_decode_through_each_solver(device, name, ran):
         pytest.skip("a Triton solver")
     if "TMA" in name and not labkit.devices.runs_tma(device):
         pytest.skip("a solver for Hopper")
-    dtype, tolerance = (torch.float16, 5e-3) if "TMA" in name else (torch.float32, 2e-5)
-    image = execute(pack(lower(vae), dtype), convolver(name), latent.to(dtype))
+    precision, tolerance = ("fp16", 5e-3) if "TMA" in name else ("fp32", 2e-5)
+    image = preferring(labkit.Decoder(vae, precision), name)(latent)
     assert relative_error(image, vae.decode(latent).sample) < tolerance
     assert name in {solver for _, solver in ran}
 
@@ -67,7 +72,7 @@ def test_a_decode_through_each_solver(device, name, ran):
     "config", [{}, {"use_post_quant_conv": False, "out_channels": 12}], ids=str
 )
 def test_the_listed_problems_are_those_of_a_decode(device, config, ran, monkeypatch):
-    monkeypatch.setattr(_plan, "_BATCH_LATENT_PIXELS", 12)  # so a batch of two, and one of one
+    in_batches_of(monkeypatch, 12)  # so a batch of two, and one of one
     vae, latent = small_vae(**config).to(device), torch.randn(3, 4, 2, 3, device=device)
     decoder = labkit.Decoder(vae, graphs=False)
     decoder(latent)
@@ -94,7 +99,7 @@ def test_a_tuned_chunk_serves_clips_of_any_length_and_their_streams(monkeypatch)
         return SimpleNamespace(median=time_s, interval=(time_s, time_s))
 
     vae = small_causal_vae(dim_mult=[1, 2], temperal_downsample=[True], num_res_blocks=0)
-    monkeypatch.setattr(_tune, "_time", time)
+    monkeypatch.setattr(tuning, "_time", time)
     table = labkit.Decoder(vae).tune(clip_latent(vae, 20, 2, 3), progress=False)
     assert [plan["plan"] for plan in table.attrs["plans"]] == [f"chunk {n}" for n in (4, 1, 2, 8)]
     assert table["shape"].str.contains("causal").any() and not any(table["rejected"])
@@ -151,15 +156,15 @@ def test_a_workspace_limit_overrides_an_earlier_winner(ran):
 
 
 def test_tiles_are_timed_and_the_fastest_is_remembered(monkeypatch):
-    monkeypatch.setattr(_image_plan, "TILES", (8, 16, 1280))
-    real = _tune._time
+    monkeypatch.setattr(images, "TILES", (8, 16, 1280))
+    real = tuning._time
 
     def favouring_16(engine, latent, plan):
         timing = real(engine, latent, plan)
         scale = 1e-3 if plan == engine.planner.candidates(latent.shape, 2**30)["tile 16"] else 1
         return dataclasses.replace(timing, samples=(scale,) * timing.n)
 
-    monkeypatch.setattr(_tune, "_time", favouring_16)
+    monkeypatch.setattr(tuning, "_time", favouring_16)
     vae, latent = small_vae(), torch.randn(2, 4, 12, 12)
     plans = labkit.Decoder(vae).tune(latent, progress=False).attrs["plans"]
     assert [row["plan"] for row in plans] == ["batch 2", "batch 1", "tile 16", "tile 8"]
@@ -194,6 +199,37 @@ def test_a_stored_plan_that_makes_no_sense_is_passed_over(stored):
     assert relative_error(labkit.Decoder(vae)(latent), vae.decode(latent).sample) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("make", "shape", "key"),
+    [
+        (
+            small_vae,
+            (2, 4, 3, 3),
+            '{"decode":[[1,4],[1,4],[1,32],[1,32],[1,32],[1,32],[1,32],[1,32],[1,32],[1,32],[1,32],[1,32],[2,32],[2,16],[2,16],[2,16],[2,16],[2,3]],'
+            '"precision":"fp32","shape":[2,4,3,3],"budget_bytes":null}',
+        ),
+        (
+            small_causal_vae,
+            (2, 16, 1, 3, 3),
+            '{"decode":[16,16,16,16,16,16,16,16,16,16,8,16,16,16,16,8,8,8,8,8,4,4,4,4,4,8],'
+            '"precision":"fp32","shape":[2,16,3,3],"budget_bytes":null}',
+        ),
+        (
+            small_causal_vae,
+            (1, 16, 9, 3, 3),
+            '{"decode":[16,16,16,16,16,16,16,16,16,16,32,8,16,16,16,16,32,8,8,8,8,8,4,4,4,4,4,16],'
+            '"precision":"fp32","shape":[3,3],"budget_bytes":null}',
+        ),
+    ],
+)
+def test_a_plan_that_the_release_stored_is_still_used(make, shape, key):
+    winner = "chunk 2" if shape[2] == 9 else "batch 1"
+    Database(default_path()).record(SimpleNamespace(device=torch.device("cpu"), key=key), winner, 1)
+    decoder = labkit.Decoder(make())
+    decoder(torch.randn(shape))
+    assert decoder.stats()["plan"]["why"] == "tuning found it the fastest"
+
+
 def test_a_damaged_database_stops_neither_decoding_nor_tuning():
     Path(os.environ["LABKIT_SOLVERS"]).write_text("damaged " * 100)
     vae, latent = small_vae((16,)), torch.randn(1, 4, 2, 2)
@@ -224,8 +260,8 @@ def test_bad_arguments_are_refused_before_anything_is_timed(options, cause):
 
 def test_a_vae_that_falls_back_cannot_be_tuned():
     vae = small_vae()
-    vae.decoder.conv_in.padding_mode = "circular"
-    with pytest.raises(ValueError, match="nothing to tune, since a convolution has circular"):
+    vae.decoder.conv_in.padding_mode = "reflect"
+    with pytest.raises(ValueError, match="nothing to tune, since a convolution has reflect"):
         labkit.Decoder(vae).tune(torch.zeros(1, 4, 2, 2))
 
 

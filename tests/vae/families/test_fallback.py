@@ -5,8 +5,8 @@ import pytest
 import torch
 from helpers import (
     clip_latent,
-    convolver,
     make_seamless,
+    preferring,
     relative_error,
     small_causal_vae,
     small_vae,
@@ -15,10 +15,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import labkit
-from labkit.decode import _shapes, _work
-from labkit.decode._execute import execute
-from labkit.decode._lower import lower
-from labkit.decode._pack import pack
+from labkit.vae import sizes
+from labkit.vae.families.diffusers_vae import graph_of
 
 
 class Doubled(nn.Conv2d):
@@ -32,7 +30,7 @@ def tile(vae):
 
 
 CHANGES = {
-    "circular padding": lambda vae: setattr(vae.decoder.conv_in, "padding_mode", "circular"),
+    "reflect padding": lambda vae: setattr(vae.decoder.conv_in, "padding_mode", "reflect"),
     "forward hook": lambda vae: vae.decoder.mid_block.register_forward_hook(lambda m, x, y: -y),
     "Doubled": lambda vae: setattr(vae.decoder, "conv_out", Doubled(16, 3, 3, padding=1)),
     "ReLU": lambda vae: setattr(vae.decoder, "conv_act", nn.ReLU()),
@@ -80,7 +78,7 @@ CAUSAL_CHANGES = {
 
 
 @pytest.mark.parametrize("cause", CAUSAL_CHANGES)
-def test_so_does_a_change_to_a_causal_vae(cause):
+def test_a_change_to_a_causal_vae_falls_back_with_one_notice(cause):
     vae = small_causal_vae()
     decoder, latent = labkit.Decoder(vae), clip_latent(vae, 2, 3, 3)
     decoder(latent)
@@ -108,13 +106,13 @@ def test_an_unknown_family():
 
 
 def test_the_counted_work_is_what_pytorch_counts():
-    steps = lower(small_vae((16, 32, 32)))
-    packed = pack(steps, torch.float32)
-    with FlopCounterMode(display=False) as counter:
-        image = execute(packed, convolver("folded upsample"), torch.randn(1, 4, 4, 4))
+    vae, latent = small_vae((16, 32, 32)), torch.randn(1, 4, 4, 4)
+    engine = preferring(labkit.Decoder(vae), "folded upsample")._current(latent)[1]
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        engine(latent)
     # The counter misses the two in-place products, which are small.
-    assert _work.flops(steps, (1, 4, 4, 4)) == pytest.approx(counter.get_total_flops(), rel=0.02)
-    assert image.shape[-1] == 4 * _shapes.scale(steps)
+    counted = pytest.approx(counter.get_total_flops(), rel=0.02)
+    assert sizes.flops(graph_of(vae), latent.shape) == counted
 
 
 def test_the_counted_work_of_a_clip_is_a_little_less_than_diffusers():
@@ -123,4 +121,4 @@ def test_the_counted_work_of_a_clip_is_a_little_less_than_diffusers():
     with FlopCounterMode(display=False) as counter:
         vae.decode(latent)
     # diffusers does not fold its upsampling, and runs the first frame's zero taps.
-    assert 1 < counter.get_total_flops() / _work.flops(lower(vae), latent.shape) < 1.12
+    assert 1 < counter.get_total_flops() / sizes.flops(graph_of(vae), latent.shape) < 1.12

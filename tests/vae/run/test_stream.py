@@ -8,6 +8,7 @@ import torch
 from helpers import (
     added_bytes,
     clip_latent,
+    in_batches_of,
     least_bytes,
     small_causal_vae,
     small_vae,
@@ -17,8 +18,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import labkit
-from labkit.decode import _clip_plan, _clips, _tiles
-from labkit.ops import causal
+from labkit.vae.graph.ops.frames import SumTaps
+from labkit.vae.plan import clips as clip_plans
+from labkit.vae.plan.regions import leads
+from labkit.vae.run import clips
+from labkit.vae.run.clip_source import ClipSource
 
 
 class Cancelled(BaseException):
@@ -41,15 +45,15 @@ def live_bytes(decoder):
 @pytest.fixture
 def fails(monkeypatch):
     """Append (call, error): that call of the last step raises it."""
-    failures, real, calls = [], causal.to_frames, []
+    failures, real, calls = [], SumTaps.run, []
 
-    def to_frames(*arguments):
+    def run(*arguments):
         calls.append(True)
         if failures and len(calls) >= failures[0][0]:
             raise failures.pop(0)[1]
         return real(*arguments)
 
-    monkeypatch.setattr(causal, "to_frames", to_frames)
+    monkeypatch.setattr(SumTaps, "run", run)
     return failures
 
 
@@ -99,22 +103,21 @@ def test_a_cache_that_is_built_up_again_is_the_carried_one(chunk, monkeypatch):
     latent = clip_latent(vae, 40, 1, 1, items=2)
     decoder = labkit.Decoder(vae, chunk=chunk)
     carried, engine = decoder(latent), decoder._runner.engine
-    plan = engine.plan(latent.shape)
+    plan = engine.fitter.plan(latent.shape)
     plan = plan._replace(chunks=plan.chunks._replace(segment=16))
 
     def error():
-        pieces = [piece.frames for piece in engine.pieces(latent, plan)]
+        pieces = [piece.frames for piece in engine.pieces(ClipSource(latent), plan)]
         return (torch.cat(pieces, 2) - carried).abs().max()
 
-    leads = _tiles.leads(engine._steps)
-    assert leads[0] < 32 and error() < 1e-5
-    monkeypatch.setattr(_tiles, "leads", lambda steps: [lead - 1 for lead in leads])
+    assert leads(engine.graph)[0] < 32 and error() < 1e-5
+    monkeypatch.setattr(clips, "leads", lambda graph: [lead - 1 for lead in leads(graph)])
     assert error() > 1e-3
 
 
 @pytest.mark.parametrize(("tiled", "longer"), [(False, 50), (True, 13)])
 def test_working_memory_is_flat_in_the_clips_length(tiled, longer, monkeypatch):
-    monkeypatch.setattr(_clip_plan, "_SEGMENT", 4)
+    monkeypatch.setattr(clip_plans, "_SEGMENT", 4)
     vae = tiny_causal_vae()
     latents = [clip_latent(vae, frames, 2, 64) for frames in (5, longer)]
     budget_bytes = 1.3 * least_bytes(vae, latents[0]) if tiled else None
@@ -220,7 +223,7 @@ def test_nan_in_a_latent_is_named_once_and_spares_earlier_frames_and_other_items
 
 @pytest.mark.parametrize(("shape", "axis"), [((2, 4, 5, 8, 8), 2), ((5, 4, 8, 8), 0)])
 def test_an_image_vae_streams_its_batches(shape, axis, monkeypatch, capsys):
-    monkeypatch.setattr("labkit.decode._plan._BATCH_LATENT_PIXELS", 128)
+    in_batches_of(monkeypatch, 128)
     decoder, latent = labkit.Decoder(small_vae()), torch.randn(shape)
     pieces = list(decoder.stream(latent, progress=True))
     assert [piece.shape[axis] for piece in pieces] == [2, 2, 1] and "5/5" in capsys.readouterr().err
@@ -228,7 +231,7 @@ def test_an_image_vae_streams_its_batches(shape, axis, monkeypatch, capsys):
 
 
 def test_a_small_budget_and_a_wrong_progress_are_refused_before_the_first_frame(vae, monkeypatch):
-    monkeypatch.setattr(_clips, "execute", None)
+    monkeypatch.setattr(clips, "execute", None)
     latent = clip_latent(vae, 3, 2, 2)
     with pytest.raises(
         ValueError, match=rf"least is {least_bytes(vae, latent)} bytes .* 16×16 clip"

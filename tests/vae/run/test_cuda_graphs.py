@@ -12,8 +12,8 @@ from torch import nn
 
 import labkit
 from labkit import devices
-from labkit.decode import _engine
 from labkit.vae.files.models import seeded_vae
+from labkit.vae.run import engine
 
 pytestmark = pytest.mark.gpu
 
@@ -169,7 +169,7 @@ def test_each_of_a_large_batch_is_its_single_decode(items, dtype):
 
 def test_a_capture_that_fails_shows_in_the_statistics(monkeypatch):
     vae, latent = small_vae().cuda(), torch.randn(1, 4, 8, 8, device="cuda")
-    real, captures = _engine.execute, []
+    real, captures = engine.execute, []
 
     def execute(*args, **kwargs):
         if torch.cuda.is_current_stream_capturing():
@@ -177,7 +177,7 @@ def test_a_capture_that_fails_shows_in_the_statistics(monkeypatch):
             torch.cuda.current_stream().synchronize()  # which CUDA refuses
         return real(*args, **kwargs)
 
-    monkeypatch.setattr(_engine, "execute", execute)
+    monkeypatch.setattr(engine, "execute", execute)
     decoder, expected = labkit.Decoder(vae), vae.decode(latent).sample
     assert all(relative_error(decoder(latent), expected) < 1e-4 for _ in range(5))
     assert len(captures) == 1 and "captur" in decoder.stats()["graph_error"]

@@ -5,7 +5,8 @@ import torch
 from helpers import small_vae
 
 import labkit
-from labkit.decode import _monitor, _plan
+from labkit.vae.plan.planner import MAX_SHAPES
+from labkit.vae.run.monitor import Monitor
 
 
 def test_stats_before_and_after_twenty_decodes_of_three_sizes():
@@ -22,7 +23,7 @@ def test_stats_before_and_after_twenty_decodes_of_three_sizes():
 
 
 def test_times_are_sorted_into_fast_medium_and_slow_and_only_the_recent_are_kept():
-    monitor = _monitor.Monitor()
+    monitor = Monitor()
     for time_s in [99.0] + [0.01] * 997 + [0.1, 0.93, 2.0]:
         monitor.called(time_s, None)
     stats = monitor.stats()
@@ -35,6 +36,6 @@ def test_times_are_sorted_into_fast_medium_and_slow_and_only_the_recent_are_kept
 
 def test_the_plans_kept_are_bounded():
     decoder = labkit.Decoder(small_vae((8,), mid_block_add_attention=False))
-    for width in range(1, _plan.MAX_SHAPES + 4):
+    for width in range(1, MAX_SHAPES + 4):
         decoder(torch.randn(1, 4, 1, width))
-    assert decoder._runner.engine.fitter.plans.cache_info().currsize == _plan.MAX_SHAPES
+    assert decoder._runner.engine.fitter.plans.cache_info().currsize == MAX_SHAPES
