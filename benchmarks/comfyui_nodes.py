@@ -1,6 +1,7 @@
-"""labkit's VAE Decode node against ComfyUI's: `comfyui_nodes.py COMFYUI_DIR [ITS FLAGS]`.
+"""labkit's nodes against ComfyUI's: `comfyui_nodes.py COMFYUI_DIR [ITS FLAGS]`.
 
-From a latent to an IMAGE on the host. The VAEs have their real widths and seeded weights.
+VAE Decode and VAE Encode, between a latent and an IMAGE that are both on the host. The VAEs have
+their real widths and seeded weights.
 """
 
 # ruff: noqa: E402  (ComfyUI chooses PyTorch's allocator, so it is imported first)
@@ -37,6 +38,7 @@ from labkit.cli.handlers.result_table import print_rows
 from labkit.hosts.comfyui._nodes import NODE_CLASS_MAPPINGS
 from labkit.hosts.comfyui.memory import runner_of
 from labkit.suites.vae.image_models import tolerance
+from labkit.vae.direction import DECODE, ENCODE
 
 
 @functools.lru_cache(maxsize=1)
@@ -51,31 +53,42 @@ def vaes(family: str) -> tuple[Any, Any]:
     return comfy.sd.VAE(sd=dict(weights)), comfy.sd.VAE(sd=dict(weights), dtype=torch.float32)
 
 
-def inputs(vae: str, width: int, height: int, frames: int) -> tuple[Any, torch.Tensor, bool]:
+def inputs(node: str, vae: str, width: int, height: int, frames: int) -> tuple[Any, ...]:
     family, _, unloaded = vae.partition(", ")
-    sides = [4] if family == "SD" else [16, (frames + 3) // 4]
-    return vaes(family), torch.randn(1, *sides, height // 8, width // 8), bool(unloaded)
+    if node == "Encode":
+        x = torch.rand(frames, height, width, 3)
+    else:
+        sides = [4] if family == "SD" else [16, (frames + 3) // 4]
+        x = torch.randn(1, *sides, height // 8, width // 8)
+    return node, vaes(family), x, bool(unloaded)
 
 
 @torch.inference_mode()
-def by(node: Any, pair: Any, latent: torch.Tensor, unloads: bool, which: int = 0) -> torch.Tensor:
-    if unloads:  # as when the denoiser needs all the memory between two decodes
+def by(prefix: str, node: str, pair: Any, x: torch.Tensor, unloads: bool, which: int = 0) -> Any:
+    if unloads:  # as when the denoiser needs all the memory between two calls
         comfy.model_management.unload_all_models()
-    return node().decode(vae=pair[which], samples={"samples": latent})[0]
+    made = (NODE_CLASS_MAPPINGS if prefix else nodes.NODE_CLASS_MAPPINGS)[f"{prefix}VAE{node}"]()
+    if node == "Encode":
+        return made.encode(vae=pair[which], pixels=x)[0]["samples"]
+    return made.decode(vae=pair[which], samples={"samples": x})[0]
 
 
-def by_labkit(pair: Any, latent: torch.Tensor, unloads: bool) -> torch.Tensor:
-    image = by(NODE_CLASS_MAPPINGS["LabkitVAEDecode"], pair, latent, unloads)
-    assert runner_of(pair[0]).monitor.fallback is None
-    return image
+def by_labkit(node: str, pair: Any, x: torch.Tensor, unloads: bool) -> Any:
+    result = by("Labkit", node, pair, x, unloads)
+    assert runner_of(pair[0], ENCODE if node == "Encode" else DECODE).monitor.fallback is None
+    return result
 
 
 suite = labkit.Suite(
     "ComfyUI nodes",
-    [dict(zip(("vae", "width", "height", "frames"), size, strict=True)) for size in SIZES[ON_GPU]],
+    [
+        dict(zip(("node", "vae", "width", "height", "frames"), (node, *size), strict=True))
+        for node in ("Decode", "Encode")
+        for size in SIZES[ON_GPU]
+    ],
     inputs,
-    {"stock": functools.partial(by, nodes.VAEDecode), "labkit": by_labkit},
-    reference=functools.partial(by, nodes.VAEDecode, which=1),
+    {"stock": functools.partial(by, ""), "labkit": by_labkit},
+    reference=functools.partial(by, "", which=1),
     tolerance=tolerance("bf16" if ON_GPU else "fp32", torch.device("cpu")),
     metric="wall",
     note=f"Seeded weights, in {' '.join(['ComfyUI', *FLAGS])}. Errors are against its fp32.",
