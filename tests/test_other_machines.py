@@ -87,7 +87,10 @@ def test_fp16_accumulation_is_off_for_attention_and_on_again_after(device, monke
     )
     queries, tokens = torch.randn(2, 1, 40, 32, device=device).half()
     exact = (queries.double() @ tokens.double().mT).softmax(-1) @ tokens.double()
-    assert relative_error(attention.attend(queries, tokens), exact) < TOLERANCES[torch.float16]
+    assert (
+        relative_error(attention.attend_unfused(queries, tokens, queries.clone(), 40), exact)
+        < TOLERANCES[torch.float16]
+    )
     assert seen == [False] and matmul.allow_fp16_accumulation
 
 

@@ -154,7 +154,7 @@ class Runner:
 
     def clip(self, graph: Graph, engine: Engine, source: ClipSource) -> ClipStream:
         widen = functools.partial(self._widened, graph, engine.identity)
-        return ClipStream(engine, source, self.monitor, self.direction, widen)
+        return ClipStream(engine, source, self.monitor, self.direction, widen, self._notify)
 
     def current(
         self,

@@ -15,7 +15,8 @@ from labkit.ops.conv.solver import Solver
 from labkit.vae.decoder import Decoder
 from labkit.vae.graph import fuse
 from labkit.vae.graph.network import Graph
-from labkit.vae.plan.planner import MAX_BATCH, Policy, Subject
+from labkit.vae.plan.planner import MAX_BATCH, Policy
+from labkit.vae.tuning_key import Subject
 
 # These merge no arithmetic without Triton. They only let PyTorch's ops work in place.
 _IN_PLACE_RULES = (fuse.activations, fuse.residuals, fuse.rms_norms)

@@ -70,11 +70,7 @@ def _checked(layer: Any, size: int, stride: int, padding: int) -> Projection:
     require(
         weight.shape[2:] == (size, size)
         and layer.padding == (padding, padding)
-        and (
-            layer.padding_mode == "zeros"
-            or padding
-            or not any(layer._reversed_padding_repeated_twice)
-        )
+        and (padding or not any(layer._reversed_padding_repeated_twice))
         and layer.stride == (stride, stride)
         and layer.dilation == (1, 1)
         and layer.groups == 1,

@@ -12,6 +12,7 @@ from labkit.vae.graph.op import HEIGHT, POINTWISE, TIME, Op, Shape, Value, Windo
 
 INPUT: Value = 0
 Shapes = dict[Value, Shape]
+_PLAIN_FIELDS = {bool, int, float}
 
 
 class Node(NamedTuple):
@@ -111,14 +112,14 @@ class Graph:
         """All that it says apart from its tensors' contents, and those tensors."""
         structure: list[Hashable] = [self.frame_step]
         tensors: list[Tensor] = []
-        for op, inputs, *_ in self.nodes:
+        for op, inputs, _, _ in self.nodes:
             structure += type(op), inputs
-            for field in vars(op).values():
-                if isinstance(field, Tensor):
-                    structure.append((field.shape, field.stride(), field.dtype, field.device))
-                    tensors.append(field)
-                else:
+            for field in op.__dict__.values():
+                if type(field) in _PLAIN_FIELDS or not isinstance(field, Tensor):  # which is slow
                     structure.append(field)
+                else:
+                    structure += field.shape, field.stride(), field.dtype, field.device
+                    tensors.append(field)
         return structure, tensors
 
     @functools.cached_property

@@ -67,6 +67,13 @@ class Window(NamedTuple):
         start = inputs.start // self.stride * self.scale
         return range(start, start + self.length(len(inputs)))
 
+    def depends_on(self, outputs: range) -> range:
+        """At most `reads`. A filter after an upsampling spans so many of the finer pixels."""
+        if self.scale == 1:
+            return self.reads(outputs)
+        start, stop = outputs.start - self.before, outputs.stop - self.before + self.size - 1
+        return range(start // self.scale, -(-stop // self.scale))
+
     @property
     def keeps_length(self) -> bool:
         return self.stride == self.scale and self.before + self.after == self.size - 1

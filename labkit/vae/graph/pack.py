@@ -3,10 +3,13 @@
 Whatever is folded is folded wide, and rounded once. Biases and norms stay in fp32.
 """
 
+from dataclasses import replace
+
 import torch
 
-from labkit.vae.graph.network import INPUT, Builder, Graph, summary_of
-from labkit.vae.graph.op import Value
+from labkit.vae.graph.network import INPUT, Builder, Graph, Node, summary_of
+from labkit.vae.graph.op import POINTWISE, Value
+from labkit.vae.graph.ops.conv import Conv
 from labkit.vae.graph.ops.elementwise import Copy
 from labkit.vae.graph.ops.product import Product
 
@@ -30,6 +33,7 @@ def pack(
 
     On the meta device the graph is for counting work, so no channels are padded.
     """
+    graph = _with_last_folded(graph, device)
     packer, scales = _Packer(device), graph.scales
     last_product = [node for node in graph.nodes if isinstance(node.op, Product)][-1]
     packed, dtypes = {INPUT: INPUT}, dict[Value, torch.dtype]()
@@ -48,6 +52,21 @@ def pack(
         if node.summary is not None:
             packed[node.summary] = summary_of(packed[output])
     return graph.with_nodes(packer.nodes)
+
+
+def _with_last_folded(graph: Graph, device: torch.device) -> Graph:
+    """Two convolutions at the end become one if the second is 1×1, which rounds half as often."""
+    *nodes, first, last = graph.nodes
+    a, b = first.op, last.op
+    if not (isinstance(a, Conv) and isinstance(b, Conv) and last.inputs == first.outputs):
+        return graph
+    if b.windows != POINTWISE or a.skips_first_frame or a.bias is None or b.bias is None:
+        return graph
+    mixing, weight, bias, last_bias = (
+        each.to(device).float() for each in (b.weight.flatten(1), a.weight, a.bias, b.bias)
+    )
+    folded = replace(a, weight=torch.tensordot(mixing, weight, 1), bias=mixing @ bias + last_bias)
+    return graph.with_nodes([*nodes, Node(folded, first.inputs, last.outputs)])
 
 
 class _Packer(Builder):

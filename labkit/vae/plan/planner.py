@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import math
 import re
 from abc import ABC, abstractmethod
@@ -17,14 +16,13 @@ from labkit.ops.conv.database import Database
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import Solver
 from labkit.vae.graph import fuse
-from labkit.vae.graph.network import INPUT, Graph
+from labkit.vae.graph.network import Graph
 from labkit.vae.graph.op import Mode, Shape
-from labkit.vae.graph.ops.attention import Attend
-from labkit.vae.graph.ops.conv import Conv
 from labkit.vae.plan import memory
 from labkit.vae.plan.program import Program
 from labkit.vae.plan.schedule import Schedule
 from labkit.vae.precision import Precision
+from labkit.vae.tuning_key import Subject, tuning_key
 
 MAX_SHAPES = 64
 # The batch is a grid's last dimension in the kernels, and the drivers stop that at 65,535.
@@ -69,13 +67,6 @@ class Plan(NamedTuple):
     why: str = ""
     chunks: Chunks | None = None
     tile: int | None = None  # in pixels of the image
-
-
-class Subject(NamedTuple):
-    """A network and a size, as the tuning database knows them."""
-
-    device: torch.device
-    key: str
 
 
 class Policy:
@@ -177,22 +168,8 @@ class Planner(ABC):
         return found
 
     def subject(self, size: torch.Size) -> Subject:
-        """Databases hold these keys, so their form is fixed. A chunk suits clips of any length."""
-        graph, scale = self.graph, self.graph.scales[INPUT]
-        shapes = graph.shapes(self.shape(1, scale, scale))
-        layers: list[object]
-        if any(node.summary for node in graph.nodes):
-            values = [node.outputs[0] for node in graph.nodes if isinstance(node.op, Conv | Attend)]
-            layers = [(graph.scales[value], shapes[value].channels) for value in (INPUT, *values)]
-        else:
-            layers = [len(node.op.weight) for node in graph.nodes if isinstance(node.op, Conv)]
-        key = {
-            "decode": layers,
-            "precision": self.precision.name,
-            "shape": list(size if len(size) == 4 else size[-2:]),
-            "budget_bytes": self._budget_bytes,
-        }
-        return Subject(self.device, json.dumps(key, separators=(",", ":")))
+        key = tuning_key(self.graph, self.precision.name, size, self._budget_bytes)
+        return Subject(self.device, key)
 
     def shape(self, frames: int, height: int, width: int) -> Shape:
         """Of the graph's input."""

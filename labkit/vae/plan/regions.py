@@ -26,13 +26,14 @@ def regions(
         if shapes is not None:
             wanted = clipped(wanted, range(shapes[node.outputs[0]].length(axis)))
             read.update((value, range(shapes[value].length(axis))) for value in node.whole_inputs)
-        if (scale := node.op.windows[axis].scale) > 1:
+        if (scale := node.op.windows[axis].scale) > 1 and not in_tiles:
             wanted = range(wanted.start // scale * scale, -(-wanted.stop // scale) * scale)
         made[node.outputs[0]] = wanted
         for index, (value, windows) in enumerate(node.local_inputs()):
-            needed = windows[axis].reads(wanted)
-            if in_tiles and not index and not windows[axis].keeps_length:
-                wanted = hull(wanted, windows[axis].makes(needed))
+            window = windows[axis]
+            needed = window.depends_on(wanted) if in_tiles else window.reads(wanted)
+            if in_tiles and not index and not window.keeps_length:
+                wanted = hull(wanted, window.makes(needed))
             read[value] = hull(read[value], needed) if value in read else needed
     return made, read
 

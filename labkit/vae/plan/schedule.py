@@ -22,7 +22,6 @@ from labkit.memory.pool import ALIGNMENT_BYTES
 from labkit.ops.running_norm import MAX_PARTS
 from labkit.vae.graph.network import INPUT, Graph, Node
 from labkit.vae.graph.op import Mode, Shape, Value
-from labkit.vae.graph.ops.product import Product
 from labkit.vae.plan import memory, program
 from labkit.vae.plan.strips import Sweep, ancestors
 
@@ -83,6 +82,12 @@ class Scheduler:
         self._rates = _rates(mode.device, self._shapes[graph.nodes[-1].inputs[0]].dtype)
         steps = program.program(graph, x, mode, pooled=False)
         self._work_s = {step.op: self._work_of(step) for step in steps}
+        # Only these are worth keeping. What follows one is as cheap to make again as to read.
+        self._costly = {
+            node
+            for node, step in zip(graph.nodes, steps, strict=True)
+            if len(node.outputs) == 1 and program.flops([step])
+        }
         summaries = [self._shapes[n.summary].size_bytes for n in graph.nodes if n.summary]
         self._summary_bytes = sum(summaries) + 6 * MAX_PARTS * max(summaries, default=0)
         self._legs: dict[tuple[Kept, int], list[tuple[Leg, int]]] = {}
@@ -209,7 +214,7 @@ class Scheduler:
             return
         if is_barrier and target not in self._whole and not is_crowded:
             yield Leg(kept, index, left=kept)
-        if not (is_barrier or _is_worth_keeping(node)):
+        if not (is_barrier or node in self._costly):
             return
         needed = _needed(self._graph, frozenset({*places, target}))
         rest = frozenset(each for each in kept if each[0] in needed)
@@ -238,7 +243,7 @@ class Scheduler:
 
     def _arenas(self) -> list[int]:
         """The sizes worth trying: nothing, a tensor, or it and one of a size that follows it."""
-        nodes = (node for node in self._graph.nodes[:-1] if _is_worth_keeping(node) or node.summary)
+        nodes = (node for node in self._graph.nodes[:-1] if node in self._costly or node.summary)
         values = sorted({*(node.outputs[0] for node in nodes), *self._whole})
         sizes = [size for size, _ in itertools.groupby(in_arena(self._shapes[v]) for v in values)]
         pairs = [one + other for at, one in enumerate(sizes) for other in sizes[at : at + 3]]
@@ -305,7 +310,7 @@ class Scheduler:
         op, site, rates = step.op, step.site, self._rates
         moved_bytes = sum(shape.size_bytes for shape in (*site.inputs, *site.outputs))
         reread_bytes = sum(site.inputs[index].size_bytes for index in op.whole_inputs)
-        reread_bytes += op.weight.nbytes if isinstance(op, Product) else 0
+        reread_bytes += sum(each.nbytes for each in vars(op).values() if torch.is_tensor(each))
         once_s = max(op.flops(site) / rates.flops_per_s, moved_bytes / rates.bytes_per_s)
         return once_s, reread_bytes / rates.bytes_per_s
 
@@ -345,10 +350,6 @@ def widest_pixel_bytes(graph: Graph) -> int:
 
 def in_arena(shape: Shape) -> int:
     return aligned(shape.size_bytes, ALIGNMENT_BYTES)
-
-
-def _is_worth_keeping(node: Node) -> bool:
-    return isinstance(node.op, Product) and len(node.outputs) == 1
 
 
 def _needed(graph: Graph, kept: frozenset[Value]) -> set[Value]:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import time
-import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -50,13 +49,14 @@ class ClipStream:
         monitor: Monitor,
         words: Direction,
         widen: Callable[[Callable[[Engine], object]], Engine],
+        notify: Callable[[str, type[Warning]], None],
     ) -> None:
         self._engine, self._source, self._monitor = engine, source, monitor
         self._graph, self._words, self._widen = engine.graph, words, widen
         self._stretch = max(self._graph.stretches.values())
         self._lead = leads(self._graph)[0] + 1  # two stages each round theirs up
         self._start = self._reported = 0  # in latent frames, and in frames
-        self._busy_s, self._warned = 0.0, set[str]()
+        self._busy_s, self._warned, self._notify = 0.0, set[str](), notify
         self._is_with_caller = False
         self._plan(engine)
 
@@ -156,4 +156,4 @@ class ClipStream:
     def _warn(self, notice: str) -> None:
         if notice not in self._warned:
             self._warned.add(notice)
-            warnings.warn(notice, RuntimeWarning, stacklevel=1)
+            self._notify(notice, RuntimeWarning)
