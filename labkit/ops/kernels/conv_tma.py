@@ -5,6 +5,7 @@ product is made transposed, outputs × pixels: the matrix instruction is then 25
 outputs, and a channel's statistics lie in four threads, not in all warps.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from labkit.ops.epilogue import Moments, Shortcut
 from labkit.ops.kernels.descriptor import described
 
 _COLUMNS, _OUTPUTS, _INPUTS = 16, 128, 64
+_MAX_SIZES = 1024
 
 
 class _Tile(NamedTuple):
@@ -57,7 +59,11 @@ def _runs(problem: Problem, tile: _Tile) -> tuple[int, int]:
     rows, columns = problem.out_height // problem.scale, problem.out_width // problem.scale
     tiles = -(-rows // tile.rows) * -(-columns // _COLUMNS)
     series = problem.batch * problem.scale**2 * -(-problem.outputs // _OUTPUTS)
-    slots = tile.sharing * devices.multiprocessors(problem.device)
+    return _fewest_waves(tiles, series, tile.sharing * devices.multiprocessors(problem.device))
+
+
+@functools.lru_cache(_MAX_SIZES)
+def _fewest_waves(tiles: int, series: int, slots: int) -> tuple[int, int]:
     choices = (min(tiles, max(1, turns * slots // series)) for turns in (1, 2, 4))
     return min((-(-series * runs // slots) * -(-tiles // runs), runs) for runs in choices)
 

@@ -24,10 +24,10 @@ _APPLY_BLOCK_P = 32
 def add_and_measure(x: Tensor, bias: Tensor | None, addend: Tensor | None) -> Moments:
     """The moments of `x`. Given an addend, first `x += bias + addend`."""
     batch, height, width, channels = x.shape
-    pixels, blocks = height * width, triton.cdiv(channels, _BLOCK_C)
+    pixels, blocks = height * width, _cdiv(channels, _BLOCK_C)
     most_runs = max(1, _MEASURE_PROGRAMS // (batch * blocks))
-    run_pixels = triton.cdiv(pixels, most_runs * _MEASURE_BLOCK_P) * _MEASURE_BLOCK_P
-    runs = triton.cdiv(pixels, run_pixels)
+    run_pixels = _cdiv(pixels, most_runs * _MEASURE_BLOCK_P) * _MEASURE_BLOCK_P
+    runs = _cdiv(pixels, run_pixels)
     moments = Moments.empty(batch, channels, runs, x.device)
     _measure_kernel[(blocks, runs, batch)](
         x, None if addend is None else bias, addend, *moments, pixels, run_pixels, channels,
@@ -56,12 +56,17 @@ def affine(
 
 def apply(x: Tensor, affine: Tensor, out: Tensor, activates: bool) -> Tensor:
     batch, height, width, channels = x.shape
-    tiles = triton.cdiv(height * width, _APPLY_BLOCK_P) * triton.cdiv(channels, _BLOCK_C)
+    tiles = _cdiv(height * width, _APPLY_BLOCK_P) * _cdiv(channels, _BLOCK_C)
     _apply_kernel[(tiles, batch)](
         x, affine, out, height * width, channels,
         SILU=activates, BLOCK_P=_APPLY_BLOCK_P, BLOCK_C=_BLOCK_C,
     )  # fmt: skip
     return out
+
+
+def _cdiv(count: int, size: int) -> int:
+    """Triton's own takes microseconds, which a small image notices."""
+    return -(-count // size)
 
 
 @triton.jit(do_not_specialize=["pixels", "run_pixels"])

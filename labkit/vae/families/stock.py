@@ -99,9 +99,10 @@ def is_own(thing: object, name: str, attached: Any) -> bool:
             return is_own(thing, name, owner._earlier.get(name))
         if owner is not thing or attached.__func__ is not function:  # a removed hook leaves this
             return False
+    if function is None:
+        return True
     # functools.wraps copies a function's `__module__`, but not its globals.
-    written_in = getattr(function, "__globals__", {}).get("__name__", "")
-    return function is None or written_in.startswith(_LIBRARIES)
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES)
 
 
 def no_global_hooks() -> None:

@@ -28,6 +28,7 @@ class _Editor:
     def __init__(self, graph: Graph) -> None:
         self.nodes: list[Node | None] = list(graph.nodes)
         self.output, self.has_statistics = graph.output, any(n.summary for n in graph.nodes)
+        self._positions = {node: index for index, node in enumerate(graph.nodes)}
         self._makers = {value: node for node in graph.nodes for value in node.outputs}
         self.readers = {value: list(nodes) for value, nodes in graph.readers.items()}
 
@@ -39,10 +40,11 @@ class _Editor:
 
     def apply(self, edits: Edits) -> None:
         for old, new in edits:
-            self.nodes[self.nodes.index(old)] = new
+            self.nodes[position := self._positions.pop(old)] = new
             for value in old.inputs:
                 self.readers[value].remove(old)
             if new is not None:
+                self._positions[new] = position
                 self._makers.update(dict.fromkeys(new.outputs, new))
                 for value in new.inputs:
                     self.readers[value].append(new)

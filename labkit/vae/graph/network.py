@@ -92,9 +92,11 @@ class Graph:
     def shapes(self, x: Shape, *, is_first: bool = True) -> Shapes:
         shapes = {INPUT: x}
         for op, inputs, outputs, summary in self.nodes:
-            x, (time, height, width) = shapes[inputs[0]], op.windows
-            frames = x.frames if is_first else x.frames * time.scale // time.stride
-            x = Shape(frames, height.length(x.height), width.length(x.width), x.channels, x.dtype)
+            x = shapes[inputs[0]]
+            if (windows := op.windows) is not POINTWISE:
+                time, height, width = windows
+                frames = x.frames if is_first else x.frames * time.scale // time.stride
+                x = Shape(frames, height.length(x.height), width.length(x.width), *x[3:])
             shapes.update(zip(outputs, op.outputs(x), strict=True))
             if summary is not None:
                 shapes[summary] = op.summary(shapes[outputs[0]])

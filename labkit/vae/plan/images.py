@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -48,17 +49,17 @@ class ImagePlanner(Planner):
     @functools.cached_property
     def is_pooled(self) -> bool:
         """Whether a whole frame's buffers are planned into one block."""
+        if self._policy.pools(self.device, copies=True):
+            return True
         x, choose = self.shape(1, *[self.graph.scales[INPUT]] * 2), self._footprints[True].choose
-        into, alone = (
-            [
-                choose(problem).workspace_bytes(problem)
-                for problem, _ in memory.convolutions(
-                    program(self.for_frames, x, self.mode, pooled=pooled)
-                )
-            ]
-            for pooled in (True, False)
+        steps = program(self.for_frames, x, self.mode, pooled=True)
+        copies = any(
+            (needed_bytes := choose(problem).workspace_bytes(problem))
+            and needed_bytes > choose(problem).workspace_bytes(replace(problem, into=False))
+            for problem, _ in memory.convolutions(steps)
+            if not problem.finishes  # those always write into a given tensor
         )
-        return self._policy.pools(self.device, sum(into) > sum(alone))
+        return self._policy.pools(self.device, copies)
 
     def frames(self, size: torch.Size) -> tuple[Program, memory.Buffers | None]:
         """The program for all of these items at once, and its buffers if it is pooled."""

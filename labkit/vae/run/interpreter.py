@@ -67,6 +67,9 @@ class _Run:
         inputs = [_rows(values[value], rows) for value, rows in step.inputs]
         outs = [self._destination(step, output, inputs) for output in step.outputs]
         if site is not None:
+            for value in step.frees if self._buffers is None else ():
+                if all(value != output.value for output in step.outputs):
+                    del values[value]  # so that the op may free it early
             running = values.get(step.summary) if step.summary else None
             workspace = step.workspace and self._new(step.workspace)
             past = self._pasts.get(step.outputs[0].value)

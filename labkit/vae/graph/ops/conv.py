@@ -55,8 +55,9 @@ class Conv(Product):
         """Remembered, since describing a convolution takes about as long as launching it."""
         if self.skips_first_frame and site.mode.is_first:
             return None
-        device = site.mode.device
-        key = site, devices.rounds_fp32(device, "conv"), devices.rounds_fp32(device, "matmul")
+        device, is_fp32 = site.mode.device, site.inputs[0].dtype == torch.float32
+        rounds = is_fp32 and devices.rounds_fp32(device, "conv")
+        key = site, rounds, devices.rounds_fp32(device, "matmul")
         if (problem := self._problems.get(key)) is None:
             if len(self._problems) == _MAX_SITES:
                 self._problems.clear()

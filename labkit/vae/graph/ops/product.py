@@ -64,7 +64,7 @@ class Product(Op):
         return self.fused.statistics.running_summary()
 
     def outputs(self, x: Shape) -> tuple[Shape, ...]:
-        y = x._replace(channels=len(self.weight))
+        y = Shape(*x[:3], self.weight.shape[0], x.dtype)
         return (y, y) if self.fused.keeps_sum and self.fused.gain is not None else (y,)
 
     def flops(self, site: Site) -> float:
@@ -106,6 +106,7 @@ class Product(Op):
         if fused.shortcut is not None:
             addend = Shortcut(call.inputs[1], fused.shortcut)
         value = self.multiply(call, Epilogue(self.bias, addend), call.outs[0])
+        call.inputs.clear()  # which may free the input before the statistics take their scratch
         is_pending = value.bias is not None and not fused.defers_bias
         if fused.statistics is None or not call.site.summarizes:
             return [group_norm.settle(value) if is_pending else value.x]
