@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 
 import pytest
 from helpers import ROOT
@@ -44,6 +45,13 @@ def test_layers():
             assert not used & {"vae", "ops"}, module
         if home not in ("ui", "reports"):
             assert not NOTEBOOK_STACK & {name.split(".")[0] for name in imports(module)}, module
+
+
+def test_plans_and_the_interpreter_know_no_family_and_no_direction():
+    for module, path in MODULES.items():
+        if module.startswith(("labkit.vae.plan.", "labkit.vae.run.")):
+            assert not any(name.startswith("labkit.vae.families") for name in imports(module))
+            assert not re.search(r"(?i)\b(wan|qwen|flux|sd)\b|encod|decod", path.read_text()), module
 
 
 def test_no_circles():

@@ -10,8 +10,8 @@ def command(
     suite: Annotated[
         str,
         typer.Argument(
-            help="chunks, conv, decode, interpolate, matmul, memory, techniques, tiling, video, "
-            "or a .py file."
+            help="chunks, conv, decode, encode, interpolate, matmul, memory, techniques, tiling, "
+            "video, or a .py file."
         ),
     ],
     case: Annotated[

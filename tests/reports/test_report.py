@@ -118,7 +118,7 @@ def test_the_video_and_encode_reports_draw_offline(tmp_path, page):
     page.goto((tmp_path / "page.html").as_uri())
     by_frame = page.locator(".js-plotly-plot", has_text="each chunk on its own")
     expect(by_frame.locator(".legendtext")).to_have_count(4)
-    times = 2 + 3 + (3 * 3 + 7) + 2  # video, chunks, the recorded runs of both, encode
+    times = 2 + 3 + 2 + (3 * 3 + 7 + 4 * 3)  # video, chunks, encode, and their recorded runs
     assert page.locator(".lk-time").count() == times
     widths = page.locator(".lk-pictures img").evaluate_all("all => all.map(i => i.naturalWidth)")
     assert widths == [208] * 5
