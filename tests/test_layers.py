@@ -51,7 +51,9 @@ def test_plans_and_the_interpreter_know_no_family_and_no_direction():
     for module, path in MODULES.items():
         if module.startswith(("labkit.vae.plan.", "labkit.vae.run.")):
             assert not any(name.startswith("labkit.vae.families") for name in imports(module))
-            assert not re.search(r"(?i)\b(wan|qwen|flux|sd)\b|encod|decod", path.read_text()), module
+            assert not re.search(r"(?i)\b(wan|qwen|flux|sd)\b|encod|decod", path.read_text()), (
+                module
+            )
 
 
 def test_no_circles():

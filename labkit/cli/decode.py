@@ -5,13 +5,12 @@ from typing import Annotated
 
 import typer
 
+from labkit.cli.vae_options import Config, Device, MemoryBudget, Precision, Vae
+
 
 def command(
     latent: Annotated[Path, typer.Argument(help="A .latent, .safetensors, .npy or .pt file.")],
-    vae: Annotated[
-        str,
-        typer.Option(help="A VAE's file or a full checkpoint, a diffusers folder, or a hub id."),
-    ],
+    vae: Vae,
     output: Annotated[
         Path, typer.Option("--output", "-o", help="A .png or an .mp4. Several are numbered.")
     ],
@@ -25,13 +24,14 @@ def command(
     size: Annotated[
         str | None, typer.Option(metavar="WIDTHxHEIGHT", help="A packed latent's picture.")
     ] = None,
-    config: Annotated[
-        str | None, typer.Option(help="For a VAE's single file: a config.json, folder or hub id.")
+    config: Config = None,
+    precision: Precision = "auto",
+    memory_budget: MemoryBudget = None,
+    device: Device = None,
+    fps: Annotated[
+        float | None,
+        typer.Option(help="By default the source video's, else 16, or 24 for Wan 2.2 5B."),
     ] = None,
-    precision: Annotated[str, typer.Option(help="auto is fp32. bf16 is faster on a GPU.")] = "auto",
-    memory_budget: Annotated[str | None, typer.Option(help="Such as 2GiB.")] = None,
-    device: Annotated[str | None, typer.Option(help="By default the GPU, if any.")] = None,
-    fps: Annotated[float | None, typer.Option(help="By default 16, or 24 for Wan 2.2 5B.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
 ) -> None:
     """Decode a saved latent to pictures or a video."""

@@ -5,22 +5,19 @@ from typing import Annotated
 
 import typer
 
+from labkit.cli.vae_options import Config, Device, MemoryBudget, Precision, Vae
+
 
 def command(
     source: Annotated[Path, typer.Argument(help="An image, a video, or a folder of them.")],
-    vae: Annotated[
-        str,
-        typer.Option(help="A VAE's file or a full checkpoint, a diffusers folder, or a hub id."),
-    ],
+    vae: Vae,
     output: Annotated[
         Path, typer.Option("--output", "-o", help="A .latent or .safetensors file, or a folder.")
     ],
-    config: Annotated[
-        str | None, typer.Option(help="For a VAE's single file: a config.json, folder or hub id.")
-    ] = None,
-    precision: Annotated[str, typer.Option(help="auto is fp32. bf16 is faster on a GPU.")] = "auto",
-    memory_budget: Annotated[str | None, typer.Option(help="Such as 2GiB.")] = None,
-    device: Annotated[str | None, typer.Option(help="By default the GPU, if any.")] = None,
+    config: Config = None,
+    precision: Precision = "auto",
+    memory_budget: MemoryBudget = None,
+    device: Device = None,
     ray: Annotated[
         str | None,
         typer.Option(metavar="ADDRESS", help="Spread the files over a Ray cluster, or `local`."),

@@ -1,1 +1,4 @@
-"""The Triton kernels of the operators and the convolution solvers. Each file imports Triton."""
+"""The Triton kernels of the operators and the convolution solvers.
+
+Each file imports Triton, but for the two that choose a kernel's tile.
+"""

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from labkit import devices
 from labkit.ops import rms_norm
-from labkit.ops.conv.frames_tile import Tile, tile_for
 from labkit.ops.conv.problem import Problem
 from labkit.ops.epilogue import LEAST_SQUARES, Epilogue
 from labkit.ops.kernels.descriptor import described
+from labkit.ops.kernels.frames_tile import Tile, tile_for
 from labkit.ops.kernels.group_norm_passes import silu
 from labkit.ops.kernels.rms_finish import inverse_norm
 

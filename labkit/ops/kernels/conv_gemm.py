@@ -6,8 +6,8 @@ from torch import Tensor
 
 from labkit import devices
 from labkit.ops.conv.problem import Problem
-from labkit.ops.conv.tile import Tile
 from labkit.ops.epilogue import Moments
+from labkit.ops.kernels.gemm_tile import Tile
 
 
 def convolve(

@@ -23,7 +23,7 @@ _MAX_SHOWN = 3
 
 class SavedLatent(NamedTuple):
     values: Tensor  # in fp32
-    scaling: str | None = None  # one of `_latent_scaling.CHOICES`, if the file's format tells
+    scaling: str | None = None  # one of `latent_scaling.CHOICES`, if the file's format tells
     fps: float | None = None  # of the video that `labkit encode` made it from
 
 

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from labkit import devices
 from labkit.ops.conv.fold import by_phase
-from labkit.ops.conv.frames_tile import tile_for
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import CausalSolver
 from labkit.ops.epilogue import Epilogue, Sum
+from labkit.ops.kernels.frames_tile import tile_for
 
 _MAX_SIDE = 2**17  # a grid's second and third dimensions stop at 65,535
 

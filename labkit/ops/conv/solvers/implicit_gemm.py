@@ -9,8 +9,8 @@ from labkit import devices
 from labkit.ops.conv.fold import by_phase
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import Solver
-from labkit.ops.conv.tile import Tile, fitted
 from labkit.ops.epilogue import Epilogue, Shortcut, Sum
+from labkit.ops.kernels.gemm_tile import Tile, fitted
 
 _MAX_PIXELS = 2**30  # they are counted in 32 bits, though addresses have 64
 _MAX_BATCH = 65_535  # a grid's second dimension
