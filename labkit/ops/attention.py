@@ -54,7 +54,7 @@ def attend_unfused(queries: Tensor, tokens: Tensor, out: Tensor, rows: int) -> T
 
 def copies_tokens(count: int, device: torch.device) -> bool:
     """Whether `attend_unfused` pads so many tokens, which only a GPU gains by."""
-    return device.type == "cuda" and padded(count) > count
+    return padded(count) > count and (device.type == "cuda" or devices.runs_triton(device))
 
 
 def scratch_shape(

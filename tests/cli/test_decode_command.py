@@ -127,11 +127,11 @@ def test_a_failure_midway_leaves_nothing_and_replaces_nothing(
 ):
     vae, calls, execute = small_causal_vae(), [], clips.execute
 
-    def failing(*arguments):
+    def failing(*arguments, **options):
         calls.append(None)
         if len(calls) > 2:
             raise error
-        return execute(*arguments)
+        return execute(*arguments, **options)
 
     monkeypatch.setattr(clips, "execute", failing)
     monkeypatch.setattr(diffusers_vae, "call", failing)  # which would otherwise finish the clip

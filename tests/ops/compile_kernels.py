@@ -122,7 +122,8 @@ def main(target, *dtypes):
     JITFunction.run = compile_only
     counts = {}
     levels = {"dim_mult": [1, 1], "temperal_downsample": [True], "num_res_blocks": 0}
-    causal = labkit.Decoder(seeded_causal_vae(base_dim=32, **levels), dtypes[0])
+    wan = seeded_causal_vae(base_dim=32, **levels)
+    causal, encoder = labkit.Decoder(wan, dtypes[0]), labkit.Encoder(wan, dtypes[0])
     for dtype in dtypes:
         vae = seeded_vae((32, 64), layers_per_block=1).to(devices.DTYPES[dtype])
         decoder = labkit.Decoder(vae)
@@ -136,8 +137,11 @@ def main(target, *dtypes):
                 for layer in HOPPER_LAYERS:
                     convolve("triton, TMA", dtype, shape, **layer)
             if dtype == dtypes[0]:
+                sides = [2 * side + 1 for side in shape[2:]]
+                labkit.Encoder(vae)(torch.randn(shape[0], 3, *sides))
                 for frames in (1, 2):
                     causal(torch.randn(shape[0], 16, frames, *shape[2:]))
+                    encoder(torch.randn(shape[0], 3, 4 * frames - 3, *sides))
             counts.setdefault(dtype, []).append(len(compiled))
     for name in (*LARGE_TILES, "triton, one size"):
         convolve(name, dtypes[0], SHAPES[0], inputs=256, outputs=256, epilogue="residual")
