@@ -11,8 +11,8 @@ from labkit.errors import InputError
 from labkit.vae.direction import DECODE, ENCODE, Direction
 from labkit.vae.families import diffusers_vae
 from labkit.vae.families.lookup import Lowered, lowering
-from labkit.vae.families.stock import StandIn, require
-from labkit.vae.plan.budget import Room, Tile
+from labkit.vae.families.stock import StandIn, Unsupported, require
+from labkit.vae.plan.budget import BudgetTooSmall, Room, Tile
 from labkit.vae.runner import Runner
 
 _REPLACED = ("decode", "encode", "_apply", "_replicate_for_data_parallel")
@@ -37,6 +37,7 @@ def accelerate(
     handle = getattr(vars(vae).get("decode"), "__self__", None)
     if isinstance(handle, Accelerated) and handle._vae is vae and handle._is_on:
         handle._configure(precision, memory_budget, graphs)
+        handle._replace_methods()  # one that was unpickled may lack some
         return handle
     return Accelerated(vae, (precision, memory_budget, graphs))
 
@@ -49,9 +50,8 @@ class Accelerated(StandIn):
     def __init__(self, vae: Any, options: tuple[str, Any, bool]) -> None:
         self._vae, self._runners, self._is_on = vae, _new_runners(), True
         self._configure(*options)
-        self._earlier = {name: vars(vae).get(name) for name in _REPLACED if hasattr(vae, name)}
-        for name in self._earlier:
-            setattr(vae, name, getattr(self, "_" + name.removeprefix("_")))
+        self._earlier = {}
+        self._replace_methods()
 
     def remove(self) -> None:
         """Give the VAE its own methods back, and free what labkit kept for it."""
@@ -79,6 +79,12 @@ class Accelerated(StandIn):
         for runner in self._runners.values():
             runner.configure(precision, memory_budget, graphs=graphs)
         self._options = precision, memory_budget, graphs
+
+    def _replace_methods(self) -> None:
+        for name in _REPLACED:
+            if name not in self._earlier and hasattr(self._vae, name):
+                self._earlier[name] = vars(self._vae).get(name)
+                setattr(self._vae, name, getattr(self, "_" + name.removeprefix("_")))
 
     def _release(self) -> None:
         for runner in self._runners.values():
@@ -117,7 +123,10 @@ class Accelerated(StandIn):
     def _encode_by_engine(
         self, x: object = None, return_dict: object = True, *more: object, **others: object
     ) -> Any:
-        latents = diffusers_vae.distribution(self._run(ENCODE, x, bool(more or others)))
+        try:
+            latents = diffusers_vae.distribution(self._run(ENCODE, x, bool(more or others)))
+        except BudgetTooSmall as error:  # a budget chosen for the decode must not stop a pipeline
+            raise Unsupported(str(error)) from None
         return _output_classes()[1](latent_dist=latents) if return_dict else (latents,)
 
     def _run(self, direction: Direction, x: object, has_unknown_arguments: bool) -> Tensor:

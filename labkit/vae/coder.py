@@ -92,13 +92,17 @@ class Coder:
             try:
                 graph, engine = self._current(x, goes_on=more is not None)
                 if not engine.identity.takes_clips:
-                    return self._stream_calls(kept(x), more, engine.batch(x), progress)
+                    count = engine.batch(x)  # which also refuses a small budget at once
+                    # A video VAE's few frames make one latent frame together.
+                    return self._stream_calls(
+                        kept(x), more, None if graph.has_time else count, progress
+                    )
                 source = ClipSource(kept(x), None if more is None else map(kept, more))
                 return self._stream_clip(self._runner.clip(graph, engine, source), progress)
             except Exception as error:
                 self._runner.reason_for(error)  # each call below gives its own
-            count = 1 if diffusers_vae.takes_only_images(self._vae) else None
-            return self._stream_calls(x.clone(), more, count, progress)
+            is_by_frame = diffusers_vae.takes_only_images(self._vae)
+            return self._stream_calls(x.clone(), more, 1 if is_by_frame else None, progress)
 
     def _tune(
         self, x: Tensor, mode: str, workspace_limit: int | str | None, progress: bool

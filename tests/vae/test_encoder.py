@@ -10,6 +10,7 @@ import torch
 from helpers import (
     added_bytes,
     least_bytes,
+    make_seamless,
     relative_error,
     small_causal_vae,
     small_vae,
@@ -151,6 +152,29 @@ def test_a_clip_may_come_in_parts_of_any_length(in_time, lengths):
     stream = labkit.Encoder(vae).stream(parts(), progress=lambda *each: reports.append(each))
     assert_exact(stream, own(vae, x))
     assert reports[-1] == (1 + (sum(lengths) - 1) // 4 * 4, None)
+
+
+@pytest.mark.parametrize("frames", range(1, 10))
+def test_a_short_clip_streams_to_as_many_latent_frames_as_the_vae_gives(frames):
+    vae, x = short_vae(), pixels(1, 3, frames, 4, 8)
+    assert_exact(labkit.Encoder(vae).stream(x), own(vae, x))
+
+
+def test_a_budget_that_suits_only_the_decode_does_not_stop_an_accelerated_encode():
+    vae, x = make_seamless(small_vae((32, 32))), pixels(1, 3, 96, 96)
+    expected = own(vae, x)
+    labkit.accelerate(vae, memory_budget=least_bytes(vae, x, kind=labkit.Encoder) - 1)
+    with pytest.warns(UserWarning, match="own encode, with no memory budget: .* too small"):
+        assert torch.equal(own(vae, x), expected)
+
+
+def test_accelerating_again_covers_the_encode_of_a_vae_that_was_pickled_without_it():
+    vae = small_vae()
+    del labkit.accelerate(vae)._earlier["encode"], vae.encode  # as the release's pickles are
+    twin = pickle.loads(pickle.dumps(vae))
+    handle = labkit.accelerate(twin)
+    twin.encode(pixels(1, 3, 4, 4))
+    assert handle.stats()["encode"]["calls"] == 1
 
 
 def test_an_image_vae_takes_a_clips_parts_too():

@@ -24,7 +24,7 @@ from labkit.vae.graph.ops.product import Linear
 from labkit.vae.graph.ops.resample import DepthToSpace, Mean, Nearest, Repeat, SpaceToDepth
 
 _FRAME_STEP = 4  # both hosts encode a clip's first frame, and then so many at a time
-_UNLIKE_ITS_LEVEL = "a level's shortcut does not resample as the level does"
+_UNLIKE_ITS_LEVEL = "a level's shortcut has other factors than the level, or uneven channels"
 
 
 class _Level(NamedTuple):

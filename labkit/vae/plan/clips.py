@@ -161,6 +161,8 @@ class ClipPlanner(Planner):
             scratch_elements = math.ceil(_SCRATCH_SHARE * _largest(tile.graph, chunk).elements)
             stage = Stage(graph, None if stages else side, scratch_elements, (), 0, 0)
             steps = chunk_program(stage, tile, x, range(1, 1 + length), self.mode)
+            if not pasts(steps):  # then it is a graph for single frames, which are all first
+                steps = chunk_program(stage, tile, x, range(1), self.mode)
             layout = memory.plan_buffers(steps).layout
             cache_bytes = sum(aligned(p.size_bytes, ALIGNMENT_BYTES) for p in pasts(steps).values())
             stages.append(Stage(*stage[:3], tuple(layout.offsets), layout.size_bytes, cache_bytes))

@@ -1,4 +1,4 @@
-"""Plans for a graph without a past: batches of whole frames, or one frame in strips."""
+"""Plans for a graph without a past: batches of whole frames, or one frame in pieces."""
 
 import functools
 import math
@@ -17,6 +17,7 @@ from labkit.ops.conv.problem import Problem
 from labkit.vae.graph import fuse
 from labkit.vae.graph.network import INPUT, Graph
 from labkit.vae.plan import memory
+from labkit.vae.plan.clips import ClipPlanner
 from labkit.vae.plan.planner import MAX_BATCH, MAX_SHAPES, Plan, Planner, halvings
 from labkit.vae.plan.program import Program, program
 from labkit.vae.plan.schedule import Scheduler, widest_pixel_bytes
@@ -41,6 +42,13 @@ class ImagePlanner(Planner):
         self.for_frames = self._policy.fuse(self.graph, fuse.FOR_FRAMES)
         self._programs: dict[tuple[int, ...], tuple[Program, memory.Buffers | None]] = {}
         self._scheduler: tuple[object, Scheduler] | None = None
+        self._arguments = arguments
+
+    @functools.cached_property
+    def _tiles(self) -> ClipPlanner | None:
+        """For images so wide that no strip fits. Tiles have no summaries, and don't wrap."""
+        is_local = not any(node.summary or node.op.wraps for node in self.graph.nodes)
+        return ClipPlanner(*self._arguments, chunk=1) if is_local and self.graph.has_time else None
 
     @functools.cached_property
     def for_strips(self) -> Graph:
@@ -80,12 +88,18 @@ class ImagePlanner(Planner):
             if plan := self._in_strips(size, allowed_bytes, self._tile(), large_weights):
                 frame = units.size(self._frame_bytes(size, 1, large_weights))
                 return plan._replace(why=f"a whole frame would take {frame}")
-        return None
+        return None if self._tiles is None else self._tiles.by_rule(_as_clip(size), allowed_bytes)
 
     def least_bytes(self, size: torch.Size) -> int:
-        return min(self._frame_bytes(size, 1, False), self._scheduler_for(size, False).least_bytes)
+        sizes = [self._frame_bytes(size, 1, False), self._scheduler_for(size, False).least_bytes]
+        if self._tiles is not None:
+            sizes.append(self._tiles.least_bytes(_as_clip(size)))
+        return int(min(sizes))
 
     def programs(self, size: torch.Size, plan: Plan) -> Iterator[tuple[Program, int]]:
+        if self._tiles is not None and plan.chunks is not None:
+            yield from self._tiles.programs(_as_clip(size), plan)
+            return
         if plan.schedule is not None:
             for _, sweep, rows in plan.schedule.legs:
                 yield from ((steps, size[0]) for steps in sweep.programs(rows, self.mode))
@@ -190,6 +204,10 @@ class ImagePlanner(Planner):
         if self.device.type == "cpu":
             return math.isqrt(_CPU_STRIP_BYTES // widest_pixel_bytes(self.for_strips))
         return TILES[-1]
+
+
+def _as_clip(size: torch.Size) -> torch.Size:
+    return torch.Size((*size[:2], 1, *size[-2:]))
 
 
 def _why_frames(items: int, fastest: int, batch: int) -> str:

@@ -96,7 +96,9 @@ class Scheduler:
         self._sizes: dict[tuple[Sweep, int], tuple[float, int]] = {}
 
     @functools.cached_property
-    def least_bytes(self) -> int:
+    def least_bytes(self) -> float:
+        """Infinite if no sweeps are possible."""
+
         def live_bytes(leg: Leg) -> float:
             sweep = self.sweep(leg)
             return self._size(sweep, self._least_rows(sweep))[0] if sweep.is_possible else math.inf
@@ -107,7 +109,7 @@ class Scheduler:
                 peak_bytes, legs = self._shortest(arena_bytes, live_bytes, max, best_bytes)
                 if legs:
                     best_bytes = min(best_bytes, arena_bytes + self._reserved(peak_bytes))
-        return int(best_bytes)
+        return best_bytes
 
     def fastest(self, budget_bytes: float, tile: int, *, is_replayed: bool) -> Schedule | None:
         """No strip has more bytes than `tile` × `tile` of the widest pixels at full resolution.

@@ -210,7 +210,8 @@ class Engine:
             torch.cuda.empty_cache()
             around = functools.partial(one_block, plan.chunks.temporary_bytes, self.identity.device)
         self._make_room(plan, block_bytes)
-        report = self._tidier(plan, size, block_bytes, progress)
+        planned = size if self.identity.takes_clips else torch.Size((*size[:2], *size[3:]))
+        report = self._tidier(plan, planned, block_bytes, progress)
         x, convolver = self.planner.shape(1, *size[3:]), self._convolvers[plan.large_weights]
         with self._workspace.block(Layout([], block_bytes, block_bytes)) as carve:
             clips = Clips(graph, plan.chunks, x, self.planner.mode, convolver, carve)
@@ -239,6 +240,8 @@ class Engine:
         return Fitter(planner, budget_bytes, room, self._pool, self.identity.result_dtype)
 
     def _run_clip(self, plan: Plan, x: Tensor, result: Tensor, progress: Progress) -> None:
+        if x.ndim == 4:
+            x, result = x[:, :, None], result[:, :, None]
         report = within(progress, 0, 1 / self.graph.latent_frames(x.shape[2]))
         for _ in self.pieces(ClipSource(x), plan, 0, report, result):
             pass

@@ -1,5 +1,7 @@
 """Faults that users have reported of other decoders, in tiles and sizes."""
 
+import random
+
 import pytest
 import torch
 from helpers import least_bytes, make_seamless, small_vae
@@ -53,12 +55,17 @@ def test_seamless_textures_stay_seamless(vae):
     assert (image - vae.decode(latent).sample).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("budget", [None, "least"])
-def test_circular_padding_in_only_some_layers(vae, budget):
-    make_seamless(vae).decoder.up_blocks[1].resnets[0].conv2.padding_mode = "zeros"
-    latent = torch.randn(1, 4, 12, 5)
-    image = labkit.Decoder(vae, memory_budget=budget and least_bytes(vae, latent))(latent)
-    assert (image - vae.decode(latent).sample).abs().max() < 1e-4
+@pytest.mark.parametrize("seed", range(6))
+def test_circular_padding_in_any_of_the_layers(seed):
+    vae, draw = small_vae((8, 16)), random.Random(seed)
+    for module in vae.modules():
+        if isinstance(module, torch.nn.Conv2d) and draw.random() < (0.1, 0.5, 0.9)[seed % 3]:
+            module.padding_mode = "circular"
+    latent = torch.randn(1, 4, 24, 16)
+    expected = vae.decode(latent).sample
+    for budget_bytes in (None, least_bytes(vae, latent)):
+        image = labkit.Decoder(vae, memory_budget=budget_bytes)(latent)
+        assert (image - expected).abs().max() < 1e-4
 
 
 def test_a_fallback_says_that_it_keeps_no_budget(vae):

@@ -132,6 +132,17 @@ def test_a_chunk_shrinks_to_the_budget_before_the_frame_does():
     assert [(plan["chunk"], plan["tile"]) for plan in plans] == [(4, None), (2, None)]
 
 
+@pytest.mark.parametrize("family", ["Wan 2.2", "Qwen-Image"])
+def test_a_still_that_is_too_wide_for_strips_goes_in_tiles(family):
+    vae = small_causal_vae(family, dim_mult=[2, 2], temperal_downsample=[True])
+    latent = clip_latent(vae, 1, 2, 300, items=2)
+    decoder = labkit.Decoder(vae, memory_budget=1.1 * least_bytes(vae, latent))
+    clip, peak_bytes = added_bytes(decoder, lambda: decoder(latent))
+    assert_exact(clip, vae.decode(latent).sample)
+    plan = decoder.stats()["plan"]
+    assert peak_bytes - clip.nbytes <= plan["size_bytes"] and plan["tile"] and plan["chunk"] == 1
+
+
 def test_a_still_packs_no_taps_in_time():
     vae = small_causal_vae("Qwen-Image")
     decoder, latent = labkit.Decoder(vae), clip_latent(vae, 2, 3, 3, items=3)
@@ -171,7 +182,7 @@ def test_a_gpus_tight_path_gives_the_same_frames(monkeypatch):
     for part in (latent, latent[:, :, :1]):
         decoder = labkit.Decoder(vae, memory_budget=least_bytes(vae, part))
         assert_exact(decoder(part), vae.decode(part).sample)
-    assert len(emptied) == 5
+    assert len(emptied) == 6
 
 
 @pytest.mark.parametrize("shape", [(1, 5), (2, 3), (3, 1)])
