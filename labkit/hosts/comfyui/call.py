@@ -68,7 +68,8 @@ class Call(ABC):
 
     def converted(self, part: Tensor, device: torch.device) -> Tensor:
         """A part of what was arranged, just before the engine reads it on `device`."""
-        return part
+        # A GPU rearranges it faster than the host would, but no budget's plan counts this copy.
+        return part.to(device) if self.runner.setting.budget_bytes is None else part
 
     def input_tile(self, tile: Tile) -> Tile:
         return tile

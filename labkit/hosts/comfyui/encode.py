@@ -32,9 +32,7 @@ class EncodeCall(Call):
         return x[:, :, None] if vae.not_video else x.transpose(0, 1)[None]
 
     def converted(self, part: Tensor, device: torch.device) -> Tensor:
-        if self.runner.setting.budget_bytes is None:  # a GPU is faster, but no plan counts this
-            part = part.to(device)
-        return self.vae.process_input(part)
+        return self.vae.process_input(super().converted(part, device))
 
     def joined(self, pieces: Iterable[Tensor], axis: int, size: torch.Size) -> Tensor:
         return torch.cat([self._latent(moments) for moments in pieces], axis)
