@@ -13,6 +13,7 @@ from torch import nn
 
 import labkit
 from labkit import devices, units
+from labkit.memory import resident
 from labkit.vae.files.models import seeded_vae
 
 
@@ -30,6 +31,7 @@ if device.type == "cuda":
     torch.cuda.reset_peak_memory_stats()
     before_bytes = torch.cuda.memory_reserved()
 else:
+    resident.trim()  # or the free pages that malloc holds would hide some of the growth
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before_bytes = status_bytes("VmRSS")
 for _ in range(4):  # the third replays a graph, if the plan has one
