@@ -85,6 +85,18 @@ def _naming(source: object) -> Iterator[None]:
         raise InputError(f"cannot read {source}: {reason}") from None
 
 
+def typed(text: str) -> object:
+    """As papermill's -p reads a value, except that "false" is not a true string."""
+    if text.lower() in KEYWORDS:
+        return KEYWORDS[text.lower()]
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return text
+
+
 def quoted(value: object) -> str:
     """A piece of a file, short enough for an error message."""
     return repr(shortened(str(value).strip(), _QUOTED_CHARS))

@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from labkit import devices, text_files
 from labkit.bench.case_file import read_cases
 from labkit.bench.source.locations import Sources, callers_namespace
 from labkit.errors import InputError, require_choice, switch
-from labkit.results.cases import Case, case_id, checked
+from labkit.results.cases import Case, case_id, checked, grid, is_axis
 from labkit.timing.timer import Settings
 
 Work = tuple[float, float, torch.dtype]  # FLOP, bytes that must move, and the dtype of the FLOP
@@ -22,11 +22,16 @@ Work = tuple[float, float, torch.dtype]  # FLOP, bytes that must move, and the d
 Step = str | int
 OWN, INPUTS, REFERENCE = range(3)
 _TIMEOUT_S = 600.0  # a first call may compile and tune for minutes
+_MOST_GRID_CASES = 100_000
 _serials = itertools.count()
 
 
 class NotApplicable(Exception):
     """A variant is not meant for this case. Its row is skipped, not failed."""
+
+
+class NoSuite(InputError):
+    """A file runs, and assigns no suite."""
 
 
 class Origin(NamedTuple):
@@ -42,7 +47,7 @@ class Definition:
     def __init__(
         self,
         name: str,
-        cases: Iterable[Mapping[str, Any]] | text_files.PathLike,
+        cases: Iterable[Mapping[str, Any]] | Mapping[str, Any] | text_files.PathLike,
         inputs: Callable[..., Any],
         variants: Mapping[str, Callable[..., Any]],
         baseline: str | None = None,
@@ -126,6 +131,14 @@ class Definition:
             raise InputError("a timeout needs isolation: only another process can be stopped")
         self._timeout_s = timeout_s
 
+    def _keep(self, variants: Sequence[str]) -> None:
+        """Only these, if any are named, and the baseline that they are judged against."""
+        for name in variants:
+            require_choice("a variant", name, self.variants)
+        if variants:
+            kept = {self.baseline, *variants}
+            self.variants = {name: fn for name, fn in self.variants.items() if name in kept}
+
     def _functions(self) -> list[object]:
         others = self.inputs, self._reference, self._tolerance, self._check, self._work
         return [*self.variants.values(), *filter(callable, others)]
@@ -147,10 +160,11 @@ def _is_tolerance(value: object) -> bool:
 
 
 def _checked_cases(cases: object) -> list[Case]:
+    if isinstance(cases, Mapping) and any(map(is_axis, cases.values())):
+        cases = grid(cases, "cases", _MOST_GRID_CASES)
     if isinstance(cases, Mapping | str) or not isinstance(cases, Iterable):
-        raise InputError(
-            f"cases must be a list of dicts or the path of a CSV, not {type(cases).__name__}"
-        )
+        kinds = "a list of dicts, a dict of lists or the path of a CSV"
+        raise InputError(f"cases must be {kinds}, not {type(cases).__name__}")
     by_id: dict[str, Case] = {}
     for case in map(checked, cases):
         if by_id.setdefault(case_id(case), case) is not case:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from labkit.bench.definition import Definition
 from labkit.bench.isolation.child_process import Isolated
+from labkit.bench.isolation.serialize import dumps_suite
 from labkit.bench.settings import settings_of
 from labkit.bench.source.code_hash import code_hash
 from labkit.bench.trial import profile_trial, run_trial
@@ -25,7 +26,7 @@ class Station:
 
     def __init__(self, suite: Definition) -> None:
         self.suite, self.settings = suite, settings_of(suite)
-        self._isolated = Isolated(suite) if suite._isolate else None
+        self._isolated = Isolated(dumps_suite(suite), suite) if suite._isolate else None
 
     def __enter__(self) -> Self:
         return self

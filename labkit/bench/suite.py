@@ -14,9 +14,9 @@ from labkit.results.store.store import StoreLike, as_store
 class Suite(Definition):
     """Cases × variants.
 
-    `cases` are dicts, or the path of a CSV with a column for each parameter. `inputs(**case)`
-    builds the arguments of every variant: a tuple, a dict of keywords, or a single value.
-    Speed-ups are against `baseline`, by default the first variant.
+    `cases` are dicts, a dict of lists for every combination, or the path of a CSV with a column for
+    each parameter. `inputs(**case)` builds the arguments of every variant: a tuple, a dict of
+    keywords, or a single value. Speed-ups are against `baseline`, by default the first variant.
 
     Outputs, changed arguments and gradients are checked against `reference(*arguments)`, by default
     the baseline, within `tolerance`: a relative error, or a function of the case that gives one.

@@ -11,6 +11,7 @@ from labkit.bench.definition import Definition
 from labkit.bench.runner import Run
 from labkit.bench.settings import settings_of
 from labkit.bench.source.code_hash import code_hash
+from labkit.errors import InputError
 from labkit.results import comparability, environment
 from labkit.results.cases import Case, case_id
 from labkit.results.result_rows import FAILED, Row
@@ -35,6 +36,14 @@ def outline_of(suite: Definition) -> Outline:
     settings = settings_of(suite) | {"max_time_s": suite._settings.max_time_s, "note": suite._note}
     where = devices.name(suite._device), suite._device.type == "cuda"
     return Outline(suite.name, suite.cases, suite.baseline, hashes, settings, *where)
+
+
+def select_cases(outline: Outline, ids: list[str]) -> list[Case]:
+    known = {case_id(case): case for case in outline.cases}
+    for wanted in ids:
+        if wanted not in known:
+            raise InputError(f"{outline.name} has no case {wanted!r}; it has {'  '.join(known)}")
+    return [known[wanted] for wanted in dict.fromkeys(ids or known)]
 
 
 class Workers(Protocol):

@@ -7,6 +7,7 @@ from typing import NoReturn
 import typer
 
 from labkit.cli import (
+    bisect,
     comfyui,
     compare,
     decode,
@@ -31,6 +32,7 @@ app.command("lab", context_settings={"allow_extra_args": True, "ignore_unknown_o
     lab.command
 )
 app.command("run")(run.command)
+app.command("bisect")(bisect.command)
 app.command("report")(report.command)
 app.command("compare")(compare.command)
 app.command("flame")(flame.command)
@@ -63,7 +65,7 @@ def main() -> NoReturn:
 
 def _join_parameters(arguments: list[str]) -> list[str]:
     """papermill's `-p NAME VALUE` as `-p NAME=VALUE`: typer cannot repeat a two-valued option."""
-    if arguments[:1] != ["report"]:
+    if arguments[:1] not in (["report"], ["run"]):
         return arguments
     joined, rest = [], iter(arguments)
     for argument in rest:

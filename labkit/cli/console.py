@@ -1,7 +1,9 @@
 """Tables and lines in a terminal. What is printed is text: never markup or an escape code."""
 
+import contextlib
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rich import box
@@ -42,3 +44,18 @@ def say(text: str, *, err: bool = False) -> None:
 def _printable(text: str) -> str:
     """An escape code in a name or a note must not act on the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """What a suite prints, from Python or from C, must not end up inside the JSON."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -31,7 +31,9 @@ _OF_A_SUITE = (
 
 def report(name: str, parameters: dict[str, str], output: Path) -> str | None:
     """Returns why a cell failed, if one did. The page is written then too, and shows where."""
-    return execute(name, {key: _typed(value) for key, value in parameters.items()}, output)
+    return execute(
+        name, {key: text_files.typed(value) for key, value in parameters.items()}, output
+    )
 
 
 def load_notebook(name: str, parameters: Collection[str]) -> Any:
@@ -158,15 +160,3 @@ def _check_output(output: Path) -> None:
         tempfile.TemporaryFile(dir=output.parent).close()
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror}") from error
-
-
-def _typed(text: str) -> object:
-    """As papermill's -p reads a value, except that "false" is not a true string."""
-    if text.lower() in text_files.KEYWORDS:
-        return text_files.KEYWORDS[text.lower()]
-    for kind in (int, float):
-        try:
-            return kind(text)
-        except ValueError:
-            continue
-    return text

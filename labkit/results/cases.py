@@ -1,6 +1,8 @@
 """A case is a dict of JSON values. Here are its id, its label, and how one is typed."""
 
+import itertools
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +30,21 @@ def checked(case: object) -> Case:
                 "name it with a string, and build it in inputs"
             ) from None
     return dict(case)
+
+
+def is_axis(value: object) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def grid(axes: Mapping[str, Any], what: str, most: int) -> list[Case]:
+    """Every combination, with the last axis changing fastest. A single value holds for all."""
+    lists = {name: values if is_axis(values) else [values] for name, values in axes.items()}
+    if empty := [name for name, values in lists.items() if not len(values)]:
+        raise InputError(f"the grid of {what} has no value for {empty[0]!r}")
+    if (count := math.prod(map(len, lists.values()))) > most:
+        raise InputError(f"the grid has {count:,} {what}, and the limit is {most:,}")
+    plain = (values.tolist() if hasattr(values, "tolist") else values for values in lists.values())
+    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*plain)]
 
 
 def case_id(case: Case) -> str:

@@ -1,15 +1,15 @@
 """All that could explain why the same case took another time on another day."""
 
+import functools
 import os
 import platform
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from labkit import devices
+from labkit import devices, git
 from labkit.results.result_rows import SCHEDULED
 from labkit.timing.gpu.card import open_card
 
@@ -33,30 +33,27 @@ def describe(device: torch.device, folder: Path | None) -> dict[str, Any]:
         "system": platform.platform(),
         "threads": torch.get_num_threads(),
         "versions": {name: str(version) for name, version in versions.items() if version},
-        **commit(folder),
+        **revision(folder),
         **({"scheduled": scheduled} if scheduled else {}),
     }
 
 
 def commit(folder: Path | None) -> dict[str, Any]:
     """Of the repository around `folder`, or else around the working directory, if there is one."""
-    changes = _git(folder, "status", "--porcelain", "--untracked-files=no")
+    changes = git.ask(folder, "status", "--porcelain", "--untracked-files=no")
     return {
-        "commit": _git(folder, "rev-parse", "HEAD"),
+        "commit": git.ask(folder, "rev-parse", "HEAD"),
         "dirty": None if changes is None else bool(changes),
     }
 
 
-def _git(folder: Path | None, *arguments: str) -> str | None:
-    try:
-        done = subprocess.run(
-            ["git", *arguments],
-            cwd=folder,
-            capture_output=True,
-            check=True,
-            timeout=10,
-            env={**os.environ, "GIT_OPTIONAL_LOCKS": "0"},
-        )
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.decode(errors="replace").strip()
+def revision(folder: Path | None) -> dict[str, Any]:
+    """The commit, and where it stands among the others, for a history that is read elsewhere."""
+    found = commit(folder)
+    key = found["commit"] and _ancestry(folder, found["commit"])
+    return found | ({"ancestry": list(key)} if key else {})
+
+
+@functools.cache  # it walks the whole history
+def _ancestry(folder: Path | None, commit: str) -> tuple[int, int] | None:
+    return git.ancestry(folder, [commit]).get(commit)

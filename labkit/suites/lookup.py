@@ -3,31 +3,47 @@
 import copy
 import dataclasses
 import functools
+import inspect
 import os
 import runpy
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from labkit import package_data, suites, text_files
+from labkit.bench.definition import NoSuite
 from labkit.bench.source.locations import naming_the_line
 from labkit.bench.studies.plan_file import read_plan
 from labkit.bench.studies.scorecard import Scorecard
 from labkit.bench.suite import Suite
-from labkit.errors import InputError
+from labkit.errors import InputError, require_choice
 from labkit.suites import suite_options
 
 _QUICK_CASES = 2
 
 
-def find(name: str, *, quick: bool, isolate: bool = False, timeout_s: float | None = None) -> Suite:
+def find(
+    name: str,
+    *,
+    quick: bool,
+    variants: Sequence[str] = (),
+    parameters: Mapping[str, str] | None = None,
+    isolate: bool = False,
+    timeout_s: float | None = None,
+) -> Suite:
     if is_file(name):
+        if parameters:
+            raise InputError("-p sets a shipped suite's options, and a file has none")
         suite, name = _from_file(Path(name)), os.path.abspath(name)
         suite = quickened(suite) if quick else copy.copy(suite)
         suite._folder = Path(name).resolve().parent
     else:
-        suite = getattr(suites, name)(quick=quick)
+        suite = _shipped(name, parameters or {}, quick)
     suite._set_isolation(isolate, timeout_s)
-    suite._recipe = functools.partial(find, name, quick=quick)
+    suite._keep(variants)
+    suite._recipe = functools.partial(
+        find, name, quick=quick, variants=variants, parameters=parameters
+    )
     return suite
 
 
@@ -67,6 +83,15 @@ def quickened(suite: Suite) -> Suite:
     return suite
 
 
+def _shipped(name: str, parameters: Mapping[str, str], quick: bool) -> Suite:
+    build = getattr(suites, name)
+    options = inspect.signature(build).parameters
+    for key in parameters:
+        require_choice(f"an option of {name}", key, options)
+    given = {key: text_files.typed(value) for key, value in parameters.items()}
+    return build(**{"quick": quick} | given)
+
+
 def _from_file(path: Path) -> Suite:
     folder, filename = str(path.resolve().parent), os.path.abspath(path)
     if sys.path[:1] != [folder]:
@@ -77,5 +102,5 @@ def _from_file(path: Path) -> Suite:
     if "suite" in found or len(set(map(id, found.values()))) == 1:
         return found.get("suite") or next(iter(found.values()))
     if not found:
-        raise InputError(f"{path} assigns no labkit.Suite to a variable")
+        raise NoSuite(f"{path} assigns no labkit.Suite to a variable")
     raise InputError(f"{path} has several suites ({', '.join(found)}): name one of them `suite`")

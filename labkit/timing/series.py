@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from labkit import units
-from labkit.timing.intervals import interval, round_medians
+from labkit.timing import noise
 from labkit.timing.probe import Activity, Pace, Probe, Reading
 from labkit.timing.result import Timing
 
@@ -30,8 +30,6 @@ _PROFILED_S, _MAX_PROFILED_CALLS = 0.01, 9
 _MOST_LAUNCH_S, _MOST_LAUNCH_RATIO = 2e-3, 10
 _SHORT_KERNEL_S = 50e-6  # longer ones hardly notice a microsecond more for each launch
 _HOLD_SHARES = (0.0, *(percent / 100 for percent in range(44, 100, 4)))
-_WARN_FLAGGED_SHARE = 0.2
-_WARN_HALF_WIDTH = 0.05
 
 
 class _Sample(NamedTuple):
@@ -188,12 +186,11 @@ class Series:
         return sum(filler_s + calls * sample.judged.time_s for sample in self._samples)
 
     def half_width(self) -> float:
-        """Of the median's interval, as a share of the median."""
-        times = [sample.judged.time_s for sample in self._samples]
-        by_round = round_medians(times, [sample.round for sample in self._samples])
-        middle = statistics.median(by_round.values())
-        low, high = interval(middle, list(by_round.values()))
-        return (high - low) / 2 / middle
+        return noise.half_width(*self._times_and_rounds())
+
+    def _times_and_rounds(self) -> tuple[list[float], list[int]]:
+        samples = self._samples
+        return [each.judged.time_s for each in samples], [each.round for each in samples]
 
     def timing(self, regime: str, warnings: list[str]) -> Timing:
         rounds, readings, wall_samples = zip(*self._samples, strict=True)
@@ -246,17 +243,7 @@ class Series:
                 "With a cold cache each call has its own event pair, which adds about 2.5 µs. "
                 "The kernels' own time does not include that."
             )
-        flagged = [flag for flag in flags if flag]
-        if len(flagged) > _WARN_FLAGGED_SHARE * len(flags):
-            warnings.append(
-                f"{len(flagged)} of {len(flags)} samples were disturbed "
-                f"({', '.join(sorted(set(flagged)))}). Stop other work on this machine, and rerun."
-            )
-        if (half_width := self.half_width()) > _WARN_HALF_WIDTH:
-            warnings.append(
-                f"The median is known only to ±{units.percent(half_width)}. "
-                "Rerun when the machine is quieter."
-            )
+        warnings += noise.warnings(*self._times_and_rounds(), flags)
         if not any(units.known(sample.judged.clock) for sample in self._samples):
             warnings.append("The device's clock could not be read. On ROCm, install amdsmi.")
         return warnings

@@ -66,7 +66,7 @@ class Fleet:
         say: Callable[[str], None],
     ) -> None:
         self._pool = WorkerPool(ray, functools.partial(_SuiteWorker, recipe), say)
-        self._commit = environment.commit(folder)  # a worker has the files, but no repository
+        self._commit = environment.revision(folder)  # a worker has the files, but no repository
         self.folder = folder
         self.outline: Outline = self._pool.summary
 

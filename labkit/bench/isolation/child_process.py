@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, NamedTuple
 
 from labkit import devices, processes
 from labkit.bench.definition import INPUTS, OWN, REFERENCE, Definition, Step
@@ -28,37 +28,49 @@ _LEAST_OWN_TIMEOUT_S = 600  # importing, or measuring a roofline, is no variant'
 _MARK_BYTES = 16  # the step under way, and how many have begun
 
 
+class _Terms(NamedTuple):
+    steps: list[Step]
+    timeout_s: float
+
+
 class _WorkerLost(Exception):
     def __init__(self, step: Step, reason: str) -> None:
         self.step, self.reason = step, reason
 
 
-class Isolated:
-    """The process starts with the first trial, and again after each loss."""
+class CannotLoad(InputError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"cannot load the suite in isolation: {reason}")
+        self.reason = reason
 
-    def __init__(self, suite: Definition) -> None:
+
+class Isolated:
+    """The process starts with the first request, and again after each loss."""
+
+    def __init__(self, pickled: bytes, like: Definition | None = None) -> None:
+        """`like` gives the variants and the timeout. Without it, the first process does."""
         if os.environ.get(_INSIDE):
             raise InputError(
                 "importing the suite runs it, and so would each isolated process: "
                 "put that call under `if __name__ == '__main__':`"
             )
-        self._suite, self._parcel = suite, serialize.dumps(suite)
-        self._steps = _steps_of(suite)
+        self._pickled = pickled
+        self._terms = None if like is None else _terms_of(like)
         self._worker: _Worker | None = None
 
-    def run_trial(self, case: Case, between: Callable[[], None]) -> dict[str, Row]:
+    def run_trial(self, case: Case, between: Callable[[], None] = lambda: None) -> dict[str, Row]:
         """The others start over, since times from two processes did not alternate."""
         lost: dict[Step, str] = {}
         while True:
             try:
-                return self._ask(between, "run", case, lost)
+                return self._ask(run_trial, between, case=case, lost=lost)
             except _WorkerLost as loss:
                 lost[loss.step] = loss.reason
                 if loss.step in (OWN, INPUTS):
                     what = "building the inputs failed: " if loss.step == INPUTS else ""
-                    reasons = {
-                        name: lost.get(name, what + loss.reason) for name in self._suite.variants
-                    }
+                    assert self._terms is not None
+                    names = (step for step in self._terms.steps if isinstance(step, str))
+                    reasons = {name: lost.get(name, what + loss.reason) for name in names}
                     return {
                         name: {"status": "error", "reason": text} for name, text in reasons.items()
                     }
@@ -69,35 +81,45 @@ class Isolated:
         outcomes: dict[str, Profile | str] = {}
         for name in names:
             try:
-                outcomes |= self._ask(between, "profile", case, [name])
+                outcomes |= self._ask(profile_trial, between, case=case, names=[name])
             except _WorkerLost as loss:
                 outcomes[name] = loss.reason
         return outcomes
+
+    def ask(self, job: Callable[..., Any], **keywords: object) -> Any:
+        """What `job(suite, begin=..., **keywords)` gives there. It must be importable."""
+        try:
+            return self._ask(job, lambda: None, **keywords)
+        except _WorkerLost as loss:
+            raise CannotLoad(loss.reason) from None
 
     def close(self) -> None:
         if self._worker is not None:
             self._worker.close()
             self._worker = None
 
-    def _ask(self, between: Callable[[], None], *request: object) -> Any:
+    def _ask(self, job: Callable[..., Any], between: Callable[[], None], **keywords: object) -> Any:
         if self._worker is not None and self._worker.process.poll() is not None:
             self.close()
         try:
             if self._worker is None:
-                self._worker = _Worker(self._steps, self._suite._timeout_s)
+                self._worker = _Worker()
                 try:
-                    self._worker.ask((self._parcel, self._steps), between)
+                    terms = self._worker.ask(self._pickled, between)
                 except _WorkerLost as loss:
-                    raise InputError(f"cannot load the suite in isolation: {loss.reason}") from None
-            return self._worker.ask(request, between)
+                    raise CannotLoad(loss.reason) from None
+                self._worker.terms = self._terms = self._terms or terms
+                if terms.steps != self._terms.steps:
+                    raise CannotLoad("its variants changed during the run")
+            return self._worker.ask((job, keywords), between)
         except BaseException:  # a loss, Stop or Ctrl-C
             self.close()
             raise
 
 
 class _Worker:
-    def __init__(self, steps: list[Step], timeout_s: float) -> None:
-        self._steps, self._timeout_s = steps, timeout_s
+    def __init__(self) -> None:
+        self.terms = _Terms([OWN], _LEAST_OWN_TIMEOUT_S)  # until the suite is loaded
         self._pipe, far_end = Pipe()
         # In shared memory: a message for each round would wake this process beside the timing.
         with far_end, tempfile.TemporaryFile() as file:
@@ -113,7 +135,7 @@ class _Worker:
             succeeded, answer = self._pipe.recv()
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(self._timeout_s)
+                self.process.wait(self.terms.timeout_s)
             status = self.process.returncode
             answer = (
                 "it closed its pipe"
@@ -122,7 +144,7 @@ class _Worker:
             )
             succeeded = False
         if not succeeded:
-            raise _WorkerLost(self._steps[self._mark[0]], answer)
+            raise _WorkerLost(self.terms.steps[self._mark[0]], answer)
         return answer
 
     def close(self) -> None:
@@ -138,16 +160,15 @@ class _Worker:
             index, count = self._mark
             if count != begun:
                 begun, since_s = count, time.monotonic()
-            step = self._steps[index]
-            timeout_s = self._timeout_s
+            step, timeout_s = self.terms.steps[index], self.terms.timeout_s
             if step == OWN:
                 timeout_s = max(timeout_s, _LEAST_OWN_TIMEOUT_S)
             if time.monotonic() - since_s > timeout_s:
                 raise _WorkerLost(step, f"it timed out after {timeout_s:g} s")
 
 
-def _steps_of(suite: Definition) -> list[Step]:
-    return [OWN, INPUTS, REFERENCE, *suite.variants]
+def _terms_of(suite: Definition) -> _Terms:
+    return _Terms([OWN, INPUTS, REFERENCE, *suite.variants], suite._timeout_s)
 
 
 def _mark_in(handle: int) -> memoryview:
@@ -159,26 +180,21 @@ def main(pipe_handle: str, mark_handle: str) -> None:
     faulthandler.enable()  # a crash then prints the line that caused it
     pipe, mark = Connection(int(pipe_handle)), _mark_in(int(mark_handle))
     with _giving_up(pipe):
-        pickled, steps = pipe.recv()
-        suite = serialize.loads(pickled)
-        if _steps_of(suite) != steps:
-            raise InputError("its variants changed during the run")
+        suite = serialize.loads(pipe.recv())
+        terms = _terms_of(suite)
         gc.freeze()
-        pipe.send((True, None))
+        pipe.send((True, terms))
 
         def begin(step: Step) -> None:
             # After a fault in a kernel every call fails, so the blame is with the step that ends.
             if fault := devices.fault(suite._device):
                 raise _DeviceBroken(f"it left the GPU unusable: {fault}")
             mark[1] += 1
-            mark[0] = steps.index(step)
+            mark[0] = terms.steps.index(step)
 
         while True:
-            job, case, more = pipe.recv()
-            if job == "run":
-                answer: object = run_trial(suite, case, begin, more)
-            else:
-                answer = profile_trial(suite, case, more, begin)
+            job, keywords = pipe.recv()
+            answer = job(suite, begin=begin, **keywords)
             begin(OWN)
             sys.stdout.flush()
             pipe.send((True, answer))

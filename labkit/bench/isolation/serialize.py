@@ -3,6 +3,7 @@
 import io
 import linecache
 import pickle
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -15,17 +16,21 @@ from labkit.errors import InputError, one_line
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
-def dumps(suite: Definition) -> bytes:
-    """A suite from a file is built again from it, which works for what no pickle can hold."""
+def dumps(suite: Definition | Callable[[], Definition]) -> bytes:
     file = io.BytesIO()
+    _Pickler(file).dump((read_torch_settings(), suite))
+    return file.getvalue()
+
+
+def dumps_suite(suite: Definition) -> bytes:
+    """A suite from a file is built again from it, which works for what no pickle can hold."""
     try:
-        _Pickler(file).dump((read_torch_settings(), suite._recipe or suite))
+        return dumps(suite._recipe or suite)
     except Exception as error:
         raise InputError(
             f"cannot send the suite {suite.name!r} to an isolated process ({one_line(error)}): "
             "put it in a .py file, and give that file's path to Lab or to labkit run"
         ) from error
-    return file.getvalue()
 
 
 def loads(pickled: bytes) -> Definition:

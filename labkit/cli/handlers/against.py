@@ -16,29 +16,40 @@ from labkit.results.store.store import Store
 _RERUNS = 2  # a neighbour's burst seldom lasts through three measurements
 
 
+def threshold_percent(given: float | None) -> float:
+    if given is not None and not 0 <= given < math.inf:
+        raise InputError(f"--threshold is a percentage from 0 up, not {given}")
+    return THRESHOLD_PERCENT if given is None else given
+
+
+def stored_gate(
+    store: Store, name: str, percent: float, workers: Workers, cases: list[Case]
+) -> Gate:
+    outline = workers.outline
+    gate = Gate(run_index.baseline(store, name, outline.name), percent)
+    devices = gate.devices(map(case_id, cases), outline.code_hashes)
+    # A gate that compares nothing would always pass.
+    if not devices:
+        raise InputError(f"the baseline {name!r} has no time for any of these cases and variants")
+    if isinstance(workers, Here) and outline.device not in devices:
+        theirs = ", ".join(sorted(devices))
+        raise InputError(f"the baseline {name!r} ran on {theirs}, and this is {outline.device}")
+    return gate
+
+
 class Against:
-    def __init__(
-        self, store: Store, name: str, percent: float | None, workers: Workers, cases: list[Case]
-    ) -> None:
-        self._name, self._percent = name, THRESHOLD_PERCENT if percent is None else percent
-        if not 0 <= self._percent < math.inf:
-            raise InputError(f"--threshold is a percentage from 0 up, not {percent}")
-        outline = workers.outline
-        self._gate = Gate(run_index.baseline(store, name, outline.name), self._percent)
+    def __init__(self, name: str, gate: Gate) -> None:
+        self._name, self._gate = name, gate
         self._changes: dict[str, Change] = {}  # by the result's id
         self._suspects: list[Change] = []
-        devices = self._gate.devices(map(case_id, cases), outline.code_hashes)
-        # A gate that compares nothing would always pass.
-        if not devices:
-            raise InputError(
-                f"the baseline {name!r} has no time for any of these cases and variants"
-            )
-        if isinstance(workers, Here) and outline.device not in devices:
-            theirs = ", ".join(sorted(devices))
-            raise InputError(f"the baseline {name!r} ran on {theirs}, and this is {outline.device}")
+        self._gains: set[tuple[str, str, str]] = set()
+
+    def _is_gain(self, change: Change) -> bool:
+        """A stored baseline did not alternate with this run, so no gain over it is claimed."""
+        return False
 
     def confirm(self, sweep: Sweep) -> None:
-        """Measure again each case that seems to have regressed. One good time clears a variant.
+        """Measure again each case that seems to have changed. One usual time clears a variant.
 
         A wrong or failed result is not measured again: nothing would clear it.
         """
@@ -49,17 +60,21 @@ class Against:
                 cases = {key[0]: change.row["params"] for key, change in suspects.items()}
                 measured = list(sweep.measure(list(cases.values()), attempt))
             for change in (self._gate.judge(row) for rows in measured for row in rows):
-                key = _key(change.row)
-                if change.row["status"] in FAILED or not change.regressed:
-                    suspects.pop(key, None)
-                elif not attempt or key in suspects:
+                key = key_of(change.row)
+                has_changed = change.regressed or self._is_gain(change)
+                repeats = key in suspects and suspects[key].regressed == change.regressed
+                if has_changed and change.row["status"] not in FAILED and (repeats or not attempt):
                     suspects[key] = change
+                else:
+                    suspects.pop(key, None)
+        self._gains = {key for key, change in suspects.items() if not change.regressed}
+        suspects = {key: change for key, change in suspects.items() if change.regressed}
         # In a fleet, a rerun may have gone to another kind of device, which clears nothing.
         for change in (self._gate.judge(row) for rows in sweep.measured for row in rows):
             if change.row["status"] in FAILED:
-                suspects[_key(change.row)] = change
+                suspects[key_of(change.row)] = change
             self._changes[change.row["id"]] = change._replace(
-                regressed=_key(change.row) in suspects
+                regressed=key_of(change.row) in suspects
             )
         self._suspects = list(suspects.values())
 
@@ -91,7 +106,7 @@ class Against:
         apart = sum(math.isnan(each.earlier_s) and not each.regressed for each in changes)
         text = (
             f"Against {self._name}: {len(self._suspects) or 'none'} of {len(changes) - apart} "
-            f"results failed or slowed by over {self._percent:g}%."
+            f"results failed or slowed by over {self._gate.percent:g}%."
         )
         console.print(text, style="bold", soft_wrap=True)
         unlike = self._unlike()
@@ -112,5 +127,5 @@ class Against:
             console.print(grid)
 
 
-def _key(row: Row) -> tuple[str, str, str]:
+def key_of(row: Row) -> tuple[str, str, str]:
     return row["case"], row["variant"], row["device"]

@@ -27,7 +27,7 @@ def history(
     output: Path | None,
     by: str,
     *,
-    as_json: bool,
+    as_json: bool = False,
 ) -> None:
     require_choice("--by", by, AXES)
     if output is not None and output.suffix.lower() not in (".html", ".htm"):

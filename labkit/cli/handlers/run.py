@@ -5,26 +5,33 @@ import functools
 import gc
 import itertools
 import json
-import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
+from labkit.bench.commits.alternation import TIME_SHARE, Alternation
+from labkit.bench.commits.repository import Repository
+from labkit.bench.commits.version import Versions
 from labkit.bench.fleet import ray_cluster
 from labkit.bench.fleet.dispatch import Fleet
 from labkit.bench.runner import Run, table
-from labkit.bench.sweep import Here, Outline, Sweep, Workers
-from labkit.cli.console import say
-from labkit.cli.handlers.against import Against
+from labkit.bench.suite import Suite
+from labkit.bench.sweep import Here, Outline, Sweep, Workers, select_cases
+from labkit.cli.console import say, stdout_to_stderr
+from labkit.cli.handlers.against import Against, stored_gate, threshold_percent
+from labkit.cli.handlers.commits.against import AgainstCommit
+from labkit.cli.handlers.commits.fill import commits_in, fill
+from labkit.cli.handlers.commits.versions import start, versions_of
 from labkit.cli.handlers.compare import print_summary
+from labkit.cli.handlers.history import history
 from labkit.cli.handlers.result_table import print_rows
 from labkit.errors import Failure, InputError
 from labkit.results import formatting, result_rows
 from labkit.results.cases import Case, case_id
 from labkit.results.compare.comparison import compare
+from labkit.results.compare.gate import Gate
 from labkit.results.result_rows import Row
 from labkit.results.store import run_index
 from labkit.results.store.store import Store
@@ -34,42 +41,61 @@ from labkit.suites import lookup
 @dataclass(kw_only=True)
 class Options:
     ids: list[str]
+    variants: list[str]
+    parameters: dict[str, str]
     store: Path | None
     quick: bool
     profile: bool
     as_json: bool
+    as_markdown: bool
     isolate: bool
     timeout_s: float | None
     against: str | None
     threshold_percent: float | None
+    commits: str | None
+    build: str | None
     ray: str | None
     resume: bool | None
 
 
 def run_suite(name: str, options: Options) -> None:
-    if options.profile and options.ray is not None:
-        raise InputError("--profile works on one machine only: leave out --ray")
-    if options.threshold_percent is not None and options.against is None:
-        raise InputError("--threshold needs --against")
-    store, against = Store(options.store), None
-    with _stdout_to_stderr(), contextlib.ExitStack() as stack:
-        if options.ray is None:
-            suite = lookup.find(
-                name, quick=options.quick, isolate=options.isolate, timeout_s=options.timeout_s
-            )
-            run = stack.enter_context(Run(suite, store))
-            workers: Workers = Here(run, lambda case: announce(case_id(case), sweep.finished + 1))
-            gc.freeze()  # or the collections around each case would walk every library imported
-        else:
-            store._append([])  # fail now, not after the cluster has started
-            workers = stack.enter_context(_fleet(name, options.ray, options))
-        cases = _select(workers.outline, options.ids)
-        if options.against is not None:
-            against = Against(store, options.against, options.threshold_percent, workers, cases)
+    store = Store(options.store)
+    commit = _commit_to_compare(name, options.against, store)
+    _refuse_conflicts(options, commit)
+    if options.commits is not None:
+        _fill_history(name, options.commits, store, options)
+        return
+    percent = threshold_percent(options.threshold_percent)
+    against: Against | None = None
+    with stdout_to_stderr(), contextlib.ExitStack() as stack:
 
         def announce(text: str, number: int) -> None:
             # A line for each case, and no animation: that would run while the case is timed.
             say(f"[{number}/{len(cases)}] {text}" if number <= len(cases) else f"Again: {text}")
+
+        def announce_next(case: Case) -> None:
+            announce(case_id(case), sweep.finished + 1)
+
+        store._append([])  # fail now, not after a cluster has started or a commit was built
+        workers: Workers
+        if commit is not None and options.against is not None:
+            versions = stack.enter_context(_versions(name, options))
+            gate = Gate([], percent, alternated=True)
+            new = versions.start(None, TIME_SHARE)
+            select_cases(new.outline, options.ids)
+            old = start(versions, commit, options.against, TIME_SHARE)
+            workers = Alternation(old, new, gate, announce_next)
+            against = AgainstCommit(options.against, gate, commit)
+        elif options.ray is not None:
+            workers = stack.enter_context(_fleet(name, options.ray, options))
+        else:
+            run = stack.enter_context(Run(_recipe(name, options)(), store))
+            workers = Here(run, announce_next)
+            gc.freeze()  # or the collections around each case would walk every library imported
+            stack.callback(gc.unfreeze)  # or Triton's bindings report leaks on exit
+        cases = select_cases(workers.outline, options.ids)
+        if commit is None and (baseline := options.against) is not None:
+            against = Against(baseline, stored_gate(store, baseline, percent, workers, cases))
 
         resume = options.ray is not None if options.resume is None else options.resume
         sweep = Sweep(store, workers, cases, resume=resume)
@@ -93,28 +119,95 @@ def run_suite(name: str, options: Options) -> None:
             by_device.setdefault(row["device"], []).append(row)
         tables = [workers.extended(table(rows)) for rows in by_device.values()]
 
+    rows = [row for each in tables for row in each.to_dict("records")]
     if options.as_json:
-        rows = [row for each in tables for row in each.to_dict("records")]
-        summaries = [
-            {key: row[key] for key in row if key not in result_rows.SAMPLES} for row in rows
-        ]
-        if against is not None:
-            summaries = [summary | against.fields(summary) for summary in summaries]
-        print(json.dumps(result_rows.without_nan(summaries), indent=1))
+        _print_json([row | against.fields(row) for row in rows] if against else rows)
     else:
-        for results in tables:
+        for results in [] if options.as_markdown else tables:
             _print_device(results, workers.outline)
         if against is not None:
             against.print()
-    failed = sum(row["status"] in result_rows.FAILED for rows in sweep.measured for row in rows)
     regressed = 0 if against is None else against.regressions()
-    counts = {"wrong or failed": failed, f"regressed against {options.against}": regressed}
+    _require_success(rows, {f"regressed against {options.against}": regressed})
+    if against is not None:
+        against.require_a_comparison()  # only now, so that what was measured is shown
+
+
+def _commit_to_compare(name: str, against: str | None, store: Store) -> str | None:
+    """A pin, a run or a store of that name comes first."""
+    if against is None or run_index.is_baseline(store, against):
+        return None
+    repository = Repository.around(Path(name))
+    return repository.find(against) if repository else None
+
+
+def _refuse_conflicts(options: Options, commit: str | None) -> None:
+    if options.profile and options.ray is not None:
+        raise InputError("--profile works on one machine only: leave out --ray")
+    if options.threshold_percent is not None and options.against is None:
+        raise InputError("--threshold needs --against")
+    if options.as_markdown and (commit is None or options.as_json):
+        raise InputError("--markdown needs --against with a git commit, and no --json")
+    if options.commits is not None and options.against is not None:
+        raise InputError("give --commits or --against, not both")
+    if options.commits is None and commit is None:
+        if options.build is not None:
+            raise InputError("--build needs --commits, or --against with a git commit")
+        return
+    others = {
+        "--ray": options.ray is not None,
+        "--profile": options.profile,
+        "-p": options.parameters,
+        "--resume": options.resume and commit,
+    }
+    if flag := next((flag for flag, is_given in others.items() if is_given), None):
+        other = "--against with a git commit" if commit else "--commits"
+        raise InputError(f"{flag} does not work with {other}")
+
+
+def _fill_history(name: str, span: str, store: Store, options: Options) -> None:
+    versions = _versions(name, options)
+    commits = commits_in(versions.repository, span)
+    store._append([])
+    with stdout_to_stderr(), versions:
+        rows = fill(versions, commits, store, options.ids, resume=bool(options.resume))
+        say(f"Recorded in {store.path}")
+    if options.as_json:
+        _print_json(table(rows).to_dict("records"))
+    elif rows:
+        history(store, rows[-1]["suite"], options.ids, rows[-1]["device"], None, "commit")
+    _require_success(rows, {})
+
+
+def _require_success(rows: list[Row], other_counts: dict[str, int]) -> None:
+    failed = sum(row["status"] in result_rows.FAILED for row in rows)
+    counts = {"wrong or failed": failed} | other_counts
     if found := [
         f"{formatting.plural(count, 'result')} {what}" for what, count in counts.items() if count
     ]:
         raise Failure(", and ".join(found))
-    if against is not None:
-        against.require_a_comparison()  # only now, so that what was measured is shown
+
+
+def _recipe(name: str, options: Options) -> Callable[[], Suite]:
+    return functools.partial(
+        lookup.find,
+        name,
+        quick=options.quick,
+        variants=options.variants,
+        parameters=options.parameters,
+        isolate=options.isolate,
+        timeout_s=options.timeout_s,
+    )
+
+
+def _versions(name: str, options: Options) -> Versions:
+    return versions_of(
+        name,
+        quick=options.quick,
+        variants=options.variants,
+        build=options.build,
+        timeout_s=options.timeout_s,
+    )
 
 
 @contextlib.contextmanager
@@ -125,10 +218,13 @@ def _fleet(name: str, address: str, options: Options) -> Iterator[Fleet]:
         home = path.parent
         folder = here if path.is_relative_to(here) else path.parent
         name = str(path if address == ray_cluster.LOCAL else path.relative_to(folder))
-    isolation = {"isolate": options.isolate, "timeout_s": options.timeout_s}
-    recipe = functools.partial(lookup.find, name, quick=options.quick, **isolation)  # type: ignore[arg-type]
     with ray_cluster.connected(address, folder) as ray:
-        yield Fleet(ray, recipe, home, say)
+        yield Fleet(ray, _recipe(name, options), home, say)
+
+
+def _print_json(rows: list[Row]) -> None:
+    summaries = [{key: row[key] for key in row if key not in result_rows.SAMPLES} for row in rows]
+    print(json.dumps(result_rows.without_nan(summaries), indent=1))
 
 
 def _print_device(results: pd.DataFrame, outline: Outline) -> None:
@@ -137,26 +233,3 @@ def _print_device(results: pd.DataFrame, outline: Outline) -> None:
     for name in others if results["case"].nunique() > 1 else []:
         if (comparison := compare(results, outline.baseline, name)).worst_case:
             print_summary(comparison, [])
-
-
-def _select(outline: Outline, ids: list[str]) -> list[Case]:
-    known = {case_id(case): case for case in outline.cases}
-    for wanted in ids:
-        if wanted not in known:
-            raise InputError(f"{outline.name} has no case {wanted!r}; it has {'  '.join(known)}")
-    return [known[wanted] for wanted in dict.fromkeys(ids or known)]
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """What a suite prints, from Python or from C, must not end up inside the JSON."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    try:
-        os.dup2(2, 1)
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)

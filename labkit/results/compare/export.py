@@ -22,7 +22,7 @@ def figures(summary: Summary) -> list[str]:
     return [
         str(summary.cases),
         units.times(summary.geomean),
-        _spread(summary.geomean_low, summary.geomean_high),
+        spread(summary.geomean_low, summary.geomean_high),
         *map(units.times, (summary.median, summary.total_ratio, summary.worst)),
         str(summary.regressions) if summary.cases else units.MISSING,
     ]
@@ -57,7 +57,7 @@ def case_listing(cases: Sequence[JudgedCase]) -> list[list[str]]:
             time(case.pair.old),
             time(case.pair.new),
             units.times(case.speedup),
-            _spread(case.row["speedup_low"], case.row["speedup_high"]),
+            spread(case.row["speedup_low"], case.row["speedup_high"]),
             case.row["reason"] or case.row["verdict"] * units.known(case.row["speedup_low"]),
         ]
         for case in cases[:MOST_CASES]
@@ -80,12 +80,12 @@ def markdown(
 ) -> str:
     headings = ["case", baseline, candidate, "speed-up", "95%", "verdict"]
     parts = [
-        f"**Speed-up of {_escaped(candidate)} over {_escaped(baseline)}**",
-        _grid(["", *HEADINGS], ([name, *figures(summary)] for name, summary in lines)),
-        _escaped(footnote),
-        "\n".join(f"- ⚠ {_escaped(warning)}" for warning in warnings),
+        f"**Speed-up of {escaped(candidate)} over {escaped(baseline)}**",
+        grid(["", *HEADINGS], ([name, *figures(summary)] for name, summary in lines)),
+        escaped(footnote),
+        "\n".join(f"- ⚠ {escaped(warning)}" for warning in warnings),
         f"<details><summary>{listing_title(cases)}</summary>",
-        _grid(headings, case_listing(cases)),
+        grid(headings, case_listing(cases)),
         "</details>",
     ]
     if command:
@@ -107,14 +107,19 @@ def as_csv(rows: Sequence[Row]) -> str:
     return text.getvalue()
 
 
-def _spread(low: float, high: float) -> str:
+def spread(low: float, high: float) -> str:
     return f"{units.digits(low)}–{units.digits(high)}" if units.known(low) else units.MISSING
 
 
-def _grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    top, *rest = ([_escaped(_no_formula(str(cell))) for cell in row] for row in (header, *rows))
+def grid(header: Sequence[str], rows: Iterable[Sequence[str]], *, aligned: bool = False) -> str:
+    """An `aligned` one can be read in a terminal as it is."""
+    top, *rest = ([escaped(_no_formula(str(cell))) for cell in row] for row in (header, *rows))
     rule = ["---", *["---:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (top, rule, *rest))
+    lines = [top, rule, *rest]
+    if aligned:
+        first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+        lines = [[row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in lines]
+    return "\n".join(f"| {' | '.join(row)} |" for row in lines)
 
 
 def _no_formula(text: str) -> str:
@@ -122,7 +127,7 @@ def _no_formula(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     text = "".join(char for char in " ".join(str(text).split()) if char.isprintable())
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return _MARKUP.sub(r"\\\g<0>", text)

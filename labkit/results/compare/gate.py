@@ -10,6 +10,7 @@ import numpy as np
 from labkit import units
 from labkit.results import comparability, formatting
 from labkit.results.cases import label
+from labkit.results.compare.verdict import Judgement, judge
 from labkit.results.result_rows import FAILED, TIMED, Row
 from labkit.timing.intervals import interval, round_medians
 
@@ -28,6 +29,7 @@ class Change(NamedTuple):
     doubtful: bool = False  # its median is slower, but the machine may be the cause
     unlike: str = ""  # the settings that kept it from being compared
     earlier_kernels: str = ""  # in words, where only the kernels show the regression
+    earlier: Row | None = None  # the result that it was held against
 
     @property
     def share(self) -> float:
@@ -53,14 +55,37 @@ class Gate:
     """A result is compared only with one of its case, variant, kind of device and settings."""
 
     def __init__(
-        self, earlier: Iterable[Row], threshold_percent: float = THRESHOLD_PERCENT
+        self,
+        earlier: Iterable[Row],
+        threshold_percent: float = THRESHOLD_PERCENT,
+        *,
+        alternated: bool = False,
     ) -> None:
         self._earlier: dict[tuple[str, ...], list[Row]] = {}
+        self._failures: dict[tuple[str, ...], str] = {}
+        self.percent, self._factor = threshold_percent, 1 + threshold_percent / 100
+        self._alternated = alternated  # round for round, with the rows that will be judged
+        self.add(earlier)
+
+    def add(self, earlier: Iterable[Row]) -> None:
         for row in earlier:
             timed = self._earlier.setdefault(_key(row), [])
             if row["status"] in TIMED and row["median_s"] > 0:
                 timed.append(row)
-        self._factor = 1 + threshold_percent / 100
+            else:
+                self._failures[_key(row)] = row["reason"]
+
+    def earlier_failure(self, row: Row) -> str:
+        return self._failures.get(_key(row), "")
+
+    def has_improved(self, change: Change) -> bool:
+        """By the same rules as a regression, the other way round."""
+        if change.earlier is None or change.row["status"] not in TIMED:
+            return False
+        now = change.row | {"status": change.earlier["status"]}
+        return (
+            Gate([now], self.percent, alternated=self._alternated).judge(change.earlier).regressed
+        )
 
     def devices(self, cases: Iterable[str], variants: Iterable[str]) -> set[str]:
         """Those on which the baseline has a result of any of these."""
@@ -84,7 +109,8 @@ class Gate:
         regressed = moved["median_s"] > limit_s and not self._may_be_the_machine(old, moved)
         is_slower = row["median_s"] > limit_s
         kernels = formatting.kernels(old) if regressed and not is_slower else ""
-        return Change(row, old["median_s"], regressed, is_slower and not regressed, "", kernels)
+        doubtful = is_slower and not regressed
+        return Change(row, old["median_s"], regressed, doubtful, "", kernels, old)
 
     def _latest_alike(self, row: Row) -> tuple[Row | None, str]:
         """Or else how the latest differs."""
@@ -99,10 +125,16 @@ class Gate:
 
     def _may_be_the_machine(self, old: Row, new: Row) -> bool:
         """A neighbour leaves the fastest samples alone, and a lower clock the count of cycles."""
+        if self._alternated:  # both have met the same machine
+            return not paired(old, new).speedup_high < 1
         figures = [_fastest_s, _cycles] if old["clock_unit"] == new["clock_unit"] else [_fastest_s]
         return _bounds_s(old)[1] >= _bounds_s(new)[0] or any(
             figure(new) <= self._factor * figure(old) for figure in figures
         )
+
+
+def paired(old: Row, new: Row) -> Judgement:
+    return judge(old | {"measurement": new["measurement"]}, new)
 
 
 def _bounds_s(row: Row) -> tuple[float, float]:

@@ -17,7 +17,7 @@ _SAME_WITHIN = 1.02
 MAD_TO_DEVIATION = 1.4826  # for normal noise
 
 
-class _Judgement(NamedTuple):
+class Judgement(NamedTuple):
     speedup: float = math.nan
     speedup_low: float = math.nan
     speedup_high: float = math.nan
@@ -46,7 +46,7 @@ def judge_pair(pair: Pair, baseline: str, candidate: str) -> Row:
     return {
         **pair.keys,
         **figures,
-        **(_Judgement(verdict="unclear") if reason else judge(pair.old, pair.new))._asdict(),
+        **(Judgement(verdict="unclear") if reason else judge(pair.old, pair.new))._asdict(),
         "reason": reason,
     }
 
@@ -56,15 +56,13 @@ def with_speedups(table: pd.DataFrame) -> pd.DataFrame:
     rows = table.to_dict("records")
     baselines = {row["measurement"]: row for row in rows if row["variant"] == row["baseline"]}
 
-    def against_baseline(row: Row) -> _Judgement:
+    def against_baseline(row: Row) -> Judgement:
         old = baselines.get(row["measurement"], {})
         if _why_unfit("", old) or _why_unfit("", row):
-            return _Judgement()
-        return _Judgement(speedup=1.0) if row is old else judge(old, row)
+            return Judgement()
+        return Judgement(speedup=1.0) if row is old else judge(old, row)
 
-    judged = pd.DataFrame(
-        map(against_baseline, rows), columns=_Judgement._fields, index=table.index
-    )
+    judged = pd.DataFrame(map(against_baseline, rows), columns=Judgement._fields, index=table.index)
     at = table.columns.get_loc("median_s") + 1
     return pd.concat([table.iloc[:, :at], judged, table.iloc[:, at:]], axis=1)
 
@@ -89,7 +87,7 @@ def _why_unfit(name: str, row: Row) -> str:
     return "" if 0 < row["median_s"] < math.inf else f"{name} has no positive time"
 
 
-def judge(old: Row, new: Row) -> _Judgement:
+def judge(old: Row, new: Row) -> Judgement:
     speedup = old["median_s"] / new["median_s"]
     low = high = math.nan
     if all(
@@ -99,7 +97,7 @@ def judge(old: Row, new: Row) -> _Judgement:
         paired = "measurement" in old and old["measurement"] == new["measurement"]
         if above and below:
             low, high = ratio_interval(speedup, above, below, paired=paired)
-    return _Judgement(speedup, low, high, _verdict(low, high))
+    return Judgement(speedup, low, high, _verdict(low, high))
 
 
 def _verdict(low: float, high: float) -> str:

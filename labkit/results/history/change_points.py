@@ -12,6 +12,8 @@ from scipy import special
 from labkit.results.compare.verdict import MAD_TO_DEVIATION
 
 LEAST_STEP = 1.02  # twice what the layout of code and data alone does to a time
+NEAR_RUNS = 2  # how far noise may have moved a step from its cause
+_MOVED_DEVIATIONS = 4
 _LEAST_RUNS = 2  # on a level: one run alone is a blip
 _LEAST_FIRST_STEP = 1.2  # after a single run, which tells nothing of its level's scatter
 _LEAST_NOISE = 0.002  # a clock's resolution can make reruns agree exactly
@@ -29,14 +31,18 @@ class Levels(NamedTuple):
     times_s: np.ndarray  # each level's median
 
 
-def levels(times_s: np.ndarray, series_starts: np.ndarray) -> Levels:
-    """`times_s` are positive. `series_starts` rise from 0."""
+def levels(
+    times_s: np.ndarray, series_starts: np.ndarray, is_edited: np.ndarray | None = None
+) -> Levels:
+    """`times_s` are positive. `series_starts` rise from 0. `is_edited` marks new code."""
     if not len(times_s):
         return Levels(series_starts, times_s)
     fit = _Fit(np.log(times_s), series_starts)
     starts = fit.joined(np.arange(len(times_s)), final=False)
     for _ in range(2):
         starts = fit.joined(fit.moved(starts), final=True)
+    if is_edited is not None:
+        starts = fit.at_edits(starts, is_edited)
     return Levels(starts, _medians(times_s, starts))
 
 
@@ -87,6 +93,23 @@ class _Fit:
             starts = starts.copy()
             starts[moving] = best[span[starts[moving]]]
         return starts
+
+    def at_edits(self, starts: np.ndarray, is_edited: np.ndarray) -> np.ndarray:
+        """Each step at the only edit near it, if noise could have moved it from there."""
+        lows, highs = (
+            np.append(0, starts[:-1])[:, None],
+            np.append(starts[1:], self._count)[:, None],
+        )
+        near = starts[:, None] + np.arange(-NEAR_RUNS, NEAR_RUNS + 1)
+        is_inside = (lows < near) & (near < highs)
+        near = np.where(is_inside, near, starts[:, None])
+        edits = is_inside & is_edited[near]
+        explained = np.square(np.prod(self._gap(lows, near, highs), axis=0))
+        chosen = np.arange(len(starts)), edits.argmax(axis=1)
+        noise = self._noise[self._series[starts]]
+        fits = explained[:, NEAR_RUNS] - explained[chosen] <= (_MOVED_DEVIATIONS * noise) ** 2
+        moves = ~self._is_first[starts] & (edits.sum(axis=1) == 1) & fits
+        return np.unique(np.where(moves, near[chosen], starts))
 
     def _strength(self, starts: np.ndarray, final: bool) -> np.ndarray:
         """Of the step at each start. Under 1, it is not believed."""

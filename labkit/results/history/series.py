@@ -13,7 +13,7 @@ from labkit.errors import InputError, shortened
 from labkit.gc_pause import in_bulk
 from labkit.results import comparability, result_rows
 from labkit.results.cases import label
-from labkit.results.history import change_points
+from labkit.results.history import ancestry, change_points
 from labkit.results.result_rows import Row
 from labkit.results.store import run_index
 from labkit.results.store.database import ORDER, StoreFile, suite_filter
@@ -26,9 +26,17 @@ _STEP = [
     "suite", "case", "variant", "device", "change", "before_s", "after_s", "measured_at", "run",
     "commit_before", "commit", "changed", "settings",
 ]  # fmt: skip
-_NEAR_RUNS = 2  # how far noise may have moved a step from its cause
 _SHOWN_HASH_CHARS, _MAX_VALUE_CHARS, _MAX_LISTED_CHARS = 7, 60, 300
-_UNSHOWN = ("versions", "device", "device_type", "commit", "dirty", "scheduled", "worker")
+_UNSHOWN = (
+    "versions",
+    "device",
+    "device_type",
+    "commit",
+    "dirty",
+    "ancestry",
+    "scheduled",
+    "worker",
+)
 
 
 class Series(NamedTuple):
@@ -83,14 +91,16 @@ class History:
         whole = table["run"].map({run: run[: run_index.ID_CHARS] for run in self._runs})
         table = table.assign(series=table.groupby(_KEYS, sort=False).ngroup(), whole=whole)
         with store._parsing():
-            table["apart"] = self._apart(table)
+            environments = {run: self._environment(run) for run in table["run"].unique()}
+            table["apart"] = self._apart(table, environments)
+            self._ranks = ancestry.ranks(environments)
         table["series"] = table.groupby(["series", "apart"], sort=False).ngroup()
         # A case that was measured again within a run counts once, or a blip would make a level.
         # If it was wrong in any of those measurements, it counts as wrong.
         has_failed = table["status"].isin(result_rows.FAILED)
         by_status = table.iloc[np.argsort(has_failed.to_numpy(), kind="stable")]
         table = table[~by_status.duplicated(["series", "whole"], keep="last").loc[table.index]]
-        table = table.sort_values("series", kind="stable")
+        table = ancestry.in_order(table.sort_values("series", kind="stable"), self._ranks)
         self._latest = table.drop_duplicates("series", keep="last")
         timed = table["status"].isin(result_rows.TIMED) & table["median_s"].between(1e-300, 1e300)
         self.points = table[timed].reset_index(drop=True)
@@ -98,7 +108,11 @@ class History:
         numbers = self.points["series"].to_numpy()
         self._bounds = np.searchsorted(numbers, np.arange(len(self._latest) + 1))
         firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
-        starts, levels_s = change_points.levels(self.points["median_s"].to_numpy(float), firsts)
+        times_s, hashes = (
+            self.points["median_s"].to_numpy(float),
+            self.points["code_hash"].to_numpy(),
+        )
+        starts, levels_s = change_points.levels(times_s, firsts, hashes != np.roll(hashes, 1))
         self.points["level_s"] = np.repeat(levels_s, np.diff(starts, append=len(numbers)))
         self._places = np.setdiff1d(starts, firsts)
         self._columns = {name: column.to_numpy() for name, column in self.points.items()}
@@ -142,12 +156,16 @@ class History:
         )
         return [self._step(at) for at in ordered[:most]]
 
+    def by_ancestry(self, points: pd.DataFrame) -> pd.DataFrame:
+        """Points of several series, given by time, in one order."""
+        return ancestry.in_order(points.assign(series=0), self._ranks)
+
     def times_s(self, series: Series) -> np.ndarray:
         return self._columns["median_s"][series.start : series.stop]
 
-    def _apart(self, table: pd.DataFrame) -> pd.Series:
+    def _apart(self, table: pd.DataFrame, environments: dict[str, Row]) -> pd.Series:
         """For each result, the settings that keep it from others of its series. Mostly none."""
-        threads = {run: self._environment(run).get("threads") for run in table["run"].unique()}
+        threads = {run: each.get("threads") for run, each in environments.items()}
         told = table["run"].map(threads).astype(str) + table["cache"]
         kinds = table.assign(kind=table["settings"].where(table["settings"] != "{}").fillna(told))
         firsts = kinds.drop_duplicates(["series", "kind"])
@@ -195,8 +213,8 @@ class History:
     def _changed(self, at: int) -> list[str]:
         """At the step; or else near it, if that changed only once there."""
         column, number = self._columns, self._columns["series"][at]
-        low = max(at - _NEAR_RUNS, self._bounds[number] + 1)
-        high = min(at + _NEAR_RUNS + 1, self._bounds[number + 1])
+        low = max(at - change_points.NEAR_RUNS, self._bounds[number] + 1)
+        high = min(at + change_points.NEAR_RUNS + 1, self._bounds[number + 1])
         facts = {
             place: self.facts(column["run"][place])
             | {"code": column["code_hash"][place]}

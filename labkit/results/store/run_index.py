@@ -91,6 +91,11 @@ def pin(store: StoreFile, name: str, run: str | None, suite: str | None) -> str:
     return found
 
 
+def is_baseline(store: StoreFile, name: str) -> bool:
+    is_pin = any(pin == name for pin, *_ in _pinned(store, None))
+    return is_pin or is_store(Path(name).expanduser()) or bool(_typed(name, [*_by_id(store, None)]))
+
+
 def baseline(store: StoreFile, name: str, suite: str) -> list[Row]:
     """A suite's results under a pin's name, a run's id, or another store's path. Oldest first."""
     pinned = _pinned(store, None)
@@ -108,10 +113,21 @@ def baseline(store: StoreFile, name: str, suite: str) -> list[Row]:
     else:
         names = shortened(", ".join(pins), _MAX_LISTED_CHARS)
         advice = f"the pins are {names}" if names else "`labkit history pin` makes one"
-        raise InputError(f"{name!r} is no pin, run or store; {advice}")
+        raise InputError(f"{name!r} is no pin, run, store or git commit; {advice}")
     if not found:
         raise InputError(f"the baseline {name!r} has no results of the suite {suite!r}")
     return found
+
+
+def cases_at(store: StoreFile, suite: str, device: str, commit: str) -> set[str]:
+    """Those that have a result at that commit, without uncommitted changes."""
+    found = store._query(
+        """SELECT DISTINCT "case" FROM results JOIN runs ON runs.id = results.run
+        WHERE (suite, device, json_extract(environment, '$.commit')) = (?, ?, ?)
+            AND NOT json_extract(environment, '$.dirty')""",
+        [suite, device, commit],
+    )
+    return {row["case"] for row in found}
 
 
 def results_of(store: StoreFile, *runs: str) -> list[Row]:

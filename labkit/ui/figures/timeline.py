@@ -27,8 +27,9 @@ def timeline(history: History, group: list[Series], title: str, by: str) -> dict
 
     figure = go.Figure()
     if by == "commit":
-        ticks = {"categoryarray": list(every["commit"].unique()), "nticks": _MOST_TICKS}
-        figure.update_xaxes(ticks, type="category", title_text="commit, as first measured")
+        ordered = history.by_ancestry(every)["commit"].unique()
+        ticks = {"categoryarray": list(ordered), "nticks": _MOST_TICKS}
+        figure.update_xaxes(ticks, type="category", title_text="commit")
     else:
         figure.update_xaxes(type="date", title_text="UTC")
     if times_s.max() > plotting.LOG_AXIS_RATIO * times_s.min():
@@ -96,4 +97,8 @@ def _traces(
         "cliponaxis": False,
     }
     levels = {"x": x, "y": level.tolist(), "mode": "lines", "line": line}
-    return [points, levels | silent, steps | silent] if len(x) >= _LEAST_LEVEL_RUNS else [points]
+    if len(x) < _LEAST_LEVEL_RUNS:
+        return [points]
+    # Where older commits were measured later, a line would run to and fro in time.
+    is_in_order = by == "commit" or moments == sorted(moments)
+    return [points, levels | silent, steps | silent] if is_in_order else [points, steps | silent]

@@ -1,0 +1,100 @@
+"""Makes a process import a checkout's code wherever it would have imported the work tree's."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import json
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+_PYTHON = Path(sysconfig.get_path("stdlib")).resolve()
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_SOURCE_FOLDERS = ("", "src", "python", "lib")  # where a project may keep its packages
+
+
+@functools.cache  # it is asked about every loaded module, after each trial
+def is_code_of(root: Path, file: str | Path, *, but_not: Path | None = None) -> bool:
+    """A virtual environment inside the repository is no part of it."""
+    path = Path(os.path.realpath(file))
+    return (
+        path.is_relative_to(root)
+        and not (but_not and path.is_relative_to(but_not))
+        and not _LIBRARY_FOLDERS.intersection(path.relative_to(root).parts)
+        and not (_PYTHON.is_relative_to(root) and path.is_relative_to(_PYTHON))
+    )
+
+
+def module_files() -> list[str]:
+    # Not by getattr, which would wake a lazy module.
+    modules = (each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType))
+    files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
+    return [file for file in files if isinstance(file, str) and os.path.isabs(file)]
+
+
+class Redirect:
+    """An import finder. It asks the others first, so it works for every kind of editable install.
+
+    What the commit lacks is not found. To fall back on today's code would give its time to the
+    commit.
+    """
+
+    def __init__(self, work_tree: Path, checkout: Path) -> None:
+        self._work_tree, self._checkout = work_tree, checkout
+        self._installed = _installed_from(work_tree)
+
+    def install(self) -> None:
+        entries = [(self._moved(e), e) if self._is_todays(e) else (e,) for e in sys.path]
+        sys.path[:] = [str(entry) for each in entries for entry in each]
+        sys.meta_path.insert(0, self)
+
+    def _is_todays(self, file: str | Path) -> bool:
+        return is_code_of(self._work_tree, file, but_not=self._checkout.parent)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        finders = (each for each in sys.meta_path if each is not self)
+        found = (f.find_spec(name, path, target) for f in finders if hasattr(f, "find_spec"))
+        spec = next(filter(None, found), None)
+        if spec is None or not spec.has_location or spec.origin is None:
+            return spec
+        if self._is_todays(spec.origin):
+            project, moved = self._checkout, self._moved(spec.origin)
+            if moved.is_file() and not self._is_todays(moved):
+                return importlib.util.spec_from_file_location(name, moved)
+            beside = [moved.parents[spec.submodule_search_locations is not None]]
+        elif (installed := self._installed.get(spec.origin)) is not None:
+            project, beside = self._moved(installed), []
+        else:
+            return spec
+        # The package may have moved since, or have been a module then.
+        homes = [*beside, *(project / folder for folder in _SOURCE_FOLDERS)]
+        spec = self._first(name, homes if path is None else map(Path, path))
+        if spec is None:
+            raise ModuleNotFoundError(f"No module named {name!r} at this commit", name=name)
+        return spec
+
+    def _first(self, name: str, folders: Iterable[Path]) -> ModuleSpec | None:
+        own = [str(folder) for folder in folders if is_code_of(self._checkout, folder)]
+        return PathFinder.find_spec(name, own)
+
+    def _moved(self, file: str | Path) -> Path:
+        return self._checkout / Path(os.path.realpath(file)).relative_to(self._work_tree)
+
+
+def _installed_from(work_tree: Path) -> dict[str, Path]:
+    """The files that pip built from the work tree and put elsewhere, and their projects."""
+    found: dict[str, Path] = {}
+    for distribution in importlib.metadata.distributions():
+        url = urlparse(json.loads(distribution.read_text("direct_url.json") or "{}").get("url", ""))
+        project = Path(url2pathname(url.path))
+        if url.scheme == "file" and project.is_dir() and is_code_of(work_tree, project):
+            found |= {str(file.locate()): project for file in distribution.files or ()}
+    return found
