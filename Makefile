@@ -5,9 +5,9 @@ PYTHON ?= python3
 lab: .venv/.installed
 	.venv/bin/labkit lab $(ARGS)
 
-# Idle OpenMP threads would spin on the cores that the other worker needs.
+# Each worker has a core. Where a test starts more threads, idle ones must not spin on the other's.
 test: .venv/.installed
-	OMP_WAIT_POLICY=PASSIVE .venv/bin/pytest -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE .venv/bin/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

@@ -37,3 +37,5 @@ class Hurrying:
 
 if "PYTEST_CURRENT_TEST" in os.environ:  # not pytest's own workers
     sys.meta_path.insert(0, Hurrying)
+    # An optional check of URLs in jsonschema, which takes two seconds to build its grammar.
+    sys.modules["rfc3987_syntax"] = None

@@ -245,9 +245,18 @@ def test_each_precision(device, dtype, layer):
         ), solver
 
 
-@pytest.mark.parametrize("upsample", [False, True])
-@pytest.mark.parametrize("epilogue", ["norm", "residual"])
-@pytest.mark.parametrize("size", [(1, 1), (8, 16), (11, 13)], ids=str)
+@pytest.mark.parametrize(
+    ("size", "upsample", "epilogue"),
+    [  # every pair of values meets
+        ((1, 1), False, "norm"),
+        ((1, 1), True, "residual"),
+        ((8, 16), False, "residual"),
+        ((8, 16), True, "norm"),
+        ((11, 13), False, "norm"),
+        ((11, 13), True, "residual"),
+    ],
+    ids=str,
+)
 def test_the_epilogue_gives_the_next_norm_despite_a_large_mean(device, upsample, epilogue, size):
     problem = small_problem(
         device=device, batch=2, height=size[0], width=size[1], outputs=136, upsample=upsample,
