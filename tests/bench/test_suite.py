@@ -147,3 +147,16 @@ def test_each_case_is_recorded_before_the_next_starts():
 def test_a_bad_suite_definition_is_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
         small_suite(**options)
+
+
+def test_a_dict_of_lists_is_a_grid():
+    axes = {"n": range(1, 3), "k": np.array([4, 5]), "dtype": "bf16", "shape": [[2, 3]]}
+    cases = small_suite(cases=axes).cases
+    assert [(case["n"], case["k"]) for case in cases] == [(1, 4), (1, 5), (2, 4), (2, 5)]
+    assert cases[0] == {"n": 1, "k": 4, "dtype": "bf16", "shape": [2, 3]}
+    for axes, words in [
+        ({"n": []}, "no value for 'n'"),
+        ({"n": range(10**12)}, "limit is 100,000"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            small_suite(cases=axes)

@@ -20,10 +20,10 @@ for name in "IPython ipykernel ipywidgets jupyterlab nbconvert nbformat papermil
     sys.modules[name] = None
 from labkit.cli.app import main
 """
-EVERY_SUITE = """
-import gc, labkit
-for suite in labkit.suites.__all__:
-    gc.freeze()
+SUITES = "matmul", "memory", "decode"  # the notebooks' tests run all of them
+SOME_SUITES = f"""
+import triton.language
+for suite in {SUITES}:
     sys.argv[1:] = "run", suite, "--quick", "--json"
     try:
         main()
@@ -99,7 +99,7 @@ def test_run_prints_a_table_of_results(main):
         ("run matmul --timeout 5", "needs isolation"),
         ("run matmul --isolate --timeout 0", "positive number"),
         ("run matmul --threshold 5", "needs --against"),
-        ("run matmul --against main", "no pin, run or store"),
+        ("run matmul --against main", "no pin, run, store or git commit"),
         ("run mine.py --ray local --profile", "leave out --ray"),
         ("run absent.py --ray local", "no file absent.py"),
         ("history --store absent.db", "no store absent.db"),
@@ -143,9 +143,9 @@ def test_bad_input_exits_2_with_one_line(main, line, cause):
 
 def test_run_needs_neither_jupyter_nor_plotly():
     """In one process, since importing and measuring the ceilings take longer than a suite."""
-    done = run(command=[sys.executable, "-c", WITHOUT_JUPYTER + EVERY_SUITE])
-    assert done.returncode == 0, done.stderr
-    for suite, rows in zip(labkit.suites.__all__, done.stdout.split("\0")[:-1], strict=True):
+    done = run(command=[sys.executable, "-c", WITHOUT_JUPYTER + SOME_SUITES])
+    assert done.returncode == 0 and "leaked" not in done.stderr, done.stderr
+    for suite, rows in zip(SUITES, done.stdout.split("\0")[:-1], strict=True):
         assert {row["status"] for row in json.loads(rows)} - {"skipped"} == {"ok"}, suite
 
 
@@ -164,3 +164,12 @@ def test_escape_codes_in_a_suite_never_reach_the_terminal(command, tmp_path):
     for line in ("run op.py", "history", "history runs", "run op.py --case other"):
         printed = "".join(command(line)[1:])
         assert "\x1b" not in printed and r"a\x1b[2Jb" in printed.replace("u001b", "x1b"), line
+
+
+def test_a_shipped_suite_takes_options_and_a_choice_of_variants(main):
+    line = "run matmul --quick -p shapes 8x4x2 -p dtype fp32 --variant matmul --json"
+    status, out, _ = main(line)
+    (row,) = json.loads(out)
+    assert (status, row["variant"], row["case"]) == (0, "matmul", "dtype=fp32,k=4,m=8,n=2")
+    assert "an option of matmul must be one of shapes, dtype" in main("run matmul -p size 8")[2]
+    assert "a file has none" in main("run mine.py -p n 8")[2]

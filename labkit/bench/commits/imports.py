@@ -31,11 +31,16 @@ def is_code_of(root: Path, file: str | Path, *, but_not: Path | None = None) -> 
     )
 
 
-def module_files() -> list[str]:
+def loaded_files() -> set[str]:
+    """Of modules, and on Linux of compiled libraries, apart from those that are installed."""
     # Not by getattr, which would wake a lazy module.
     modules = (each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType))
-    files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
-    return [file for file in files if isinstance(file, str) and os.path.isabs(file)]
+    files = [object.__getattribute__(module, "__dict__").get("__file__") for module in modules]
+    if sys.platform == "linux":  # psutil's list of them takes a tenth of a second
+        lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+        files += (line.split(maxsplit=5)[-1] for line in lines if ".so" in line)
+    own = (file for file in files if isinstance(file, str) and f"-packages{os.sep}" not in file)
+    return {file for file in own if not file.startswith(str(_PYTHON)) and os.path.isabs(file)}
 
 
 class Redirect:

@@ -6,8 +6,6 @@ import os
 import sys
 from collections.abc import Callable
 
-import psutil
-
 from labkit import git
 from labkit.bench.commits import imports
 from labkit.bench.commits.checkout import Checkout
@@ -101,17 +99,12 @@ def _is_defined_in_suite_file(thing: object) -> bool:
 
 def _why_not_the_commits(checkout: Checkout) -> str:
     """Asked after a trial, since a variant may import or load its code when it is first called."""
-    for file in _loaded_files():
+    for file in imports.loaded_files():
         if imports.is_code_of(checkout.work_tree, file, but_not=checkout.root.parent):
             return f"it loads today's {os.path.relpath(file, checkout.work_tree)}"
     return "" if checkout.own_file or _uses_code_of(checkout) else _NOTHING_OF_ITS_OWN
 
 
 def _uses_code_of(checkout: Checkout) -> bool:
-    is_loaded = (imports.is_code_of(checkout.root, file) for file in _loaded_files())
+    is_loaded = (imports.is_code_of(checkout.root, file) for file in imports.loaded_files())
     return checkout.names_code or any(is_loaded)
-
-
-def _loaded_files() -> list[str]:
-    maps = [] if psutil.MACOS else psutil.Process().memory_maps()
-    return [*imports.module_files(), *(each.path for each in maps if each.path.endswith(".so"))]

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import AWKWARD, result
+from repositories import Repo
 
 import labkit
 from labkit.results.history.change_points import levels
@@ -178,3 +179,35 @@ def test_a_history_is_exported(store, command, tmp_path):
     assert list(map(list, table["samples_s"])) == list(results["samples_s"])
     assert list(table["variant"]) == list(results["variant"])
     assert list(map(json.loads, table["environment"])) == list(results["environment"])
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "from git"])
+def test_commits_measured_newest_first_show_a_slowdown(tmp_path, monkeypatch, recorded):
+    repo = Repo(tmp_path / "repo")
+    commits = [repo.commit({}) for _ in range(8)]
+    monkeypatch.chdir(tmp_path if recorded else repo.root)
+    rows = [
+        result(
+            1 + (at >= 3),
+            8 - at,
+            environment={"commit": commit} | ({"ancestry": [0, at + 1]} if recorded else {}),
+        )
+        for at, commit in enumerate(commits)
+    ]
+    labkit.Store()._append([result(1, 0), *rows])
+    (step,) = labkit.Store().steps().to_dict("records")
+    assert (step["change"], step["commit_before"], step["commit"]) == (1, *commits[2:4])
+    assert step["changed"] == [f"commit {commits[2][:7]} → {commits[3][:7]}"]
+
+
+def test_a_step_is_put_where_the_code_changed_if_noise_could_have_moved_it():
+    generator = np.random.default_rng(0)
+    is_new = np.arange(32) >= 13
+    times_s = (generator.normal(1, 0.03, (200, 32)) * np.where(is_new, 1.1, 1)).ravel()
+    firsts, is_edit = np.arange(200) * 32, np.tile(np.arange(32) == 13, 200)
+    alone, edited = (
+        np.sum(levels(times_s, firsts, at).starts % 32 == 13) for at in (None, is_edit)
+    )
+    assert alone < 185 <= edited
+    clear_s = np.where(np.arange(32) >= 15, 2.0, 1.0) * generator.normal(1, 0.03, 32)
+    assert list(levels(clear_s, firsts[:1], is_edit[:32]).starts) == [0, 15]
