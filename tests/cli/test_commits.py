@@ -227,6 +227,8 @@ def test_a_range_fills_the_history_in_the_order_of_ancestry(repo, command, monke
     ]
     repo.write({"bench.py": suite()})
     assert command("run bench.py --commits main~4..")[0] == 0  # the slow ones first
+    order = [each["commit"] for each in labkit.Store().results()["environment"]]
+    assert order == [commits[at] for at in (8, 5, 6, 5, 7, 8)]
     status, out, err = command("run bench.py --commits main~8..main --resume")
     assert status == 0 and err.count("recorded already") == 4 and err.count("Skipped") == 1
     assert f"commit {commits[4][:7]} → {commits[5][:7]}" in out
@@ -263,6 +265,13 @@ def test_bad_input_is_named(repo, command, line, words):
     repo.commit({})
     status, out, err = command(line)
     assert (status, out) == (2, "") and words in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("build", ["pip -q install -e .", "false && python setup.py develop"])
+def test_a_build_that_would_install_is_refused(repo, command, build):
+    repo.commit({"bench.py": ""})
+    status, _, err = command("run bench.py --against main --build", build)
+    assert status == 2 and "must not install" in err
 
 
 def test_outside_a_repository(command, tmp_path):

@@ -1,6 +1,7 @@
 """The versions of the suite file that a command names."""
 
 import functools
+import re
 from pathlib import Path
 
 from labkit.bench.commits.checkout import DoesNotRun
@@ -9,12 +10,21 @@ from labkit.bench.commits.version import Version, Versions
 from labkit.errors import InputError
 from labkit.suites import lookup
 
+_INSTALLS = re.compile(
+    r"\bpip[\d.]*\s+(-\S+\s+)*install\b|setup\.py\s+(-\S+\s+)*(install|develop)\b"
+)
+
 
 def versions_of(
     name: str, *, quick: bool, variants: list[str], build: str | None, timeout_s: float | None
 ) -> Versions:
     if not lookup.is_file(name):
         raise InputError(f"only a suite in a .py file can be measured at other commits, not {name}")
+    if build and _INSTALLS.search(build) and "--target" not in build:
+        raise InputError(
+            "--build must not install: your environment would be left with an old commit. "
+            "Build in place, as `python setup.py build_ext --inplace` does"
+        )
     if (repository := Repository.around(Path(name))) is None:
         raise InputError(f"neither {name} nor the working directory is in a git repository")
     loader = functools.partial(lookup.find, quick=quick, isolate=True, timeout_s=timeout_s)
