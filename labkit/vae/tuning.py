@@ -3,8 +3,8 @@
 import functools
 import math
 import warnings
-from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 import pandas as pd
 from torch import Tensor
@@ -23,6 +23,11 @@ from labkit.vae.run.engine import Engine
 _SETTINGS = timer.Settings(max_time_s=0.5)
 
 
+class _Race(NamedTuple):
+    before: Solver
+    found: find.Found
+
+
 def tune(
     engine: Engine,
     x: Tensor,
@@ -37,11 +42,19 @@ def tune(
     for problem in planner.problems(shape, engine.fitter.plan(shape)):
         select.candidates(problem, limit_bytes, prefer_dynamic=False)
     plans = tune_plan(engine, x, database, mode, progress)
-    engine.forget_plans()
-    plan = engine.fitter.plan(shape)
-    problems = planner.problems(shape, plan)
-    choose = functools.partial(policy.solver, large_weights=plan.large_weights)
-    table = _tune_solvers(problems, choose, database, mode, limit_bytes, progress)
+    races: dict[Problem, _Race] = {}
+    # A winner's workspace can leave less for the strips, whose convolutions then have other shapes.
+    while True:
+        engine.forget_plans()
+        plan = engine.fitter.plan(shape)
+        problems = engine.planner.problems(shape, plan)
+        choose = functools.partial(policy.solver, large_weights=plan.large_weights)
+        if not (new := [problem for problem in problems if problem not in races]):
+            break
+        races |= _tune_solvers(new, choose, database, mode, limit_bytes, progress)
+    table = pd.DataFrame(
+        _row(problem, calls, choose(problem), races[problem]) for problem, calls in problems.items()
+    )
     table.attrs["plans"] = plans
     return table
 
@@ -89,15 +102,14 @@ def _time(engine: Engine, x: Tensor, plan: Plan) -> Timing | None:
 
 
 def _tune_solvers(
-    problems: Counter[Problem],
+    problems: list[Problem],
     choose: Callable[[Problem], Solver],
     database: Database,
     mode: str,
     limit_bytes: float,
     progress: bool,
-) -> pd.DataFrame:
-    """`choose` is the plan's way, which may have no room for a winner."""
-    rows = []
+) -> dict[Problem, _Race]:
+    races = {}
     # It draws only between problems, so never while one is timed.
     with tqdm(problems, "Tuning", unit="shape", disable=not progress, miniters=1) as bar:
         for problem in bar:
@@ -107,15 +119,19 @@ def _tune_solvers(
             if found.winner is None:
                 reasons = "; ".join(f"{name}: {why}" for name, why in found.rejected.items())
                 warnings.warn(f"{problem} stays with {before.name}. {reasons}", stacklevel=5)
-            solver = choose(problem)
-            rows.append({
-                "shape": str(problem),
-                "calls": problems[problem],
-                "solver": solver.name,
-                "time_s": found.times_s.get(solver.name, math.nan),
-                "workspace_bytes": solver.workspace_bytes(problem),
-                "before": before.name,
-                "before_s": found.times_s.get(before.name, math.nan),
-                "rejected": found.rejected,
-            })  # fmt: skip
-    return pd.DataFrame(rows)
+            races[problem] = _Race(before, found)
+    return races
+
+
+def _row(problem: Problem, calls: int, solver: Solver, race: _Race) -> dict[str, object]:
+    """`solver` is the plan's choice, which may have had no room for the winner."""
+    return {
+        "shape": str(problem),
+        "calls": calls,
+        "solver": solver.name,
+        "time_s": race.found.times_s.get(solver.name, math.nan),
+        "workspace_bytes": solver.workspace_bytes(problem),
+        "before": race.before.name,
+        "before_s": race.found.times_s.get(race.before.name, math.nan),
+        "rejected": race.found.rejected,
+    }

@@ -178,13 +178,22 @@ def test_tiles_are_timed_and_the_fastest_is_remembered(monkeypatch):
     assert later.stats()["plan"]["tile"] is None
 
 
-def test_tuning_within_a_budget_times_the_strips_own_convolutions(ran):
+@pytest.mark.parametrize("pick", [min, max], ids=["least workspace wins", "most workspace wins"])
+def test_tuning_within_a_budget_times_the_strips_own_convolutions(ran, monkeypatch, pick):
+    """A winner's workspace leaves less for the strips, which then have other heights."""
+
+    def race(problem, solvers, database, limit_bytes):
+        winner = pick(solvers, key=lambda solver: solver.workspace_bytes(problem))
+        database.record(problem, winner.name, 1.0)
+        return find.Found(winner, {winner.name: 1.0})
+
+    monkeypatch.setattr(find, "_race", race)
     vae, latent = small_vae((16, 16, 16)), torch.randn(1, 4, 24, 24)
     decoder = labkit.Decoder(vae, memory_budget=least_bytes(vae, latent) + 2**19)
     table = decoder.tune(latent, progress=False)
     ran.clear()
     assert relative_error(decoder(latent), vae.decode(latent).sample) < 1e-5
-    used = {(str(problem), name): count for (problem, name), count in ran.items()}
+    used = Counter((str(problem), name) for problem, name in ran.elements())
     assert decoder.stats()["plan"]["tile"] and len(table) > 4
     assert all(used[row.shape, row.solver] >= row.calls for row in table.itertuples())
 

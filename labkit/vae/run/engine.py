@@ -218,7 +218,9 @@ class Engine:
             yield from clips.pieces(source, start, new, report, around)
 
     def forget_plans(self) -> None:
-        self.fitter.plans.cache_clear()
+        """And the solvers that they counted on."""
+        self.planner = self._planner()
+        self.fitter = self._fitter(self.planner)
 
     def release(self) -> None:
         """Give back the memory that is kept between calls."""
