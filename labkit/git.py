@@ -12,6 +12,11 @@ from labkit.errors import InputError
 _LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _TIMEOUT_S = 10
+_SHOWN_CHARS = 7
+
+
+def short(digest: str) -> str:
+    return digest[:_SHOWN_CHARS]
 
 
 def environment() -> dict[str, str]:

@@ -22,7 +22,6 @@ Work = tuple[float, float, torch.dtype]  # FLOP, bytes that must move, and the d
 Step = str | int
 OWN, INPUTS, REFERENCE = range(3)
 _TIMEOUT_S = 600.0  # a first call may compile and tune for minutes
-_MOST_GRID_CASES = 100_000
 _serials = itertools.count()
 
 
@@ -161,7 +160,7 @@ def _is_tolerance(value: object) -> bool:
 
 def _checked_cases(cases: object) -> list[Case]:
     if isinstance(cases, Mapping) and any(map(is_axis, cases.values())):
-        cases = grid(cases, "cases", _MOST_GRID_CASES)
+        cases = grid(cases)
     if isinstance(cases, Mapping | str) or not isinstance(cases, Iterable):
         kinds = "a list of dicts, a dict of lists or the path of a CSV"
         raise InputError(f"cases must be {kinds}, not {type(cases).__name__}")

@@ -10,6 +10,7 @@ from typing import Any
 from labkit.errors import InputError
 
 Case = dict[str, Any]
+_MOST_GRID_CASES = 100_000
 
 _MAX_TYPED_CHARS = 1000
 _WORD = re.compile(r"[A-Za-z_][\w./-]*")
@@ -36,13 +37,13 @@ def is_axis(value: object) -> bool:
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
-def grid(axes: Mapping[str, Any], what: str, most: int) -> list[Case]:
+def grid(axes: Mapping[str, Any]) -> list[Case]:
     """Every combination, with the last axis changing fastest. A single value holds for all."""
     lists = {name: values if is_axis(values) else [values] for name, values in axes.items()}
     if empty := [name for name, values in lists.items() if not len(values)]:
-        raise InputError(f"the grid of {what} has no value for {empty[0]!r}")
-    if (count := math.prod(map(len, lists.values()))) > most:
-        raise InputError(f"the grid has {count:,} {what}, and the limit is {most:,}")
+        raise InputError(f"the grid of cases has no value for {empty[0]!r}")
+    if (count := math.prod(map(len, lists.values()))) > _MOST_GRID_CASES:
+        raise InputError(f"the grid has {count:,} cases, and the limit is {_MOST_GRID_CASES:,}")
     plain = (values.tolist() if hasattr(values, "tolist") else values for values in lists.values())
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*plain)]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from labkit import units
+from labkit import git, units
 from labkit.results.result_rows import Row
 
 STATUS = {"wrong": "wrong", "error": "failed", "oom": "out of memory", "unchecked": "unchecked"}
@@ -62,7 +62,7 @@ def conditions(row: Row) -> str:
         *(f"{name} {versions[name]}" for name in ("torch", "diffusers") if name in versions),
         environment["driver"] and f"driver {environment['driver']}",
         environment["commit"]
-        and f"commit {environment['commit'][:7]}{'+' if environment['dirty'] else ''}",
+        and f"commit {git.short(environment['commit'])}{'+' if environment['dirty'] else ''}",
         f"{row['settings'].get('metric', row['metric'])} time per call"
         + (" unless marked" if has_become_wall_time(row) else ""),
     ]

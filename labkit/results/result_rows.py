@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from labkit.timing.result import Timing
+from labkit.timing.result import Samples, Timing
 
 Row = dict[str, Any]
 
@@ -43,32 +43,37 @@ def blank() -> Row:
     }
 
 
-def timed(timing: Timing) -> Row:
-    low_s, high_s = timing.interval
+def sampled(samples: Samples) -> Row:
+    low_s, high_s = samples.interval
     return {
-        "median_s": timing.median,
+        "median_s": samples.median,
         "low_s": low_s,
         "high_s": high_s,
-        "mean_s": timing.mean,
-        "min_s": timing.min,
-        "max_s": timing.max,
-        "std_s": timing.std,
-        "wall_s": timing.wall,
+        "mean_s": samples.mean,
+        "min_s": samples.min,
+        "max_s": samples.max,
+        "std_s": samples.std,
+        "wall_s": samples.wall,
+        "n": samples.n,
+        "samples_s": list(samples.samples),
+        "wall_samples_s": list(samples.wall_samples),
+        "clocks": list(samples.clocks),
+        "flags": list(samples.flags),
+        "rounds": list(samples.rounds),
+    }
+
+
+def timed(timing: Timing) -> Row:
+    return sampled(timing) | {
         "first_call_s": timing.first_call,
         "kernel_s": math.nan if timing.kernel_time is None else timing.kernel_time,
         "kernels": math.nan if timing.kernels is None else float(timing.kernels),
         "metric": timing.metric,
-        "n": timing.n,
         "calls_per_sample": timing.calls_per_sample,
         "regime": timing.regime,
         "cache": timing.cache,
         "filler": timing.filler,
         "clock_unit": timing.clock_unit,
-        "samples_s": list(timing.samples),
-        "wall_samples_s": list(timing.wall_samples),
-        "clocks": list(timing.clocks),
-        "flags": list(timing.flags),
-        "rounds": list(timing.rounds),
     }
 
 

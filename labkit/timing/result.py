@@ -8,28 +8,14 @@ from labkit.timing.intervals import interval, round_medians
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Timing:
-    """Seconds for one call: device time or wall time, as `metric` says.
-
-    `samples`, `wall_samples`, `clocks`, `flags` and `rounds` run in step, in the order taken. Every
-    figure is over all samples, the flagged ones too.
-    """
+class Samples:
+    """What a timing measured, and the figures that follow from it."""
 
     samples: tuple[float, ...]
     wall_samples: tuple[float, ...]
     clocks: tuple[float, ...]
     flags: tuple[str, ...]  # "", or why the sample was disturbed: "clock", "launch", "outlier"
     rounds: tuple[int, ...]
-    first_call: float
-    metric: str  # "device" or "wall"
-    kernels: int | None  # of one call, with its copies and fills; None if it was not profiled
-    kernel_time: float | None  # their own times, summed
-    calls_per_sample: int
-    clock_unit: str
-    filler: str
-    cache: str
-    regime: str  # "burst" or "sustained"
-    warnings: list[str]
 
     @property
     def n(self) -> int:
@@ -64,6 +50,26 @@ class Timing:
     def wall(self) -> float:
         """The median wall time of one call, launch and synchronization included."""
         return statistics.median(self.wall_samples)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Timing(Samples):
+    """Seconds for one call: device time or wall time, as `metric` says.
+
+    `samples`, `wall_samples`, `clocks`, `flags` and `rounds` run in step, in the order taken. Every
+    figure is over all samples, the flagged ones too.
+    """
+
+    first_call: float
+    metric: str  # "device" or "wall"
+    kernels: int | None  # of one call, with its copies and fills; None if it was not profiled
+    kernel_time: float | None  # their own times, summed
+    calls_per_sample: int
+    clock_unit: str
+    filler: str
+    cache: str
+    regime: str  # "burst" or "sustained"
+    warnings: list[str]
 
     def __repr__(self) -> str:
         time = units.seconds

@@ -1,9 +1,9 @@
 """Two versions measured in turn, so that the machine's drift falls on both alike."""
 
 import math
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -13,7 +13,7 @@ from labkit.results.cases import Case
 from labkit.results.compare.gate import Gate
 from labkit.results.result_rows import FAILED, TIMED, Row
 from labkit.timing import noise, timer
-from labkit.timing.intervals import interval, round_medians
+from labkit.timing.result import Samples
 
 _TURNS, _MOST_TURNS = 4, 12
 TIME_SHARE = 1 / _TURNS  # of the suite's time for a variant, in one turn
@@ -81,23 +81,22 @@ def _pooled(turns: Sequence[Row]) -> Row:
     if worst["status"] not in TIMED:
         return worst
     alike = [row for row in turns if row["metric"] == worst["metric"]]
-    lists = {name: [each for row in alike for each in row[name]] for name in result_rows.SAMPLES}
-    lists["rounds"] = [turn for turn, row in enumerate(alike) for _ in row["rounds"]]
-    samples_s = lists["samples_s"]
-    median_s = statistics.median(samples_s)
-    low_s, high_s = interval(median_s, list(round_medians(samples_s, lists["rounds"]).values()))
+
+    def joined(column: str) -> tuple[Any, ...]:
+        return tuple(each for row in alike for each in row[column])
+
+    samples = Samples(
+        samples=joined("samples_s"),
+        wall_samples=joined("wall_samples_s"),
+        clocks=joined("clocks"),
+        flags=joined("flags"),
+        rounds=tuple(turn for turn, row in enumerate(alike) for _ in row["rounds"]),
+    )
+    pooled = worst | result_rows.sampled(samples)
     lasting = (
         text for row in alike for text in row["warnings"] if text not in _noise_warnings(row)
     )
-    return (
-        worst
-        | lists
-        | {"median_s": median_s, "low_s": low_s, "high_s": high_s, "n": len(samples_s)}
-        | {"mean_s": statistics.fmean(samples_s), "std_s": statistics.stdev(samples_s)}
-        | {"min_s": min(samples_s), "max_s": max(samples_s)}
-        | {"wall_s": statistics.median(lists["wall_samples_s"])}
-        | {"warnings": [*dict.fromkeys(lasting), *_noise_warnings(lists)]}
-    )
+    return pooled | {"warnings": [*dict.fromkeys(lasting), *_noise_warnings(pooled)]}
 
 
 def _noise_warnings(row: Row) -> list[str]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from labkit import git
 from labkit.errors import InputError
 
-SHOWN_CHARS = 7
 _SUBMODULE_MODE = "160000"
 # Each of these would leave files out of a checkout, or write beside the user's own index.
 _PLAIN = "core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonitor=false"
@@ -52,7 +51,7 @@ class Repository:
         return git.run(self.root, "log", *options, commit, "--")
 
     def title(self, commit: str) -> str:
-        return f"{commit[:SHOWN_CHARS]} {self.subject(commit)}"
+        return f"{git.short(commit)} {self.subject(commit)}"
 
     def check_out(self, commit: str, folder: Path) -> None:
         """Into a new repository that borrows this one's objects.

@@ -35,8 +35,10 @@ class Step(NamedTuple):
 
 class _Fit(NamedTuple):
     chances: np.ndarray  # that the step lies between each two commits that were measured
-    height: float  # of the likeliest step, as a logarithm
-    chance_of_none: float
+    low: int  # the places of the two around the likeliest step
+    high: int
+    height: float  # of that step, as a logarithm
+    is_certain: bool
 
 
 class Search:
@@ -69,8 +71,6 @@ class Search:
             places = [at for at, commit in enumerate(line) if commit in self._logs]
             logs = [self._logs[line[at]] for at in places]
             fit = _fit(places, logs)
-            best = int(np.argmax(fit.chances))
-            low, high = places[best], places[best + 1]
             is_high = fit.height > self._least_height
             is_slower = is_high and math.log1p(self.change(*ends)) > self._least_height
             count = sum(map(len, logs))
@@ -80,9 +80,9 @@ class Search:
                 return None
             commit = commit or self._next(line, places, fit)
             if commit is None or count >= _MOST_MEASUREMENTS:
-                is_certain = fit.chances[best] * (1 - fit.chance_of_none) >= _CERTAINTY
-                suspects, good, bad = list(line[low + 1 : high + 1]), line[low], line[high]
-                return Step(suspects, good, bad, self.change(good, bad), bool(is_certain))
+                good, *suspects = line[fit.low : fit.high + 1]
+                bad = suspects[-1]
+                return Step(suspects, good, bad, self.change(good, bad), fit.is_certain)
             self.tell(commit, self._measure(commit))
         return None
 
@@ -90,15 +90,13 @@ class Search:
         """None when no measurement could tell more."""
         skipped = set(self.skipped)
         inner = [at for at in range(1, len(line) - 1) if line[at] not in skipped]
-        best = int(np.argmax(fit.chances))
-        low, high = places[best], places[best + 1]
+        low, high = fit.low, fit.high
         beside = line[low], line[high]
-        if fit.chances[best] > 1 / 2 and not any(low < at < high for at in inner):
-            is_certain = fit.chances[best] * (1 - fit.chance_of_none) >= _CERTAINTY
+        if fit.chances.max() > 1 / 2 and not any(low < at < high for at in inner):
             # Their neighbours show whether it is a step, or one commit that is a little off.
             near = [line[at] for at in (low - 1, high + 1) if 0 <= at < len(line)]
             return self._least_measured(near, 1) or self._least_measured(
-                beside, _LEAST_LOOKS if is_certain else math.inf
+                beside, _LEAST_LOOKS if fit.is_certain else math.inf
             )
         is_slow = np.interp(inner, places, np.append(0, np.cumsum(fit.chances)))
         return line[inner[int(np.argmin(np.abs(is_slow - 1 / 2)))]] if inner else None
@@ -140,4 +138,6 @@ def _fit(places: list[int], logs: list[list[float]]) -> _Fit:
     surprise = np.minimum(np.square(np.divide(residuals, noise)) / 2, _MOST_SURPRISE).sum(axis=1)
     *weights, of_none = np.append(np.diff(places), 1) * np.exp(surprise.min() - surprise)
     chances = np.divide(weights, sum(weights))
-    return _Fit(chances, heights[int(np.argmax(chances))], of_none / (of_none + sum(weights)))
+    best, chance_of_none = int(np.argmax(chances)), of_none / (of_none + sum(weights))
+    is_certain = bool(chances[best] * (1 - chance_of_none) >= _CERTAINTY)
+    return _Fit(chances, places[best], places[best + 1], heights[best], is_certain)

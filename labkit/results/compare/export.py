@@ -22,7 +22,7 @@ def figures(summary: Summary) -> list[str]:
     return [
         str(summary.cases),
         units.times(summary.geomean),
-        spread(summary.geomean_low, summary.geomean_high),
+        _spread(summary.geomean_low, summary.geomean_high),
         *map(units.times, (summary.median, summary.total_ratio, summary.worst)),
         str(summary.regressions) if summary.cases else units.MISSING,
     ]
@@ -57,7 +57,7 @@ def case_listing(cases: Sequence[JudgedCase]) -> list[list[str]]:
             time(case.pair.old),
             time(case.pair.new),
             units.times(case.speedup),
-            spread(case.row["speedup_low"], case.row["speedup_high"]),
+            _spread(case.row["speedup_low"], case.row["speedup_high"]),
             case.row["reason"] or case.row["verdict"] * units.known(case.row["speedup_low"]),
         ]
         for case in cases[:MOST_CASES]
@@ -107,7 +107,7 @@ def as_csv(rows: Sequence[Row]) -> str:
     return text.getvalue()
 
 
-def spread(low: float, high: float) -> str:
+def _spread(low: float, high: float) -> str:
     return f"{units.digits(low)}–{units.digits(high)}" if units.known(low) else units.MISSING
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from labkit import git
 from labkit.errors import InputError, shortened
 from labkit.gc_pause import in_bulk
 from labkit.results import comparability, result_rows
@@ -26,7 +27,7 @@ _STEP = [
     "suite", "case", "variant", "device", "change", "before_s", "after_s", "measured_at", "run",
     "commit_before", "commit", "changed", "settings",
 ]  # fmt: skip
-_SHOWN_HASH_CHARS, _MAX_VALUE_CHARS, _MAX_LISTED_CHARS = 7, 60, 300
+_MAX_VALUE_CHARS, _MAX_LISTED_CHARS = 60, 300
 _UNSHOWN = (
     "versions",
     "device",
@@ -260,7 +261,7 @@ def _label(params: str, settings: str) -> str:
 
 def format_value(name: str, value: str) -> str:
     if name in ("commit", "code", "inputs code"):
-        return value.removesuffix("+")[:_SHOWN_HASH_CHARS] + ("+" if value.endswith("+") else "")
+        return git.short(value.removesuffix("+")) + ("+" if value.endswith("+") else "")
     return shortened(value, _MAX_VALUE_CHARS)
 
 

@@ -2,8 +2,7 @@
 
 import math
 
-from labkit import units
-from labkit.bench.commits.repository import SHOWN_CHARS
+from labkit import git, units
 from labkit.cli.console import say
 from labkit.cli.handlers.against import Against, key_of
 from labkit.errors import InputError
@@ -36,7 +35,7 @@ class AgainstCommit(Against):
         changes = [each for each in self._changes.values() if each.row["status"] != "skipped"]
         if not changes:
             return
-        short = self._commit[:SHOWN_CHARS]
+        short = git.short(self._commit)
         name = short if self._commit.startswith(self._name) else f"{self._name} ({short})"
         title = (
             f"Against {name}: {len(self._gains)} faster, and {len(self._suspects)} slower or "
@@ -59,7 +58,7 @@ class AgainstCommit(Against):
         if change.earlier is not None:
             judged = paired(change.earlier, row)
             ratio = units.times(judged.speedup)
-            spread = export.spread(judged.speedup_low, judged.speedup_high)
+            spread = formatting.speedup_spread(judged._asdict()) or units.MISSING
         times = map(units.seconds, (change.earlier_s, row["median_s"]))
         return [change.subject, *times, ratio, spread, self._verdict(change)]
 
