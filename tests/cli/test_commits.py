@@ -195,6 +195,35 @@ op = newer.op"""
     assert status == 2 and words in err.splitlines()[-1] and "labkit-commits" not in err
 
 
+STARTS = """import subprocess, sys, torch
+def op(x):
+    return x + int(subprocess.check_output({}))
+"""
+
+
+@pytest.mark.parametrize(
+    ("child", "words"),
+    [
+        ("[sys.executable, '-c', 'import package']", "[0] is 3 for 2"),
+        ("['tool']", "[0] is 3 for 2"),
+        ("[sys.executable, {file!r}]", "it loads today's src/package.py"),
+    ],
+    ids=["an import", "a program on the PATH", "a script by its full path"],
+)
+def test_a_child_process_never_runs_todays_code(repo, command, monkeypatch, child, words):
+    """Only today's code gives the right result, so the commit's row must not be timed."""
+    monkeypatch.setenv("PYTHONPATH", str(repo.root / "src"), prepend=os.pathsep)
+    monkeypatch.setenv("PATH", str(repo.root / "src"), prepend=os.pathsep)
+    head = STARTS.format(child.format(file=str(repo.root / "src/package.py")))
+    repo.write({"src/tool": "#!/bin/sh\necho 2"})
+    (repo.root / "src/tool").chmod(0o755)
+    bench = suite(head, more="reference=lambda x: x + 1")
+    repo.commit({"src/package.py": "print(2)", "bench.py": bench})
+    repo.write({"src/package.py": "print(1)", "src/tool": "#!/bin/sh\necho 1"})
+    _, out, err = command("run bench.py --against main")
+    assert words in out + err
+
+
 def test_a_compiled_extension_is_built_for_each_commit(repo, command):
     source = "#include <unistd.h>\nvoid op(void) {{ usleep({:.0f}); }}\n".format
     build = "cc -shared -fPIC -o src/libop.so op.c"

@@ -25,14 +25,15 @@ class DoesNotRun(InputError):
 class Checkout(NamedTuple):
     work_tree: Path
     root: Path
+    scratch: Path  # a temporary folder of its own, which holds a commit's `root`
     directory: Path  # to work in
     file: Path  # today's suite file
     own_file: Path | None  # the commit's version of it, which is `file` if they are the same
     names_code: bool = False  # whether today's file names a source of the commit's, such as a .cu
 
     @classmethod
-    def of_work_tree(cls, repository: Repository, file: Path) -> "Checkout":
-        return cls(repository.root, repository.root, Path.cwd(), file, file)
+    def of_work_tree(cls, repository: Repository, file: Path, scratch: Path) -> "Checkout":
+        return cls(repository.root, repository.root, scratch, Path.cwd(), file, file)
 
     @property
     def is_work_tree(self) -> bool:
@@ -77,7 +78,7 @@ def check_out(
     sources = (moved(path) for path in named if path != file and moved(path) != path)
     names_code = any(os.path.isfile(path) and _has_code(path) for path in sources)
     own_file = own if has_own else None
-    return Checkout(repository.root, root, moved(here), todays, own_file, names_code)
+    return Checkout(repository.root, root, root.parent, moved(here), todays, own_file, names_code)
 
 
 def _inside(root: Path, folder: Path, original: Path) -> None:

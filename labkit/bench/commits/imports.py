@@ -1,9 +1,12 @@
-"""Makes a process import a checkout's code wherever it would have imported the work tree's."""
+"""Makes a process import a checkout's code wherever it would have imported the work tree's.
 
+A copy of this file starts every Python that the user's code starts, so it imports nothing slow, and
+nothing of labkit's.
+"""
+
+import atexit
 import functools
-import importlib.metadata
 import importlib.util
-import json
 import os
 import sys
 import sysconfig
@@ -11,9 +14,8 @@ from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
+LOADED = "loaded"  # the file in which child processes list what they ran
 _PYTHON = Path(sysconfig.get_path("stdlib")).resolve()
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _SOURCE_FOLDERS = ("", "src", "python", "lib")  # where a project may keep its packages
@@ -50,14 +52,17 @@ class Redirect:
     commit.
     """
 
-    def __init__(self, work_tree: Path, checkout: Path) -> None:
-        self._work_tree, self._checkout = work_tree, checkout
-        self._installed = _installed_from(work_tree)
+    def __init__(self, work_tree: str, checkout: str, installed: dict[str, str]) -> None:
+        self._work_tree, self._checkout = Path(work_tree), Path(checkout)
+        self._installed = installed
 
     def install(self) -> None:
-        entries = [(self._moved(e), e) if self._is_todays(e) else (e,) for e in sys.path]
-        sys.path[:] = [str(entry) for each in entries for entry in each]
+        sys.path[:] = self.checkout_first(sys.path)
         sys.meta_path.insert(0, self)
+
+    def checkout_first(self, folders: Iterable[str]) -> list[str]:
+        entries = ((self._moved(e), e) if self._is_todays(e) else (e,) for e in folders)
+        return [str(entry) for each in entries for entry in each]
 
     def _is_todays(self, file: str | Path) -> bool:
         return is_code_of(self._work_tree, file, but_not=self._checkout.parent)
@@ -94,12 +99,20 @@ class Redirect:
         return self._checkout / Path(os.path.realpath(file)).relative_to(self._work_tree)
 
 
-def _installed_from(work_tree: Path) -> dict[str, Path]:
-    """The files that pip built from the work tree and put elsewhere, and their projects."""
-    found: dict[str, Path] = {}
-    for distribution in importlib.metadata.distributions():
-        url = urlparse(json.loads(distribution.read_text("direct_url.json") or "{}").get("url", ""))
-        project = Path(url2pathname(url.path))
-        if url.scheme == "file" and project.is_dir() and is_code_of(work_tree, project):
-            found |= {str(file.locate()): project for file in distribution.files or ()}
-    return found
+def start_child(redirect: Redirect) -> None:
+    """Runs as `sitecustomize`, before the child's own code."""
+    redirect.install()
+    folder, script = Path(__file__).parent, os.path.abspath(sys.argv[0])
+    # The commands that pip writes only import a package and call it.
+    is_script = os.path.isfile(script) and os.path.dirname(script) != sysconfig.get_path("scripts")
+
+    @atexit.register
+    def list_loaded() -> None:
+        files = loaded_files() | ({script} if is_script else set())
+        with (folder / LOADED).open("ab") as record:
+            record.write(b"".join(os.fsencode(file) + b"\0" for file in files))
+
+    # The environment may have a sitecustomize of its own, which this one hides.
+    spec = PathFinder.find_spec(__name__, [entry for entry in sys.path if entry != str(folder)])
+    if spec is not None and spec.loader is not None:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))

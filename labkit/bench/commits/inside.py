@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from labkit import git
-from labkit.bench.commits import imports
+from labkit.bench.commits import imports, redirection
 from labkit.bench.commits.checkout import Checkout
 from labkit.bench.definition import Definition, NoSuite
 from labkit.bench.runner import Station
@@ -26,14 +26,14 @@ _NOTHING_OF_ITS_OWN = "it has no such suite, and today's uses none of its code"
 def load(loader: Loader, checkout: Checkout, variants: list[str], time_share: float) -> Definition:
     sys.dont_write_bytecode = True
     os.chdir(checkout.directory)
+    redirection.install(checkout.work_tree, checkout.root, checkout.scratch)
     if checkout.is_work_tree:
         suite = loader(str(checkout.file))
     else:
         for name in os.environ.keys() - git.environment().keys():
             del os.environ[name]
         # PyTorch builds an extension under its name alone, and would overwrite today's.
-        os.environ["TORCH_EXTENSIONS_DIR"] = str(checkout.root.with_name(".extensions"))
-        imports.Redirect(checkout.work_tree, checkout.root).install()
+        os.environ["TORCH_EXTENSIONS_DIR"] = str(checkout.scratch / ".extensions")
         suite = _at_commit(loader, checkout)
         variants = [name for name in variants if name in suite.variants] or variants
     suite._keep(variants)
@@ -99,12 +99,12 @@ def _is_defined_in_suite_file(thing: object) -> bool:
 
 def _why_not_the_commits(checkout: Checkout) -> str:
     """Asked after a trial, since a variant may import or load its code when it is first called."""
-    for file in imports.loaded_files():
-        if imports.is_code_of(checkout.work_tree, file, but_not=checkout.root.parent):
+    for file in redirection.loaded_files(checkout.scratch):
+        if imports.is_code_of(checkout.work_tree, file, but_not=checkout.scratch):
             return f"it loads today's {os.path.relpath(file, checkout.work_tree)}"
     return "" if checkout.own_file or _uses_code_of(checkout) else _NOTHING_OF_ITS_OWN
 
 
 def _uses_code_of(checkout: Checkout) -> bool:
-    is_loaded = (imports.is_code_of(checkout.root, file) for file in imports.loaded_files())
-    return checkout.names_code or any(is_loaded)
+    files = redirection.loaded_files(checkout.scratch)
+    return checkout.names_code or any(imports.is_code_of(checkout.root, file) for file in files)

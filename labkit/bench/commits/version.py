@@ -84,7 +84,7 @@ class Versions:
     def start(self, commit: str | None, time_share: float = 1.0) -> Version:
         """None is the work tree. A commit is checked out and built only the first time."""
         if commit is None:
-            checkout = Checkout.of_work_tree(self.repository, self._file)
+            checkout = Checkout.of_work_tree(self.repository, self._file, self._folder)
         elif commit in self._checkouts:
             checkout = self._checkouts[commit]
         else:

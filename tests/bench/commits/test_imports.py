@@ -1,20 +1,24 @@
 """However the work tree's package is found, the checkout's is imported."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 PROGRAM = """
-import site, sys
+import os, sys
 from pathlib import Path
-site.addsitedir("work/.venv/site-packages")
-from labkit.bench.commits.imports import Redirect
-Redirect(Path("work").resolve(), Path("copies/checkout").resolve()).install()
-import library, package.part
-print(library.WHOSE, package.WHOSE, package.part.WHOSE)
+from labkit.bench.commits import redirection
+redirection.install(*(Path(each).resolve() for each in ("work", "copies/checkout", "copies")))
+if sys.argv[1] == "in a child":
+    os.execv(sys.executable, [sys.executable, "-c", sys.argv[2]])
+exec(sys.argv[2])
 """
+IMPORTS = "import library, package.part; print(library.WHOSE, package.WHOSE, package.part.WHOSE)"
+# The environment's own, which a child must still run.
+SITECUSTOMIZE = "import site; site.addsitedir('work/.venv/site-packages')"
 # As setuptools writes it for an editable install.
 FINDER = """
 import importlib.util, pathlib, sys
@@ -34,8 +38,15 @@ def write(folder, whose, *names):
         (folder / name).write_text(f"WHOSE = {whose!r}")
 
 
+@pytest.fixture(params=["in the process", "in a child"])
+def where(request):
+    return request.param
+
+
 @pytest.fixture(params=["a path", "a finder", "links", "a copy"])
-def imported(request, tmp_path):
+def imported(request, tmp_path, where, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(SITECUSTOMIZE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     work, files = tmp_path / "work", ("package/__init__.py", "package/part.py")
     installed = work / ".venv/site-packages"
     write(work / "src", "today", *files)
@@ -58,7 +69,7 @@ def imported(request, tmp_path):
 
     def call(*names):
         write(tmp_path / "copies/checkout", "then", *names)
-        command = sys.executable, "-c", PROGRAM
+        command = sys.executable, "-c", PROGRAM, where, IMPORTS
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         return (done.stdout or done.stderr).splitlines()[-1]
 
