@@ -5,7 +5,7 @@ import functools
 import re
 import time
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -28,7 +28,7 @@ from labkit.vae.precision import NAMES, resolve
 from labkit.vae.run import finite
 from labkit.vae.run.clip_source import ClipSource
 from labkit.vae.run.engine import Engine, Identity, Setting, plain_mode
-from labkit.vae.run.interpreter import Progress, within
+from labkit.vae.run.interpreter import Progress
 from labkit.vae.run.monitor import Monitor
 from labkit.vae.run.video_stream import ClipStream
 
@@ -142,15 +142,11 @@ class Runner:
         self.monitor.looked_up("weights", engine.identity is earlier)
         return self._mended(graph, engine, x, result)
 
-    def images(
-        self, graph: Graph, engine: Engine, x: Tensor, progress: Progress
-    ) -> Generator[Tensor, None, None]:
-        """As many items at a time as the plan takes. `progress` counts items."""
-        batch = engine.batch(x)
-        for index, part in enumerate(x.split(batch)):
-            with plain_mode(engine.identity.device):
-                ready = [engine(part, progress=within(progress, index * batch))]
-            yield self._mended(graph, engine, part, ready.pop())  # only the caller holds it
+    def images(self, graph: Graph, engine: Engine, x: Tensor, progress: Progress) -> Tensor:
+        """On an engine that is known to be current. `progress` counts items."""
+        with plain_mode(engine.identity.device):
+            result = engine(x, progress=progress)
+        return self._mended(graph, engine, x, result)
 
     def clip(self, graph: Graph, engine: Engine, source: ClipSource) -> ClipStream:
         widen = functools.partial(self._widened, graph, engine.identity)

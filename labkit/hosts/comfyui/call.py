@@ -25,6 +25,7 @@ from labkit.vae.run.engine import Engine
 from labkit.vae.run.interpreter import within
 
 _TICKS = 100
+_SMALL_SHARE = 0.02  # of the working memory: an input within it fits in the margin that plans leave
 
 
 class Call(ABC):
@@ -42,7 +43,11 @@ class Call(ABC):
             lowered = self._lowered(x, tile, in_own_dtype)
             x = self.arranged(x)
             graph, engine = runner.current(lambda: lowered, x)
-            memory.make_room(vae, runner, engine.wanted_bytes(x))
+            wanted_bytes = engine.wanted_bytes(x)
+            memory.make_room(vae, runner, wanted_bytes)
+            # Each copy from the host waits for the GPU, which would then idle before every chunk.
+            if x.nbytes <= _SMALL_SHARE * wanted_bytes:
+                x = self._moved(x, engine.identity.device)
             bar, axis = _Bar(), 2 if engine.identity.takes_clips else 0
             with contextlib.closing(self._pieces(graph, engine, x, bar)) as pieces:
                 result = self.joined(pieces, axis, engine.graph.output_size(x.shape))
@@ -68,11 +73,14 @@ class Call(ABC):
 
     def converted(self, part: Tensor, device: torch.device) -> Tensor:
         """A part of what was arranged, just before the engine reads it on `device`."""
-        # A GPU rearranges it faster than the host would, but no budget's plan counts this copy.
-        return part.to(device) if self.runner.setting.budget_bytes is None else part
+        return self._moved(part, device)
 
     def input_tile(self, tile: Tile) -> Tile:
         return tile
+
+    def _moved(self, x: Tensor, device: torch.device) -> Tensor:
+        # A GPU rearranges it faster than the host would, but no budget's plan counts this copy.
+        return x.to(device) if self.runner.setting.budget_bytes is None else x
 
     def _lowered(self, x: Tensor, tile: Tile | None, in_own_dtype: bool) -> Lowered:
         vae, runner, direction = self.vae, self.runner, self.DIRECTION
@@ -98,9 +106,7 @@ class Call(ABC):
         batch = engine.batch(x)
         for start in range(0, len(x), batch):
             progress = within(lambda done: bar.report(done, len(x)), start)
-            yield from self.runner.images(
-                graph, engine, convert(x[start : start + batch]), progress
-            )
+            yield self.runner.images(graph, engine, convert(x[start : start + batch]), progress)
 
 
 class _Converting(ClipSource):

@@ -13,12 +13,13 @@ from torch import Tensor
 _STRIP_ELEMENTS = 2**22  # become fp32 on the device at a time, where no plan has counted them
 # Writing a clip to fresh pages takes one core nearly as long as decoding it takes the GPU.
 _COPIERS = 4
+_LEAST_PART_BYTES = 2**21  # less is copied in the time that a thread takes to start
 
 
 def gather(pieces: Iterable[Tensor], image: Tensor, axis: int, vae: Any) -> None:
     """The device holds one piece at a time, and the host a few strips beside `image`."""
     may_pin = image.is_cpu and not args.disable_pinned_memory
-    copies = collections.deque[Future[None]]()
+    copies = collections.deque[list[Future[None]]]()
 
     def copy(source: Tensor, target: Tensor) -> None:
         wide = source.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
@@ -27,10 +28,13 @@ def gather(pieces: Iterable[Tensor], image: Tensor, axis: int, vae: Any) -> None
             target.copy_(ready)
             return
         if len(copies) == _COPIERS:
-            copies.popleft().result()
+            _finish(copies.popleft())
         pinned, arrived = ready.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)
         arrived.record(torch.cuda.current_stream(ready.device))
-        copies.append(copiers.submit(_land, arrived, _as_bytes(pinned), _as_bytes(target)))
+        # All copiers share each strip, since nothing hides the time that the last one takes.
+        count = min(_COPIERS, -(-target.nbytes // _LEAST_PART_BYTES))
+        parts = (np.array_split(_as_bytes(tensor), count) for tensor in (pinned, target))
+        copies.append([copiers.submit(_land, arrived, *pair) for pair in zip(*parts, strict=True)])
 
     with ThreadPoolExecutor(_COPIERS) as copiers:
         start = 0
@@ -40,6 +44,11 @@ def gather(pieces: Iterable[Tensor], image: Tensor, axis: int, vae: Any) -> None
                 copy(*pair)
             start += piece.shape[axis]
             del piece, pair
+    for each in copies:
+        _finish(each)
+
+
+def _finish(copies: list[Future[None]]) -> None:
     for each in copies:
         each.result()
 

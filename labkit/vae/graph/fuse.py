@@ -156,8 +156,8 @@ def fuse(graph: Graph, rules: Sequence[Rule]) -> Graph:
     editor = _Editor(graph)
     for rule in rules:
         for node in editor.nodes:  # with the edits made so far
-            if node is not None:
-                editor.apply(rule(editor, node))
+            if node is not None and (edits := rule(editor, node)):
+                editor.apply(edits)
     return graph.with_nodes([node for node in editor.nodes if node is not None])
 
 

@@ -1,8 +1,8 @@
 """The graph: ops in the order that they run, and what follows from their windows."""
 
 import functools
+import math
 from collections.abc import Hashable, Iterator, Sequence
-from fractions import Fraction
 from typing import NamedTuple
 
 import torch
@@ -137,12 +137,11 @@ class Graph:
         return self._output_frames[key]
 
     def _ratios(self, axis: int) -> dict[Value, int]:
-        ratios: dict[Value, Fraction | int] = {INPUT: 1}
-        for op, inputs, outputs, _ in self.nodes:
-            ratio, window = ratios[inputs[0]], op.windows[axis]
-            if window.scale != window.stride:
-                ratio *= Fraction(window.scale, window.stride)
-            ratios.update(dict.fromkeys(outputs, ratio))
+        windows = [node.op.windows[axis] for node in self.nodes]
+        ratios = {INPUT: math.prod(window.stride for window in windows)}  # so that all divide it
+        for (_, inputs, outputs, _), window in zip(self.nodes, windows, strict=True):
+            for value in outputs:
+                ratios[value] = ratios[inputs[0]] * window.scale // window.stride
         least = min(ratios.values())
         return {value: ratio // least for value, ratio in ratios.items()}
 

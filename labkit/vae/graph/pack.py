@@ -16,6 +16,8 @@ from labkit.vae.graph.ops.product import Product
 
 def still(graph: Graph) -> Graph:
     """For clips of one frame, whose past is zeros: of each filter only the last frame is left."""
+    if not graph.has_time:
+        return graph
     nodes, same = [], dict[Value, Value]()
     for node in graph.nodes:
         inputs = tuple(same.get(value, value) for value in node.inputs)
@@ -85,4 +87,5 @@ class _Packer(Builder):
         return self._casts[x, self.dtype]
 
     def follows_upsampling(self, x: Value) -> bool:
-        return any(x in node.outputs and node.op.windows.height.scale > 1 for node in self.nodes)
+        maker = next((node for node in reversed(self.nodes) if x in node.outputs), None)
+        return maker is not None and maker.op.windows.height.scale > 1
