@@ -13,7 +13,7 @@ from labkit import devices, text_files
 from labkit.errors import InputError
 from labkit.profiles import kineto, trace_events
 from labkit.profiles.chrome import read_events
-from labkit.profiles.profile import Profile
+from labkit.profiles.profile import Profile, Source
 from labkit.profiles.trace_events import Event
 from labkit.timing.timer import QUIET
 
@@ -51,9 +51,10 @@ def profile(
             fn()
         path = Path(scratch, "trace.json")
         _trace(fn, where).export_chrome_trace(str(path))
-        tree, remarks = read_events(_of_the_call(path, python))
+        recording, remarks = read_events(_of_the_call(path, python))
     name = getattr(fn, "__name__", "")
-    return Profile(tree, name if str(name).isidentifier() else "profile", remarks)
+    title = name if str(name).isidentifier() else "profile"
+    return Profile(recording.tree, title, remarks, recording, Source(fn, where))
 
 
 def _trace(fn: Callable[[], object], device: torch.device) -> torch.profiler.profile:
@@ -61,7 +62,9 @@ def _trace(fn: Callable[[], object], device: torch.device) -> torch.profiler.pro
     if device.type == "cuda":
         activities.append(ProfilerActivity.CUDA)
     # Modules come from its Python tracer. Hooks would change what runs: Decoder falls back on them.
-    profiler = torch.profiler.profile(activities=activities, profile_memory=True, with_stack=True)
+    profiler = torch.profiler.profile(
+        activities=activities, profile_memory=True, record_shapes=True, with_stack=True
+    )
     devices.synchronize(device)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Profiler clears events")  # of schedules, unused here

@@ -1,7 +1,11 @@
 """What `profile` and `read_profile` give, and the difference of two."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import copy
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -9,13 +13,25 @@ from labkit import text_files
 from labkit.errors import InputError
 from labkit.profiles import flame_page
 from labkit.profiles.folded import folded
+from labkit.profiles.ops import OpCalls, op_calls, op_table
+from labkit.profiles.recording import Recording
 from labkit.profiles.speedscope import speedscope
 from labkit.profiles.tree import UNITS, Tree, rounded
 
 if TYPE_CHECKING:
     import pandas as pd
+    import torch
 
 _PAGES, _FOLDED = (".html", ".htm"), (".folded", ".collapsed", ".txt")
+_NO_OPS = "This profile has no ops. They come from labkit.profile and from PyTorch's traces."
+_NO_SHAPES = "This trace has no shapes. Record it with torch.profiler.profile(record_shapes=True)."
+
+
+class Source(NamedTuple):
+    """What `labkit.profile` was given."""
+
+    fn: Callable[[], object]
+    device: "torch.device"
 
 
 class Profile:
@@ -26,13 +42,22 @@ class Profile:
     """
 
     def __init__(
-        self, tree: Tree, title: str, warnings: Sequence[str] = (), weight: str | None = None
+        self,
+        tree: Tree,
+        title: str,
+        warnings: Sequence[str] = (),
+        recording: Recording | None = None,
+        source: Source | None = None,
     ) -> None:
         self._tree, self._title = tree, title
+        self._recording, self._source = recording, source
         self.warnings = list(warnings)
         self.weights = tuple(name for name in UNITS if name in tree.own)
-        self.weight = weight or self.weights[0]
-        self.unit = UNITS[self.weight]
+        self.weight = self.weights[0]
+
+    @property
+    def unit(self) -> str:
+        return UNITS[self.weight]
 
     def by(self, weight: str) -> "Profile":
         """The same calls, weighed by another of `weights`."""
@@ -40,7 +65,9 @@ class Profile:
             raise InputError(
                 f"this profile can be weighed by {' or '.join(self.weights)}, not {weight!r}"
             )
-        return Profile(self._tree, self._title, self.warnings, weight)
+        other = copy.copy(self)
+        other.weight, other._source = weight, self._source
+        return other
 
     @property
     def total(self) -> float:
@@ -52,6 +79,20 @@ class Profile:
         import pandas as pd  # here, since `labkit flame` can do without it
 
         return pd.DataFrame(self._frames(), columns=["name", "self", "total"])
+
+    @property
+    def ops(self) -> "pd.DataFrame":
+        """A row for each op and its inputs' shapes, with the largest `self` first."""
+        if reason := self._why_no_shapes():
+            warnings.warn(reason, stacklevel=2)
+        return op_table(self._calls, self.weight)
+
+    def suite(self, op: Any, variants: Any = None, **options: Any) -> Any:
+        """A Suite of one of `ops`, at the shapes that it has in this profile."""
+        # Imported by name, since a Suite is a layer above.
+        return import_module("labkit.bench.op_suite.suite").of_profile(
+            self, op, variants, **options
+        )
 
     def diff(self, after: "Profile") -> "Difference":
         """What changed from this profile to `after`."""
@@ -73,6 +114,20 @@ class Profile:
 
     def _repr_html_(self) -> str:
         return flame_page.embedded([self._view()])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The function may not pickle, and would bring its whole model along."""
+        return self.__dict__ | {"_source": None}
+
+    @functools.cached_property
+    def _calls(self) -> list[OpCalls]:
+        return [] if self._recording is None else op_calls(self._recording)
+
+    def _why_no_shapes(self) -> str:
+        """Empty if it has them."""
+        if not self._calls:
+            return _NO_OPS
+        return "" if any(each.shapes for each in self._calls) else _NO_SHAPES
 
     def _frames(self, limit: int | None = None) -> list[tuple[str, float, float]]:
         names, (own, total) = list(self._tree.numbers), self._tree.by_name(self.weight)

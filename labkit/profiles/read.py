@@ -21,15 +21,16 @@ def read_profile(path: text_files.PathLike) -> Profile:
             trace_events.is_json(text.head) and file.suffix != ".folded"
         ):  # a frame may be named "[]"
             events = trace_events.Events(text.stream)
-            tree, warnings = read_events(events)
+            recording, warnings = read_events(events)
+            tree = recording.tree
             cut_off |= events.cut_off
             if "profiles" in events.speedscope and not tree.own:
-                tree = read_speedscope(events.speedscope)
+                tree, recording = read_speedscope(events.speedscope), None
         else:
-            tree, warnings = read_folded(text.stream)
+            (tree, warnings), recording = read_folded(text.stream), None
         if not tree.own:
             cause = (
                 "it is cut off before its first span" if cut_off else "it holds no calls to draw"
             )
             raise InputError(" ".join([f"{cause}.", *warnings]).removesuffix("."))
-    return Profile(tree, file.name, [_CUT_OFF, *warnings] if cut_off else warnings)
+    return Profile(tree, file.name, [_CUT_OFF, *warnings] if cut_off else warnings, recording)
