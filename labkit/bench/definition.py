@@ -33,6 +33,13 @@ class NoSuite(InputError):
     """A file runs, and assigns no suite."""
 
 
+class Mixed(NamedTuple):
+    """What `inputs` gives where variants take both kinds of argument."""
+
+    positional: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
 class Origin(NamedTuple):
     """The call to a function of `labkit.suites` that made a suite, and what it had then."""
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from labkit.bench.check.state import Memory, State
 from labkit.bench.check.walk import Node, keeps_state, shared_tensor, walk
-from labkit.bench.definition import Definition
+from labkit.bench.definition import Definition, Mixed
 from labkit.bench.source.code_hash import captured
 from labkit.results.cases import Case
 
@@ -29,10 +29,11 @@ class Arguments:
         """Those that come `after` others are drawn from another seed."""
         with seeded(int(after is not None), suite._device):
             built = suite.inputs(**copy.deepcopy(case))
-        self._keywords = built if isinstance(built, dict) else {}
-        self._positional = (
-            () if isinstance(built, dict) else built if isinstance(built, tuple) else (built,)
-        )
+        if isinstance(built, dict):
+            built = Mixed((), built)
+        elif not isinstance(built, Mixed):
+            built = Mixed(built if isinstance(built, tuple) else (built,), {})
+        self._positional, self._keywords = built
         self._given = {f"argument {index}": value for index, value in enumerate(self._positional)}
         self._given |= {f"argument {name}": value for name, value in self._keywords.items()}
         self._backward = suite._backward

@@ -1,0 +1,86 @@
+"""An op's calls, caught by running the model once more, for what a trace does not hold."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from labkit import devices
+from labkit.bench.op_suite.calls import (
+    Call,
+    Overload,
+    TensorLike,
+    Unknown,
+    can_be_made_up,
+    kind_of,
+    parameters,
+    without_defaults,
+)
+from labkit.errors import FAILURES, one_line
+from labkit.timing.timer import QUIET
+
+
+def captured_calls(
+    overloads: list[Overload], fn: Callable[[], object], device: torch.device
+) -> list[Call]:
+    """Each distinct call, without its time. Of indices, the first call's are kept."""
+    catcher = _Catcher(overloads, device)
+    # Autograd takes a composite op apart before any mode could see it.
+    is_composite = all(
+        op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+        for op in overloads
+    )
+    below = torch._C._AutoDispatchBelowAutograd if is_composite else contextlib.nullcontext
+    try:
+        with QUIET, devices.current(device), below(), catcher:
+            fn()
+    except Unknown:
+        raise
+    except FAILURES as error:
+        # Without autograd a backward pass fails, but only after the calls that are wanted.
+        if not catcher.calls:
+            how = " without autograd" if is_composite else ""
+            raise Unknown(f"running the model again{how} failed with {one_line(error)}") from None
+    if not catcher.calls:
+        raise Unknown("it cannot be captured inside another op or compiled code")
+    return list(catcher.calls.values())
+
+
+class _Catcher(TorchDispatchMode):
+    def __init__(self, overloads: list[Overload], device: torch.device) -> None:
+        super().__init__()
+        self._overloads, self._device = overloads, device
+        self.calls: dict[str, Call] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in self._overloads:
+            given = dict(zip(parameters(op), args, strict=False)) | (kwargs or {})
+            key = repr((op, self._described(op, given, with_data=False)))
+            if key not in self.calls:
+                self.calls[key] = Call(op, self._described(op, given, with_data=True), 0, 0.0)
+            self.calls[key] = self.calls[key]._replace(repeats=self.calls[key].repeats + 1)
+        return op(*args, **(kwargs or {}))
+
+    def _described(self, op: Overload, given: dict[str, Any], *, with_data: bool) -> dict[str, Any]:
+        def described(name: str, value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [described(name, each) for each in value]
+            if kind_of(parameters(op)[name]) == "Tensor" and isinstance(value, int | float):
+                value = torch.from_numpy(np.array(value))  # as wide as Python's numbers
+            if isinstance(value, torch.Generator):  # which changes only the numbers
+                return None
+            if not isinstance(value, Tensor):
+                return value
+            if type(value.data) is not Tensor or value.layout != torch.strided or value.is_nested:
+                raise Unknown(f"{name} is not a plain, dense tensor")
+            is_kept = with_data and not can_be_made_up(op, value.dtype)
+            is_python_number = not value.ndim and value.dtype in (torch.float64, torch.int64)
+            on_host = value.is_cpu and (self._device.type != "cpu" or is_python_number)
+            data = value.to("cpu", copy=True) if is_kept else None
+            return TensorLike(tuple(value.shape), value.dtype, value.stride(), on_host, data)
+
+        return without_defaults(op, {name: described(name, value) for name, value in given.items()})
