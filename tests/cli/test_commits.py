@@ -206,7 +206,7 @@ def op(x):
     [
         ("[sys.executable, '-c', 'import package']", "[0] is 3 for 2"),
         ("['tool']", "[0] is 3 for 2"),
-        ("[sys.executable, {file!r}]", "it loads today's src/package.py"),
+        ("[sys.executable, {file!r}]", "it runs today's src/package.py"),
     ],
     ids=["an import", "a program on the PATH", "a script by its full path"],
 )

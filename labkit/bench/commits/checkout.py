@@ -10,12 +10,8 @@ from typing import NamedTuple
 
 from labkit import git, processes
 from labkit.bench.commits.repository import Repository
+from labkit.bench.commits.watch import CODE_SUFFIXES
 from labkit.errors import InputError
-
-_CODE_SUFFIXES = {
-    ".py", ".pyc", ".so", ".pyd", ".dll", ".dylib", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu",
-    ".cuh", ".hip", ".ptx", ".cubin",
-}  # fmt: skip
 
 
 class DoesNotRun(InputError):
@@ -119,4 +115,4 @@ def _named_paths(file: Path, here: Path) -> list[Path]:
 
 def _has_code(path: Path) -> bool:
     files = [path, *path.iterdir()] if path.is_dir() else [path]
-    return any(_CODE_SUFFIXES.intersection(each.suffixes) for each in files)
+    return any(CODE_SUFFIXES.intersection(each.suffixes) for each in files)

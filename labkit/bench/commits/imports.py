@@ -61,10 +61,10 @@ class Redirect:
         sys.meta_path.insert(0, self)
 
     def checkout_first(self, folders: Iterable[str]) -> list[str]:
-        entries = ((self._moved(e), e) if self._is_todays(e) else (e,) for e in folders)
+        entries = ((self._moved(e), e) if self.is_todays(e) else (e,) for e in folders)
         return [str(entry) for each in entries for entry in each]
 
-    def _is_todays(self, file: str | Path) -> bool:
+    def is_todays(self, file: str | Path) -> bool:
         return is_code_of(self._work_tree, file, but_not=self._checkout.parent)
 
     def find_spec(
@@ -75,9 +75,9 @@ class Redirect:
         spec = next(filter(None, found), None)
         if spec is None or not spec.has_location or spec.origin is None:
             return spec
-        if self._is_todays(spec.origin):
+        if self.is_todays(spec.origin):
             project, moved = self._checkout, self._moved(spec.origin)
-            if moved.is_file() and not self._is_todays(moved):
+            if moved.is_file() and not self.is_todays(moved):
                 return importlib.util.spec_from_file_location(name, moved)
             beside = [moved.parents[spec.submodule_search_locations is not None]]
         elif (installed := self._installed.get(spec.origin)) is not None:

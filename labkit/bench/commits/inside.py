@@ -99,6 +99,8 @@ def _is_defined_in_suite_file(thing: object) -> bool:
 
 def _why_not_the_commits(checkout: Checkout) -> str:
     """Asked after a trial, since a variant may import or load its code when it is first called."""
+    if reasons := redirection.strays(checkout.scratch):
+        return reasons[0]
     for file in redirection.loaded_files(checkout.scratch):
         if imports.is_code_of(checkout.work_tree, file, but_not=checkout.scratch):
             return f"it loads today's {os.path.relpath(file, checkout.work_tree)}"

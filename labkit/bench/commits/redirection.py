@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from labkit.bench.commits import imports
+from labkit.bench.commits import imports, watch
 
 
 def install(work_tree: Path, checkout: Path, scratch: Path) -> None:
@@ -19,9 +19,17 @@ def install(work_tree: Path, checkout: Path, scratch: Path) -> None:
     redirect.install()
     startup = _startup(scratch)
     startup.mkdir(exist_ok=True)
-    call = f"start_child(Redirect(*{arguments!a}))\n"
-    (startup / "sitecustomize.py").write_bytes(Path(imports.__file__).read_bytes() + call.encode())
-    (startup / imports.LOADED).write_bytes(b"")
+    places = str(startup), str(work_tree)
+    watch.Watch(*places, redirect.is_todays).install()
+    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (imports, watch))
+    calls = (
+        f"redirect = Redirect(*{arguments!a})\n"
+        f"Watch(*{places!a}, redirect.is_todays).install()\n"
+        "start_child(redirect)\n"
+    )
+    (startup / "sitecustomize.py").write_bytes(sources + calls.encode())
+    for record in (imports.LOADED, watch.STRAYS):
+        (startup / record).write_bytes(b"")
     sys.path.insert(0, str(startup))  # some launchers make their PYTHONPATH from this
     paths = str(startup), os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -32,6 +40,11 @@ def loaded_files(scratch: Path) -> set[str]:
     """By this process, and by its children that have ended."""
     listed = os.fsdecode((_startup(scratch) / imports.LOADED).read_bytes())
     return imports.loaded_files().union(listed.split("\0")[:-1])
+
+
+def strays(scratch: Path) -> list[str]:
+    """How this process and its children, running or not, have left the checkout's code."""
+    return os.fsdecode((_startup(scratch) / watch.STRAYS).read_bytes()).splitlines()
 
 
 def _startup(scratch: Path) -> Path:
