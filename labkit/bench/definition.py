@@ -15,9 +15,11 @@ from labkit.bench.case_file import read_cases
 from labkit.bench.source.locations import Sources, callers_namespace
 from labkit.errors import InputError, require_choice, switch
 from labkit.results.cases import Case, case_id, checked, grid, is_axis
+from labkit.timing import roofline
 from labkit.timing.timer import Settings
 
-Work = tuple[float, float, torch.dtype]  # FLOP, bytes that must move, and the dtype of the FLOP
+# FLOP, bytes that must move, and the dtype of the FLOP.
+Work = tuple[float, float, torch.dtype] | roofline.Work
 # Whose code is about to run: a variant's, by its name, or one of these.
 Step = str | int
 OWN, INPUTS, REFERENCE = range(3)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import math
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -116,10 +115,7 @@ class _Trial:
         for outcome in self._outcomes.values():
             outcome["settings"] = settings
         filler = timer.resolve_filler(self._probe, suite._settings)
-        floor_s = math.nan
-        if suite._work is not None:
-            work = suite._work(**self._case)
-            floor_s = roofline.floor_s(*work, device=suite._device, cache=suite._settings.cache)
+        work = self._work()
         if REFERENCE in lost:
             checker.no_reference = f"the reference failed: {lost[REFERENCE]}"
         elif suite._reference is not None and suite._check:
@@ -139,8 +135,21 @@ class _Trial:
             if not outcome["status"]:
                 outcome.update(checker.outcome(name))
             if outcome["status"] in result_rows.TIMED:
-                outcome.update(result_rows.timed(timings[name]), floor_s=floor_s)
+                outcome.update(result_rows.timed(timings[name]), **work)
                 outcome["warnings"] += timings[name].warnings
+
+    def _work(self) -> Row:
+        suite = self._suite
+        if suite._work is None:
+            return {}
+        work = roofline.checked_work(suite._work(**self._case))
+        ceilings = roofline.ceilings(work, suite._device, suite._settings.cache)
+        return {
+            "flops": work.flops,
+            "moved_bytes": work.moved_bytes,
+            "floor_s": roofline.floor_s(work, ceilings),
+            "ceilings": ceilings._asdict(),
+        }
 
     def _prepare(self, name: str, filler: str) -> Series | None:
         """The variant, checked and warm; or None if it is wrong."""

@@ -17,10 +17,16 @@ TEXT = (
 )  # fmt: skip
 NUMBERS = (
     "median_s", "low_s", "high_s", "mean_s", "min_s", "max_s", "std_s", "wall_s", "first_call_s",
-    "kernel_s", "kernels", "floor_s", "error", "peak_bytes",
+    "kernel_s", "kernels", "floor_s", "flops", "moved_bytes", "error", "peak_bytes",
 )  # fmt: skip
 COUNTS = ("n", "calls_per_sample")
-NESTED = ("params", "settings", "warnings")
+# The nested columns that a result may lack, each with the type of its empty value.
+OPTIONAL: dict[str, type] = {
+    "settings": dict, "ceilings": dict, "best_setting": dict, "tuning": list,
+}  # fmt: skip
+NESTED = ("params", *OPTIONAL, "warnings")
+# Worked out on reading: each rate's column, the count that it is of, and how many make one unit.
+RATES = {"tflop_per_s": ("flops", 1e12), "gb_per_s": ("moved_bytes", 1e9)}
 FAILED = ("wrong", "error")  # the statuses that fail a run, whatever it is held against
 TIMED = ("ok", "unchecked")
 SAMPLES = ("samples_s", "wall_samples_s", "clocks", "flags", "rounds")
@@ -39,7 +45,7 @@ def blank() -> Row:
         **dict.fromkeys(NUMBERS, math.nan),
         **dict.fromkeys(COUNTS, 0),
         **{name: [] for name in ("warnings", *SAMPLES)},
-        "settings": {},
+        **{name: empty() for name, empty in OPTIONAL.items()},
     }
 
 
@@ -82,7 +88,12 @@ def now() -> str:
 
 
 def frame(rows: Iterable[Row]) -> pd.DataFrame:
-    return pd.DataFrame(list(rows), columns=list(_COLUMNS))
+    table = pd.DataFrame(list(rows), columns=list(_COLUMNS))
+    for name, (count, unit) in RATES.items():
+        counts, times_s = table[count].astype(float), table["median_s"].astype(float)
+        rates = (counts / times_s / unit).where((counts > 0) & (times_s > 0))
+        table.insert(table.columns.get_loc("floor_s"), name, rates)
+    return table
 
 
 def with_command(table: pd.DataFrame, command: str) -> pd.DataFrame:

@@ -1,27 +1,64 @@
 """The least time that a job could take on this device, from ceilings measured on it."""
 
 import functools
+import math
 from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple
 
 import torch
 
+from labkit.errors import InputError
 from labkit.timing.timer import Settings, alone
 
+TF32 = "tf32"  # PyTorch has no dtype for it
 _MATMUL_SIDES = {"cuda": (4096, 8192), "cpu": (256, 512, 1024)}
 _UNCACHED_BYTES = {"cuda": 2**30, "cpu": 2**28}  # far more than any cache holds
 _MAX_TIME_S = 0.2
 
 
-def floor_s(
-    flops: float, moved_bytes: float, dtype: torch.dtype, *, device: torch.device, cache: str
-) -> float:
+class Work(NamedTuple):
+    flops: float
+    moved_bytes: float
+    dtype: torch.dtype | str  # of the FLOP: PyTorch's, or `TF32`
+    least_flops: float | None = None  # where an algorithm needs fewer than are counted
+
+
+class Ceilings(NamedTuple):
+    dtype: str
+    flops_per_s: float
+    memory_bytes_per_s: float
+    bytes_per_s: float  # for this job: data that fits in a cache moves faster than memory
+
+
+def checked_work(given: Any) -> Work:
+    if isinstance(given, tuple | list) and len(given) in (3, 4):
+        flops, moved_bytes, dtype, least_flops = Work(*given)
+        counts = flops, moved_bytes, flops if least_flops is None else least_flops
+        is_dtype = isinstance(dtype, torch.dtype) or dtype == TF32
+        if is_dtype and all(isinstance(n, Real) and 0 <= float(n) < math.inf for n in counts):
+            return Work(float(flops), float(moved_bytes), dtype, float(counts[2]))
+    raise InputError(f"work gives (flops, bytes, a torch.dtype), not {given!r}")
+
+
+def ceilings(work: Work, device: torch.device, cache: str) -> Ceilings:
     uncached_bytes = _UNCACHED_BYTES[device.type]
-    bytes_per_s = _bytes_per_s(device, uncached_bytes)
-    if cache == "warm":  # data that fits in a cache moves faster than memory could move it
-        size_bytes = min(uncached_bytes, 2 ** max(10, int(moved_bytes).bit_length() - 1))
+    bytes_per_s = memory_bytes_per_s = _bytes_per_s(device, uncached_bytes)
+    if cache == "warm":
+        size_bytes = min(uncached_bytes, 2 ** max(10, int(work.moved_bytes).bit_length() - 1))
         bytes_per_s = max(bytes_per_s, _bytes_per_s(device, size_bytes))
-    flops_per_s = _flops_per_s(device, dtype, torch.backends.cuda.matmul.fp32_precision)
-    return max(flops / flops_per_s, moved_bytes / bytes_per_s)
+    precision = torch.backends.cuda.matmul.fp32_precision
+    if isinstance(work.dtype, torch.dtype):
+        flops_per_s = _flops_per_s(device, work.dtype, precision)
+    else:  # matrix units take tf32 at half the fp16 rate
+        flops_per_s = _flops_per_s(device, torch.float16, precision) / 2
+    name = str(work.dtype).removeprefix("torch.")
+    return Ceilings(name, flops_per_s, memory_bytes_per_s, bytes_per_s)
+
+
+def floor_s(work: Work, limits: Ceilings) -> float:
+    flops = work.flops if work.least_flops is None else work.least_flops
+    return max(flops / limits.flops_per_s, work.moved_bytes / limits.bytes_per_s)
 
 
 @functools.cache

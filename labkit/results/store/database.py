@@ -49,7 +49,11 @@ _OPTIONAL = {
     "sweeps": "seq INTEGER PRIMARY KEY, run TEXT NOT NULL, fingerprint TEXT NOT NULL",
 }
 # Columns of `results` that a store gets with its next write. They read as NULL until then.
-_ADDED = {"settings": "TEXT", "kernel_s": "REAL", "kernels": "INTEGER", "ordered_at": "TEXT"}
+_ADDED = {
+    "settings": "TEXT", "kernel_s": "REAL", "kernels": "INTEGER", "ordered_at": "TEXT",
+    "flops": "REAL", "moved_bytes": "REAL", "ceilings": "TEXT",
+    "best_setting": "TEXT", "tuning": "TEXT",
+}  # fmt: skip
 # Results are in the order in which they were made, even if the clock went back between them.
 ORDER = "coalesce(ordered_at, measured_at)"
 RESULT_COLUMNS = (
@@ -93,7 +97,8 @@ class StoreFile:
         rows = self._query(f"{_SELECT.format(lists)} WHERE {where}", values)
         with self._parsing():
             for row in rows:
-                row["settings"] = row["settings"] or {}
+                for name, empty in result_rows.OPTIONAL.items():
+                    row[name] = row[name] or empty()
                 row.update({name: math.nan for name in result_rows.NUMBERS if row[name] is None})
                 row["clocks"] = [math.nan if clock is None else clock for clock in row["clocks"]]
             # Not by SQLite, which would copy all the samples to sort them.
@@ -225,6 +230,8 @@ def _insert_result(db: sqlite3.Connection, row: Row) -> None:
 
 def _insert(db: sqlite3.Connection, into: str, fields: Row) -> None:
     def stored(name: str, value: object) -> object:
+        if name in result_rows.OPTIONAL and not value:
+            return None  # most results have none, and NULL needs no parsing
         if name in JSON_COLUMNS:
             return json.dumps(result_rows.without_nan(value))
         # A file name that is not UTF-8 may end up in an error's text, and SQLite would refuse it.

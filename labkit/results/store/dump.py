@@ -36,7 +36,8 @@ def dump(store: StoreFile, path: Path, suite: str | None) -> int:
         raise InputError(f"{store.path} has no results{of_suite}")
     table = with_speedups(result_rows.frame(rows))
     # Their keys differ from row to row, and a column has one type.
-    texts = {name: table[name].map(_as_json) for name in ("params", "settings", "environment")}
+    nested = "params", *result_rows.OPTIONAL, "environment"
+    texts = {name: table[name].map(_as_json) for name in nested}
     table = table.assign(**texts, commit=[row["environment"].get("commit") or "" for row in rows])
     if kind == ".parquet":
         with text_files.replacing(path) as partial:
@@ -59,9 +60,9 @@ def restored(sheet: Sheet, mark: str | None) -> pd.DataFrame | None:
     point = mark or decimal_mark(table["median_s"], sheet.delimiter) or "."
 
     def typed(name: str, cell: str) -> object:
-        if name in result_rows.NUMBERS:
+        if name in result_rows.NUMBERS or name in result_rows.RATES:
             return number(found[0], point) if (found := split(cell)) else math.nan
-        if name in ("params", "settings", "samples_s", "rounds"):
+        if name in ("params", *result_rows.OPTIONAL, "samples_s", "rounds"):
             for parse in (json.loads, ast.literal_eval):  # an export's JSON, or pandas' repr
                 with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
                     return parse(cell)

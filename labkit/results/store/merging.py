@@ -18,8 +18,8 @@ _COLUMNS = {
     "profiles": ("id", "result", "profiled_at", "environment", "warnings", "tree"),
     "pins": ("name", "run", "pinned_at"),
 }
-_MAY_BE_NULL = ("settings", "ordered_at")
-_OBJECTS = ("params", "settings", "environment", "tree")
+_MAY_BE_NULL = (*result_rows.OPTIONAL, "ordered_at")
+_OBJECTS = ("params", "settings", "ceilings", "best_setting", "environment", "tree")
 
 
 def merge(store: StoreFile, path: Path) -> int:

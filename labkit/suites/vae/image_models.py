@@ -13,7 +13,7 @@ from torch.nn import functional
 from labkit import devices, package_data
 from labkit.bench.definition import Work
 from labkit.errors import InputError
-from labkit.suites import suite_options
+from labkit.suites.convolution.work import conv_work
 from labkit.vae import sizes
 from labkit.vae.coder import Coder
 from labkit.vae.decoder import Decoder
@@ -72,7 +72,7 @@ class Model:
         tensors = self.graph.flattened()[1]
         elements = sum(map(torch.numel, tensors)) + batch * 3 * frames * height * width
         flops = sizes.flops(self.graph, shape)
-        return suite_options.conv_work(flops, elements, dtype, tensors[0].device)
+        return conv_work(flops, elements, dtype, tensors[0].device, winograd=True)
 
     def _cast(self, dtype: torch.dtype) -> Any:
         return (
