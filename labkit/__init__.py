@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from labkit import suites
     from labkit.bench.suite import Suite
+    from labkit.bench.variants.variant import Variant
     from labkit.hosts._accelerate import accelerate
     from labkit.memory.pool import Pool
     from labkit.ops.interpolate.functional import interpolate
@@ -27,6 +28,7 @@ __all__ = [
     "Pool",
     "Store",
     "Suite",
+    "Variant",
     "accelerate",
     "compare",
     "interpolate",
@@ -44,6 +46,7 @@ _HOMES = {
     "Pool": "memory.pool",
     "Store": "results.store.store",
     "Suite": "bench.suite",
+    "Variant": "bench.variants.variant",
     "accelerate": "hosts._accelerate",
     "compare": "results.compare.comparison",
     "interpolate": "ops.interpolate.functional",

@@ -13,6 +13,7 @@ import torch
 from labkit import devices, text_files
 from labkit.bench.case_file import read_cases
 from labkit.bench.source.locations import Sources, callers_namespace
+from labkit.bench.variants.variant import Variant, VariantLike, as_variant
 from labkit.errors import InputError, require_choice, switch
 from labkit.results.cases import Case, case_id, checked, grid, is_axis
 from labkit.timing import roofline
@@ -20,8 +21,8 @@ from labkit.timing.timer import Settings
 
 # FLOP, bytes that must move, and the dtype of the FLOP.
 Work = tuple[float, float, torch.dtype] | roofline.Work
-# Whose code is about to run: a variant's, by its name, or one of these.
-Step = str | int
+# Whose code is about to run: a variant's, by its name and any index of a setting, or one of these.
+Step = str | tuple[str, int] | int
 OWN, INPUTS, REFERENCE = range(3)
 _TIMEOUT_S = 600.0  # a first call may compile and tune for minutes
 _serials = itertools.count()
@@ -48,7 +49,7 @@ class Origin(NamedTuple):
     function: str
     options: dict[str, object]
     cases: list[Case]
-    variants: dict[str, Callable[..., Any]]
+    variants: dict[str, VariantLike]
 
 
 class Definition:
@@ -57,7 +58,7 @@ class Definition:
         name: str,
         cases: Iterable[Mapping[str, Any]] | Mapping[str, Any] | text_files.PathLike,
         inputs: Callable[..., Any],
-        variants: Mapping[str, Callable[..., Any]],
+        variants: Mapping[str, VariantLike],
         baseline: str | None = None,
         *,
         reference: Callable[..., Any] | None = None,
@@ -83,7 +84,11 @@ class Definition:
         optional = {"reference": reference, "work": work}
         for what, fn in [
             ("inputs", inputs),
-            *((f"the variant {key!r}", fn) for key, fn in variants.items()),
+            *(
+                (f"the variant {key!r}", fn)
+                for key, fn in variants.items()
+                if not isinstance(fn, Variant)
+            ),
             *((key, fn) for key, fn in optional.items() if fn is not None),
         ]:
             if not callable(fn):
@@ -105,6 +110,7 @@ class Definition:
         self.cases = _checked_cases(cases)
         self.inputs = inputs
         self.variants = dict(variants)
+        _require_own_names(self.variants, self.cases)
         self.baseline = next(iter(variants)) if baseline is None else baseline
         require_choice("baseline", self.baseline, self.variants)
         self._reference = reference
@@ -118,6 +124,7 @@ class Definition:
         self._settings = Settings(filler, cache, max_time_s)
         self._like = self.cases[0]  # what a typed shape leaves unsaid
         self._inexact: frozenset[str] = frozenset()  # variants that are timed whatever their error
+        self._fresh_seed = 1  # of the data that is checked after timing
         self._origin: Origin | None = None
         # For a scorecard's targets. Each takes the techniques as keywords.
         self._figures: dict[str, Callable[..., float]] = {}
@@ -161,6 +168,14 @@ def _case_file(name: text_files.PathLike, suite_file: str | None) -> Path:
     path = text_files.as_path(name)
     beside = Path(suite_file or "").parent / path
     return beside if not os.path.exists(path) and os.path.exists(beside) else path
+
+
+def _require_own_names(variants: Mapping[str, VariantLike], cases: list[Case]) -> None:
+    """Setup takes both the case and the setting by name."""
+    for key, variant in variants.items():
+        for name in as_variant(variant).tuned_names():
+            if any(name in case for case in cases):
+                raise InputError(f"the variant {key!r} tunes {name!r}, which the cases set too")
 
 
 def _is_tolerance(value: object) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import pandas as pd
@@ -13,6 +13,7 @@ from labkit.bench.isolation.serialize import dumps_suite
 from labkit.bench.settings import settings_of
 from labkit.bench.source.code_hash import code_hash
 from labkit.bench.trial import profile_trial, run_trial
+from labkit.bench.variants.variant import Setting
 from labkit.profiles.profile import Profile
 from labkit.results import environment, result_rows
 from labkit.results.cases import Case, case_id
@@ -78,11 +79,11 @@ class Station:
         ]
 
     def profiles(
-        self, case: Case, names: list[str], between: Callable[[], None]
+        self, case: Case, settings: Mapping[str, Setting], between: Callable[[], None]
     ) -> dict[str, Profile | str]:
         if self._isolated is not None:
-            return self._isolated.profile_trial(case, names, between)
-        return profile_trial(self.suite, case, names, lambda _: between())
+            return self._isolated.profile_trial(case, settings, between)
+        return profile_trial(self.suite, case, settings, lambda _: between())
 
 
 class Run(Station):
@@ -106,7 +107,8 @@ class Run(Station):
         if not timed:
             return []
         case = next(iter(timed.values()))["params"]
-        for name, outcome in self.profiles(case, list(timed), between).items():
+        settings = {name: row["best_setting"] for name, row in timed.items()}
+        for name, outcome in self.profiles(case, settings, between).items():
             if isinstance(outcome, str):
                 failures.append(f"Could not profile {name}: {outcome}")
             else:

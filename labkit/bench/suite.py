@@ -17,14 +17,16 @@ class Suite(Definition):
     `cases` are dicts, a dict of lists for every combination, or the path of a CSV with a column for
     each parameter. `inputs(**case)` builds the arguments of every variant: a tuple, a dict of
     keywords, or a single value. Speed-ups are against `baseline`, by default the first variant.
+    A variant is a function, or a `Variant`, which adds a setup and settings to tune.
 
     Outputs, changed arguments and gradients are checked against `reference(*arguments)`, by default
     the baseline, within `tolerance`: a relative error, or a function of the case that gives one.
     `check` may be False, or a function `check(got, want)` that judges in its place. With
     `backward`, each call is a forward and a backward pass.
 
-    `work(**case)` gives the FLOP, the bytes moved and the dtype, for the roofline. `metric` is
-    "device" or "wall". `note` is shown with the results. The other options are those of `measure`.
+    `work(**case)` gives the FLOP, the bytes moved and the dtype, for throughput and the roofline.
+    `metric` is "device" or "wall". `note` is shown with the results. The other options are those of
+    `measure`.
 
     With `isolate`, the variants run in another process. One that crashes, breaks the GPU's context
     or takes over `timeout_s` for a step then costs only its row.

@@ -14,6 +14,8 @@ from labkit.bench.check.recheck import Recheck
 from labkit.bench.definition import INPUTS, OWN, REFERENCE, Definition, NotApplicable, Step
 from labkit.bench.input_reset import InputReset
 from labkit.bench.source.code_hash import code_hash, keeping_hashes
+from labkit.bench.variants.search import Search, Tunings
+from labkit.bench.variants.variant import Setting, as_stored, as_variant
 from labkit.errors import FAILURES, is_out_of_memory, one_line
 from labkit.profiles.capture import profile
 from labkit.profiles.profile import Profile
@@ -28,6 +30,9 @@ from labkit.timing.series import Series
 _UNUSABLE = (
     "something left the GPU unusable until Python restarts; --isolate or isolate=True finds it"
 )
+_UNDONE = (
+    "Its setup changed an input or a setting of PyTorch's, and that was undone: return a copy."
+)
 
 
 def run_trial(
@@ -35,20 +40,38 @@ def run_trial(
     case: Case,
     begin: Callable[[Step], None],
     lost: Mapping[Step, str] | None = None,
+    tunings: Tunings | None = None,
 ) -> dict[str, Row]:
     """Each variant's outcome. A failure is an outcome too.
 
     `begin` is called before each step. Those in `lost` are known to fail, and are not tried.
+    The variants in `tunings` keep the settings that were found for this case before.
     """
     lost = lost or {}
+    hashes = {name: code_hash(fn) for name, fn in suite.variants.items()}
+
+    def measure(part: Definition, steps: Mapping[str, Step]) -> dict[str, Row]:
+        def begin_step(step: Step) -> None:
+            begin(steps.get(step, step) if isinstance(step, str) else step)
+
+        return _outcomes(part, case, begin_step, lost)
+
+    with keeping_hashes(suite._functions()):
+        outcomes = Search(suite, measure, lost, tunings or {}).outcomes()
+    return {name: outcomes[name] | {"code_hash": hashes[name]} for name in hashes}
+
+
+def _outcomes(
+    suite: Definition, case: Case, begin: Callable[[Step], None], lost: Mapping[Step, str]
+) -> dict[str, Row]:
+    """Of a suite whose variants have one setting each, or none."""
     outcomes = {
         name: result_rows.blank()
-        | {"code_hash": code_hash(fn)}
         | ({"status": "error", "reason": lost[name]} if name in lost else {})
-        for name, fn in suite.variants.items()
+        for name in suite.variants
     }
     try:
-        with timer.exclusive(suite._device) as probe, keeping_hashes(suite._functions()):
+        with timer.exclusive(suite._device) as probe:
             _release_memory(suite._device)
             begin(INPUTS)
             _Trial(suite, case, probe, outcomes, begin).run(lost)
@@ -67,24 +90,32 @@ def run_trial(
 
 
 def profile_trial(
-    suite: Definition, case: Case, names: list[str], begin: Callable[[Step], None]
+    suite: Definition, case: Case, settings: Mapping[str, Setting], begin: Callable[[Step], None]
 ) -> dict[str, Profile | str]:
-    """Each variant's profile, or why it has none."""
+    """The profile of each variant in `settings`, with that setting; or why it has none."""
     outcomes: dict[str, Profile | str] = {}
     arguments = None
     with timer.exclusive(suite._device), keeping_hashes(suite._functions()):
-        for name in names:
+        for name, setting in settings.items():
             begin(name)
             try:
                 arguments = arguments or Arguments(suite, case)
-                arguments.state.restore()
-                outcomes[name] = profile(arguments.bind(suite.variants[name]), suite._device)
+                outcomes[name] = _profile(suite, arguments, name, setting)
             except FAILURES as error:
                 outcomes[name] = one_line(error)
         _close(arguments)
         del arguments
         _release_memory(suite._device)
     return outcomes
+
+
+def _profile(suite: Definition, arguments: Arguments, name: str, setting: Setting) -> Profile:
+    variant = as_variant(suite.variants[name])
+    if variant.settings:
+        variant = variant.only([*map(as_stored, variant.settings)].index(setting))
+    arguments = arguments.prepared(variant)
+    arguments.state.restore()
+    return profile(arguments.bind(variant), suite._device)
 
 
 class _Trial:
@@ -154,20 +185,23 @@ class _Trial:
     def _prepare(self, name: str, filler: str) -> Series | None:
         """The variant, checked and warm; or None if it is wrong."""
         suite, checker = self._suite, self._checker
-        fn = checker.arguments.bind(suite.variants[name])
-        peak = peak_memory.Peak(suite._device)
-        with checker.from_the_start():
+        peak = peak_memory.Peak(suite._device)  # before setup, which may capture a graph
+        arguments = checker.arguments_of(name)
+        if arguments.setup_changed_state:
+            checker.warnings[name].append(_UNDONE)
+        fn = arguments.bind(checker.variant(name))
+        with checker.from_the_start(name):
             series = Series(fn, self._probe, wall=suite._metric == "wall")
-        changes_state = checker.arguments.state.is_changed()
+        changes_state = arguments.state.is_changed()
         if not checker.accepts(name, series.first_output):
             return None
         series.first_output = None
         reset = self._input_reset.study(name, fn) if changes_state else None
-        checker.arguments.state.restore()
+        arguments.state.restore()
         series.warm(filler, suite._settings.cache, reset)
 
         # Checked again: what is timed may be another path, such as a graph captured meanwhile.
-        with checker.from_the_start():
+        with checker.from_the_start(name):
             output, self._outcomes[name]["peak_bytes"] = peak.call(fn)
         return series if checker.accepts(name, output) else None
 
@@ -185,7 +219,7 @@ class _Trial:
             between=begin_turn,
             on_error=lambda series, error: self._fail(ready[series], error),
         )
-        if self._input_reset.were_kept_apart():
+        if self._input_reset.were_kept_apart(ready.values()):
             return {ready[series]: timing for series, timing in timings.items()}
         return self._time({series: ready[series] for series in timings})
 

@@ -12,14 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from labkit import devices
+from labkit.bench.check.poison import poisoned
 from labkit.bench.check.state import Memory, State
 from labkit.bench.check.walk import Node, keeps_state, shared_tensor, walk
 from labkit.bench.definition import Definition, Mixed
 from labkit.bench.source.code_hash import captured
+from labkit.bench.variants.variant import Variant
 from labkit.results.cases import Case
 
 _DESCRIBED_CHARS = 160
 _SAMPLED_BYTES = 4093  # of each tensor, for the digest
+_SETUP_SEED = 2**11  # not that of any inputs or call
+_MADE = "what setup gave"
 
 
 class Arguments:
@@ -27,13 +32,9 @@ class Arguments:
 
     def __init__(self, suite: Definition, case: Case, after: "Arguments | None" = None) -> None:
         """Those that come `after` others are drawn from another seed."""
-        with seeded(int(after is not None), suite._device):
-            built = suite.inputs(**copy.deepcopy(case))
-        if isinstance(built, dict):
-            built = Mixed((), built)
-        elif not isinstance(built, Mixed):
-            built = Mixed(built if isinstance(built, tuple) else (built,), {})
-        self._positional, self._keywords = built
+        self._case, self._device = case, suite._device
+        with seeded(0 if after is None else suite._fresh_seed, suite._device):
+            self._positional, self._keywords = _spread(suite.inputs(**copy.deepcopy(case)))
         self._given = {f"argument {index}": value for index, value in enumerate(self._positional)}
         self._given |= {f"argument {name}": value for name, value in self._keywords.items()}
         self._backward = suite._backward
@@ -43,27 +44,69 @@ class Arguments:
         self._needs_help: bool = after._needs_help if after else suite._backward and not asks
         self._switched_on = _require_gradients(tensors) if self._needs_help else []
         self.state = State(self._given | _shared(suite))
-        values = (leaf.node.value for leaf in self.state.leaves.values())
-        self._trained = [
-            t for t in values if isinstance(t, Tensor) and t.is_leaf and t.requires_grad
-        ]
+        self._by_setup: dict[tuple[int, str], Arguments] = {}
+        self._shared_memories = set(self.state.memories.values())  # with every variant
+        self.is_loaded = False
+        self.setup_changed_state = False
 
-    def bind(self, fn: Callable[..., Any]) -> Callable[[], Any]:
-        call = functools.partial(fn, *self._positional, **self._keywords)
-        return _WithBackward(call, self._trained) if self._backward else call
+    def prepared(self, variant: Variant, *, anew: bool = False) -> "Arguments":
+        """As the variant gets them. Its setup runs once, and settings that it cannot tell apart
+        share the result. `anew` runs it again, on what the buffers hold now, and keeps nothing.
+        """
+        if variant.setup is None:
+            return self
+        keywords = variant.setup_keywords(self._case, len(self._positional))
+        if anew:
+            return self._after(variant.setup, keywords)
+        if (key := (id(variant.setup), repr(keywords))) not in self._by_setup:
+            self._by_setup[key] = self._after(variant.setup, keywords)
+        return self._by_setup[key]
+
+    def _after(self, setup: Callable[..., Any], keywords: dict[str, Any]) -> "Arguments":
+        self.state.restore()
+        with (
+            seeded(_SETUP_SEED, self._device),
+            poisoned(self._device),  # for buffers that it leaves empty
+            torch.set_grad_enabled(self._backward or torch.is_grad_enabled()),
+        ):
+            made = setup(*self._positional, **keywords | self._keywords)
+        devices.synchronize_gpus()
+        own = copy.copy(self)
+        own.setup_changed_state = self.state.is_changed() | self.state.restore()
+        if made is not None:
+            own._positional, own._keywords = _spread(made)
+        own.state = State({_MADE: (*own._positional, *own._keywords.values())}, within=self.state)
+        own._by_setup = {}
+        return own
+
+    def bind(self, variant: Variant) -> Callable[[], Any]:
+        """Of arguments that are `prepared` for it."""
+        keywords = self._keywords | variant.fn_keywords(len(self._positional))
+        call = functools.partial(variant.fn, *self._positional, **keywords)
+        if not self._backward:
+            return call
+        values = (leaf.node.value for leaf in self.state.leaves.values())
+        trained = [t for t in values if isinstance(t, Tensor) and t.is_leaf and t.requires_grad]
+        return _WithBackward(call, trained)
 
     def is_given(self, node: Node) -> bool:
         return node.root in self._given
 
+    def data_tensors(self) -> Iterator[tuple[str, Tensor, Memory]]:
+        """The tensors of the arguments, other than a module's or an optimizer's, by name."""
+        for node, _, tensor, _ in self.state.leaves.values():
+            is_data = node.owner is None and self.is_given(node)
+            if tensor is not None and is_data and (memory := self.state.memory_of(tensor)):
+                yield node.name, tensor, memory
+
     def data(self) -> list[Memory]:
-        """The memory of the arguments, other than a module's or an optimizer's."""
-        leaves = self.state.leaves.values()
-        found = (
-            self.state.memory_of(leaf.tensor)
-            for leaf in leaves
-            if leaf.tensor is not None and leaf.node.owner is None and self.is_given(leaf.node)
-        )
-        return list(dict.fromkeys(filter(None, found)))
+        return list(dict.fromkeys(memory for _, _, memory in self.data_tensors()))
+
+    def made_by_setup(self) -> Iterator[tuple[Tensor, Memory]]:
+        for leaf in self.state.leaves.values():
+            memory = None if leaf.tensor is None else self.state.memory_of(leaf.tensor)
+            if leaf.tensor is not None and memory and memory not in self._shared_memories:
+                yield leaf.tensor, memory
 
     def is_all_integers(self) -> bool:
         """With no object among them, which a variant may rightly prepare when it first meets it."""
@@ -79,10 +122,12 @@ class Arguments:
     def loaded(self, contents: dict[Memory, Tensor]) -> Iterator[None]:
         """Other data in the same buffers."""
         earlier = {memory: memory.wanted for memory in contents}
+        was_loaded, self.is_loaded = self.is_loaded, True
         try:
             self._load(contents)
             yield
         finally:
+            self.is_loaded = was_loaded
             self._load(earlier)
 
     def _load(self, contents: dict[Memory, Tensor]) -> None:
@@ -98,6 +143,7 @@ class Arguments:
 
     def close(self) -> None:
         """Some of it may outlast the case, as a notebook's model does."""
+        self._by_setup.clear()
         self.state.restore()
         for tensor in self._switched_on:
             tensor.requires_grad_(False)
@@ -177,6 +223,15 @@ class _WithBackward:
         return self._gradients[key]
 
 
+def _spread(built: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple, a dict of keywords or one value, as the arguments of a call."""
+    if isinstance(built, Mixed):
+        return built
+    if isinstance(built, dict):
+        return (), built
+    return built if isinstance(built, tuple) else (built,), {}
+
+
 def _require_gradients(nodes: list[Node]) -> list[Tensor]:
     tensors = (node.value for node in nodes if node.owner is None and not node.value.requires_grad)
     return [t.requires_grad_() for t in tensors if t.is_floating_point() or t.is_complex()]
@@ -184,7 +239,7 @@ def _require_gradients(nodes: list[Node]) -> list[Tensor]:
 
 def _shared(suite: Definition) -> dict[str, object]:
     """All training state, and every tensor of the reference's. A variant's others are its own."""
-    reference = suite._reference or suite.variants[suite.baseline]
+    reference = suite._reference or suite.variants.get(suite.baseline)
     found: dict[int, tuple[str, object]] = {}
     for fn in (reference, *suite.variants.values()):
         for node in walk(captured(fn)):

@@ -17,6 +17,7 @@ from labkit.bench.check.judge import Finding, ReferenceTraits, judge, judge_by
 from labkit.bench.check.outputs import CallResult, capture_result
 from labkit.bench.check.poison import poisoned
 from labkit.bench.definition import REFERENCE, Definition, Step
+from labkit.bench.variants.variant import Variant, as_variant
 from labkit.errors import FAILURES, one_line
 from labkit.results.cases import Case
 from labkit.results.result_rows import Row
@@ -42,10 +43,18 @@ class Checker:
         tolerance = suite._tolerance
         self.tolerance = tolerance(**case) if callable(tolerance) else tolerance
 
+    def variant(self, step: Step) -> Variant:
+        fn = self.suite.variants[step] if isinstance(step, str) else self.suite._reference
+        assert fn is not None
+        return as_variant(fn)
+
+    def arguments_of(self, name: str) -> Arguments:
+        return self.arguments.prepared(self.variant(name))
+
     @contextlib.contextmanager
-    def from_the_start(self) -> Iterator[None]:
+    def from_the_start(self, name: str) -> Iterator[None]:
         """For a call whose output goes to `accepts`."""
-        self.arguments.state.restore()
+        self.arguments_of(name).state.restore()
         with seeded(_CALL_SEED, self.suite._device):
             yield
 
@@ -58,15 +67,15 @@ class Checker:
 
     def accepts(self, name: str, output: object) -> bool:
         if name == self.source and self.suite._check and self._repeats is None:
-            again = functools.partial(self.call, name, self.arguments)
-            result = self._capture(output, self.arguments)
+            again = functools.partial(self._call_source, self.arguments)
+            result = self._capture(output, self.arguments_of(name))
             self.expected = Expected(result, self.arguments, again)
             self.arguments.state.note_results()
             self._test_repeating()  # now: if it strays later, it is wrong and not random
             return self.expected is None or self.judge(name, result, self.expected)
         if self.expected is None:
             return True
-        return self.judge(name, self._capture(output, self.arguments), self.expected)
+        return self.judge(name, self._capture(output, self.arguments_of(name)), self.expected)
 
     def outcome(self, name: str) -> Row:
         findings = self.findings[name]
@@ -88,8 +97,12 @@ class Checker:
         return row | {"status": "ok"}
 
     def expect(self, arguments: Arguments) -> Expected:
-        again = functools.partial(self.call, self.source, arguments)
+        again = functools.partial(self._call_source, arguments)
         return Expected(again(), arguments, again)
+
+    def _call_source(self, arguments: Arguments) -> CallResult:
+        """A baseline with a setup is a reference only for the data that its setup has seen."""
+        return self.call(self.source, arguments, anew=arguments.is_loaded)
 
     def _test_repeating(self) -> None:
         if self._repeats is None and self.expected is not None:
@@ -100,13 +113,13 @@ class Checker:
             if not self._repeats:
                 self.expected, self.no_reference = None, _UNREPEATABLE
 
-    def call(self, step: Step, arguments: Arguments) -> CallResult:
-        suite = self.suite
-        fn = suite.variants[step] if isinstance(step, str) else suite._reference
-        assert fn is not None
+    def call(self, step: Step, arguments: Arguments, *, anew: bool = False) -> CallResult:
+        suite, variant = self.suite, self.variant(step)
         self.begin(step)
+        arguments = arguments.prepared(variant, anew=anew)
         arguments.state.restore()
-        call, likely = arguments.bind(fn), self.expected.result.outputs if self.expected else {}
+        call = arguments.bind(variant)
+        likely = self.expected.result.outputs if self.expected else {}
         sizes = [part.value.nbytes for part in likely.values() if type(part.value) is Tensor]
         with seeded(_CALL_SEED, suite._device), poisoned(suite._device, sizes):
             start_s = time.perf_counter()
@@ -132,8 +145,10 @@ class Checker:
         self.findings[name].append(finding)
         return not finding.wrong
 
-    def agrees(self, name: str, got: CallResult, want: CallResult) -> bool:
-        return not self._finding(name, got, want).wrong
+    def agrees(
+        self, name: str, got: CallResult, want: CallResult, traits: ReferenceTraits | None = None
+    ) -> bool:
+        return not self._finding(name, got, want, traits).wrong
 
     def _finding(
         self, name: str, got: CallResult, want: CallResult, traits: ReferenceTraits | None = None

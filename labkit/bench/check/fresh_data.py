@@ -35,7 +35,7 @@ def copied(arguments: Arguments, source: Arguments) -> Contents | None:
     return contents
 
 
-def altered(memories: Iterable[Memory], seed: int = 1) -> Contents:
+def altered(memories: Iterable[Memory], seed: int) -> Contents:
     """The numbers moved along, and each made smaller. Integers may be indices, and stay."""
     return {
         memory: (numbers.roll(seed) * (1 - _uniform(numbers, seed) / 2))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from labkit import units
 from labkit.bench.check import fresh_data
+from labkit.bench.check.after_setup import AfterSetup
 from labkit.bench.check.arguments import Arguments
 from labkit.bench.check.checker import Checker
 from labkit.bench.check.expected import Expected
@@ -27,6 +28,7 @@ class Recheck:
         self._names, self._fail = list(names), fail
         self._seen_s: dict[str, float] = {}
         self._unseen_s: dict[str, float] = {}
+        self._after_setup: AfterSetup | None = None
 
     def run(self) -> None:
         checker = self._checker
@@ -49,6 +51,7 @@ class Recheck:
                 warning = f"No fresh inputs could be checked: {one_line(error)}"
                 self._each(lambda name: checker.warnings[name].append(warning))
                 self._on_altered_data(old.result, has_twin=False)
+                self._on_data_after_setup(old.result, {})
             else:
                 self._on_fresh_data(old.result, other, new)
         self._each(self._look_for_a_cache)
@@ -64,8 +67,11 @@ class Recheck:
                 self._each(
                     lambda name: checker.judge(
                         name, self._call(name, self._unseen_s), new, _SAME_BUFFERS
-                    )
+                    ),
+                    self._among(has_setup=False),
                 )
+        # Before any setup meets the other arguments.
+        self._on_data_after_setup(old, copies or {})
 
         def check_in_other_buffers(name: str) -> None:
             result = checker.call(name, other)
@@ -74,6 +80,13 @@ class Recheck:
             checker.judge(name, result, new, "on fresh data")
 
         self._each(check_in_other_buffers)
+
+    def _on_data_after_setup(self, old: CallResult, copies: fresh_data.Contents) -> None:
+        def check(name: str) -> None:
+            self._after_setup = self._after_setup or AfterSetup(self._checker, old, copies)
+            self._unseen_s[name] = self._after_setup.check(name)
+
+        self._each(check, self._among(has_setup=True))
 
     def _on_altered_data(self, old: CallResult, *, has_twin: bool) -> None:
         """For `inputs` that give the same data again, or hold some where it cannot be replaced.
@@ -97,10 +110,11 @@ class Recheck:
             elif has_twin and (is_off or (is_stale and name == checker.source)):
                 self._on_a_twin(name, got)
 
-        if contents := fresh_data.altered(arguments.data()):
+        names = self._among(has_setup=False)
+        if names and (contents := fresh_data.altered(arguments.data(), checker.suite._fresh_seed)):
             with arguments.loaded(contents), contextlib.suppress(*FAILURES):  # it may be invalid
                 want = checker.expect(arguments).result
-                self._each(lambda name: check(name, want), may_raise=True)
+                self._each(lambda name: check(name, want), names, may_raise=True)
 
     def _on_a_twin(self, name: str, got: CallResult) -> None:
         checker = self._checker
@@ -126,23 +140,32 @@ class Recheck:
                 return
             trials.append([])
             try:
-                with self._unseen(seed=1 + len(trials)) as arguments:
+                with self._unseen(name, checker.suite._fresh_seed + len(trials)) as arguments:
                     kept.append(arguments)
                     for _ in range(2):
                         checker.call(name, arguments)
                         trials[-1].append(checker.took_s)
             except FAILURES:  # altered data need not be valid
                 return
+            # A setup may keep the answer for the data that it saw, and for no other.
+            if name in self._among(has_setup=True):
+                checker.call(name, self._arguments)
+                trials[-1][1] = min(trials[-1][1], checker.took_s)
             unseen_s, seen_s = map(min, zip(*trials, strict=True))
 
     @contextlib.contextmanager
-    def _unseen(self, seed: int) -> Iterator[Arguments]:
+    def _unseen(self, name: str, seed: int) -> Iterator[Arguments]:
         """Altered data; or other buffers, where all is integers and cannot be altered."""
         if self._arguments.is_all_integers():
             with self._other_arguments() as other:
                 yield other
         else:
-            with self._arguments.loaded(fresh_data.altered(self._arguments.data(), seed)):
+            with (
+                self._arguments.loaded(fresh_data.altered(self._arguments.data(), seed)),
+                self._after_setup.handed_on(name)
+                if self._after_setup
+                else contextlib.nullcontext(),
+            ):
                 yield self._arguments
 
     def _other_arguments(self) -> contextlib.closing[Arguments]:
@@ -156,8 +179,18 @@ class Recheck:
         times_s[name] = self._checker.took_s
         return result
 
-    def _each(self, check: Callable[[str], object], *, may_raise: bool = False) -> None:
-        for name in [name for name in self._names if not self._checker.why_wrong(name)]:
+    def _among(self, *, has_setup: bool) -> list[str]:
+        return [n for n in self._names if (self._checker.variant(n).setup is not None) == has_setup]
+
+    def _each(
+        self,
+        check: Callable[[str], object],
+        among: list[str] | None = None,
+        *,
+        may_raise: bool = False,
+    ) -> None:
+        names = self._names if among is None else among
+        for name in [name for name in names if not self._checker.why_wrong(name)]:
             try:
                 check(name)
             except FAILURES as error:

@@ -40,9 +40,7 @@ class Memory:
 
     def before(self, tensor: Tensor) -> Tensor:
         """What a tensor on this storage held before the call."""
-        view = torch.empty(0, dtype=tensor.dtype, device=self.wanted.device)
-        where = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return view.set_(self.wanted.untyped_storage(), *where)
+        return view_on(self.wanted, tensor)
 
 
 class Change(NamedTuple):
@@ -60,15 +58,17 @@ class _Leaf(NamedTuple):
 
 
 class State:
-    def __init__(self, roots: Mapping[str, object]) -> None:
-        self._roots, self._switches = roots, read_torch_settings()
+    def __init__(self, roots: Mapping[str, object], within: "State | None" = None) -> None:
+        """One that is made `within` another covers that too, and shares its copies."""
+        self._roots: Mapping[str, object] = {**within._roots, **roots} if within else roots
+        self._switches = read_torch_settings()
         self.leaves: dict[str, _Leaf] = {}
-        self.memories: dict[_Key, Memory] = {}
+        self.memories: dict[_Key, Memory] = dict(within.memories) if within else {}
         self.opaque: list[Node] = []  # such as a closure or a CUDA graph, which hides what it holds
         self._tables: list[tuple[Any, Any, bool]] = []
         self._gradients: list[tuple[Tensor, bool, Tensor | None]] = []
         self._rewinders: list[Callable[[], object]] = []
-        self._results: set[tuple[int, object]] = set()
+        self._results: set[tuple[int, object]] = within._results if within else set()
         for node, is_gradient in self._nodes():
             value, is_strict = node.value, isinstance(node.owner, torch.optim.Optimizer)
             self._tables += [(table, copy.copy(table), is_strict) for table in tables_of(value)]
@@ -200,6 +200,12 @@ class State:
                 items[:] = saved
 
         return reset
+
+
+def view_on(contents: Tensor, like: Tensor) -> Tensor:
+    """These bytes, read as that tensor reads those of its own storage."""
+    view = torch.empty(0, dtype=like.dtype, device=contents.device)
+    return view.set_(contents.untyped_storage(), like.storage_offset(), like.shape, like.stride())
 
 
 def is_identical(a: Tensor, b: Tensor) -> bool:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
@@ -17,9 +17,11 @@ from labkit import devices, processes
 from labkit.bench.definition import INPUTS, OWN, REFERENCE, Definition, Step
 from labkit.bench.isolation import serialize
 from labkit.bench.trial import profile_trial, run_trial
+from labkit.bench.variants.search import Tunings, setting_steps
+from labkit.bench.variants.variant import Setting
 from labkit.errors import InputError, one_line
 from labkit.profiles.profile import Profile
-from labkit.results.cases import Case
+from labkit.results.cases import Case, case_id
 from labkit.results.result_rows import Row
 
 _INSIDE = "LABKIT_ISOLATED"
@@ -57,13 +59,18 @@ class Isolated:
         self._pickled = pickled
         self._terms = None if like is None else _terms_of(like)
         self._worker: _Worker | None = None
+        self._tunings: dict[str, Tunings] = {}  # by case id
 
     def run_trial(self, case: Case, between: Callable[[], None] = lambda: None) -> dict[str, Row]:
-        """The others start over, since times from two processes did not alternate."""
+        """The others start over, since times from two processes did not alternate.
+
+        A case is tuned only once: the turns of a commit are pooled, and must be of one setting.
+        """
+        tunings = self._tunings.get(case_id(case))
         lost: dict[Step, str] = {}
         while True:
             try:
-                return self._ask(run_trial, between, case=case, lost=lost)
+                outcomes = self._ask(run_trial, between, case=case, lost=lost, tunings=tunings)
             except _WorkerLost as loss:
                 lost[loss.step] = loss.reason
                 if loss.step in (OWN, INPUTS):
@@ -74,14 +81,18 @@ class Isolated:
                     return {
                         name: {"status": "error", "reason": text} for name, text in reasons.items()
                     }
+            else:
+                tuned = {name: row["tuning"] for name, row in outcomes.items() if row["n"]}
+                self._tunings[case_id(case)] = tuned
+                return outcomes
 
     def profile_trial(
-        self, case: Case, names: list[str], between: Callable[[], None]
+        self, case: Case, settings: Mapping[str, Setting], between: Callable[[], None]
     ) -> dict[str, Profile | str]:
         outcomes: dict[str, Profile | str] = {}
-        for name in names:
+        for name, setting in settings.items():
             try:
-                outcomes |= self._ask(profile_trial, between, case=case, names=[name])
+                outcomes |= self._ask(profile_trial, between, case=case, settings={name: setting})
             except _WorkerLost as loss:
                 outcomes[name] = loss.reason
         return outcomes
@@ -168,7 +179,9 @@ class _Worker:
 
 
 def _terms_of(suite: Definition) -> _Terms:
-    return _Terms([OWN, INPUTS, REFERENCE, *suite.variants], suite._timeout_s)
+    return _Terms(
+        [OWN, INPUTS, REFERENCE, *suite.variants, *setting_steps(suite)], suite._timeout_s
+    )
 
 
 def _mark_in(handle: int) -> memoryview:

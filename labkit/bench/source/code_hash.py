@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from labkit.bench.source.user_values import is_plain_value, is_record, is_users, is_users_class
+from labkit.bench.variants.variant import Variant
 
 Namespace = dict[str, Any]
 
@@ -105,6 +106,9 @@ def _parts(first: object, seen: dict[object, object], depth: int = 0) -> Iterato
         elif isinstance(thing, ModuleType) and is_users(vars(thing)):
             seen[id(thing)] = thing
             yield _binary_digest(thing)
+        elif isinstance(thing, Variant):
+            seen[id(thing)] = thing
+            stack.append((thing.fn, thing.setup, *(tuple(each.items()) for each in thing.settings)))
         elif not callable(thing) and is_record(thing):
             stack += [type(thing), _Contents(thing)]
         elif not callable(thing) and not _is_kernel(thing):

@@ -13,6 +13,7 @@ from typing import Any
 
 from labkit.bench.source.code_hash import Namespace, code_hash, nested, reached
 from labkit.bench.source.user_values import is_users
+from labkit.bench.variants.variant import Variant
 from labkit.errors import InputError, one_line
 
 _CONTENT = "__labkit_source__"  # in a file's namespace: what the file held when it was run
@@ -28,9 +29,10 @@ class Sources:
         functions = list(functions)
         for thing in (each for fn in functions for each in reached(fn)):
             inner = inspect.unwrap(getattr(thing, "_init_fn", thing))  # type: ignore[arg-type]
-            name = getattr(inner, "__name__", "")
-            for namespace in (home, getattr(inner, "__globals__", None)):
-                if namespace and is_users(namespace) and namespace.get(name) is thing:
+            inner = thing.fn if isinstance(thing, Variant) else inner
+            for namespace in filter(None, (home, getattr(inner, "__globals__", None))):
+                name = _name_of(thing, inner, namespace)
+                if is_users(namespace) and namespace.get(name) is thing:
                     self._named.setdefault(id(thing), (thing, namespace, name))
         for namespace in filter(_is_file, self._namespaces(functions)):
             namespace.setdefault(_CONTENT, _content(namespace))
@@ -42,10 +44,16 @@ class Sources:
         """What the name of `fn` means now."""
         if isinstance(fn, functools.partial) and (func := self.latest(fn.func)) is not fn.func:
             return functools.partial(func, *fn.args, **fn.keywords)
-        if id(fn) not in self._named:
-            return fn
-        _, namespace, name = self._named[id(fn)]
-        return namespace[name] if callable(namespace.get(name)) else fn
+        if id(fn) in self._named:
+            _, namespace, name = self._named[id(fn)]
+            now = namespace.get(name)
+            if callable(now) or (isinstance(fn, Variant) and isinstance(now, Variant)):
+                fn = now
+        if isinstance(fn, Variant):
+            newer = self.latest(fn.fn), self.latest(fn.setup)
+            if newer[0] is not fn.fn or newer[1] is not fn.setup:
+                return fn.replaced(fn=newer[0], setup=newer[1])
+        return fn
 
     def reload(self, functions: Iterable[object]) -> None:
         """Run again each file that was edited, the imported ones first."""
@@ -99,6 +107,14 @@ def naming_the_line(filename: str, shown: object = None) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == filename]
         raise InputError(f"{shown or filename}{''.join(lines[-1:])}: {one_line(error)}") from error
+
+
+def _name_of(thing: object, inner: object, namespace: Namespace) -> str:
+    """A Variant has no name but its variable's. IPython keeps outputs under names with `_`."""
+    if not isinstance(thing, Variant):
+        return getattr(inner, "__name__", "")
+    names = (name for name, value in list(namespace.items()) if value is thing)
+    return min(names, key=lambda name: name.startswith("_"), default="")
 
 
 def _is_file(namespace: Namespace) -> bool:

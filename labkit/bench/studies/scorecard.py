@@ -6,13 +6,14 @@ import inspect
 import math
 import statistics
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
 from labkit import units
 from labkit.bench.studies.plan_file import Bound, Plan
 from labkit.bench.suite import Suite
+from labkit.bench.variants.variant import Variant, VariantLike, as_variant
 from labkit.errors import InputError, one_line, require_choice
 from labkit.results import formatting
 from labkit.results.cases import Case, case_id, label, parse
@@ -57,7 +58,7 @@ class Scorecard:
 
     def __init__(self, plan: Plan, suite: Suite) -> None:
         self.plan, self._suite = plan, suite
-        self._variants: dict[str, Callable[..., Any]] = {}
+        self._variants: dict[str, VariantLike] = {}
         self._own_cases: dict[str, Case] = {}
         try:
             self._lines = self._lines_of_plan()
@@ -161,13 +162,15 @@ class Scorecard:
                 )
             return self._named(name)
         require_choice("the candidate", self.plan.candidate, self._suite.variants)
-        candidate, switches = self._suite.variants[self.plan.candidate], self._switches(on)
+        whole, switches = self._suite.variants[self.plan.candidate], self._switches(on)
+        candidate = as_variant(whole).fn
         try:
             inspect.signature(candidate).bind_partial(**switches)
         except TypeError as error:
             raise InputError(f"the candidate {self.plan.candidate!r} {error}") from None
         name = f"{self.plan.candidate}: {name}"
-        self._variants.setdefault(name, functools.partial(candidate, **switches))
+        fn = functools.partial(candidate, **switches)
+        self._variants.setdefault(name, whole.replaced(fn=fn) if isinstance(whole, Variant) else fn)
         return name
 
     def _switches(self, on: set[str]) -> dict[str, bool]:

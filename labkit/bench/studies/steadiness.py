@@ -10,6 +10,7 @@ from labkit import devices
 from labkit.bench.check.arguments import Arguments
 from labkit.bench.definition import Definition
 from labkit.bench.source.code_hash import keeping_hashes
+from labkit.bench.variants.variant import as_variant
 from labkit.errors import InputError
 from labkit.results.cases import label
 from labkit.timing.timer import exclusive, measure
@@ -22,11 +23,11 @@ def rerun(suite: Definition, reruns: int) -> pd.DataFrame:
     """The baseline's median on each case, `reruns` times with each method."""
     if type(reruns) is not int or reruns < 2:
         raise InputError(f"reruns must be a whole number from 2 up, not {reruns!r}")
-    rows = []
+    rows, baseline = [], as_variant(suite.variants[suite.baseline])
     with exclusive(suite._device), keeping_hashes(suite._functions()):
         for case in suite.cases:
             with contextlib.closing(Arguments(suite, case)) as arguments:
-                fn = arguments.bind(suite.variants[suite.baseline])
+                fn = arguments.prepared(baseline).bind(baseline)
                 for method, median_s in _methods(suite).items():
                     rows += [(label(case), method, index, median_s(fn)) for index in range(reruns)]
     table = pd.DataFrame(rows, columns=["case", "method", "rerun", "median_s"])
