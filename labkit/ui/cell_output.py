@@ -12,7 +12,7 @@ from labkit.bench.studies.steadiness import summarize
 from labkit.results.cases import label
 from labkit.timing.timer import QUIET
 from labkit.ui import markup, worker
-from labkit.ui.figures import charts, plotting
+from labkit.ui.figures import charts, plotting, sweep_plots
 from labkit.ui.lab import board_html
 from labkit.ui.lab.board import Board
 from labkit.ui.lab.flame_tabs import flames
@@ -37,6 +37,8 @@ def static(board: Board) -> None:
     if board.is_solver_table:  # its many shapes would bury what follows
         details = "".join(board_html.details(board, entry) for entry in board.entries.values())
         display(HTML(markup.collapsible("Each shape in full", details)))
+    for output in sweep_plots.unasked(board):
+        display(output, raw=True)
     crowded = board.is_solver_table or board.is_long
     opened = True  # only the first, so that the page stays short
     for entry in board.entries.values():

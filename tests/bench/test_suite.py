@@ -114,8 +114,17 @@ def test_each_row_has_its_peak_memory(where):
 
 def test_the_roofline_follows_the_work():
     suite = small_suite({"x": torch.clone}, work=lambda n: (n * 1e9, 0, torch.float32))
-    small, large = suite.run()["floor_s"]
-    assert large == pytest.approx(2 * small) and small > 0
+    small, large = suite.run().to_dict("records")
+    assert large["floor_s"] == pytest.approx(2 * small["floor_s"]) and small["floor_s"] > 0
+    assert small["floor_s"] == 8e9 / small["ceilings"]["flops_per_s"]
+    assert small["tflop_per_s"] == pytest.approx(8e-3 / small["median_s"])
+    assert math.isnan(small["gb_per_s"])
+
+
+@pytest.mark.parametrize("work", [8, (8, 8), (8, 8, "fp32"), (-1, 8, torch.float32)])
+def test_a_bad_work_is_a_row_with_its_reason(work):
+    reason = one_case({"x": torch.clone}, work=lambda n: work)["reason"].iloc[0]
+    assert reason == f"work gives (flops, bytes, a torch.dtype), not {work!r}"
 
 
 def test_each_case_is_recorded_before_the_next_starts():

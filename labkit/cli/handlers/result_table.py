@@ -62,7 +62,7 @@ def print_rows(rows: list[Row]) -> None:
 
 def _variant(row: Row) -> str:
     name = row["variant"] + (" (PyTorch's own)" if row.get("delegated") is True else "")
-    return f"{name} ({tuning.setting_label(row['best_setting'])})" if row["best_setting"] else name
+    return f"{name}\n{tuning.setting_label(row['best_setting'])}" if row["best_setting"] else name
 
 
 def _print_settings(console: Console, rows: list[Row]) -> None:

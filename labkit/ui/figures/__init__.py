@@ -1,1 +1,1 @@
-"""Plotly figures: a Lab's charts, heat maps and timelines."""
+"""Plotly figures: a Lab's charts, heat maps, plots across its cases, and timelines."""

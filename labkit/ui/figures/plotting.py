@@ -3,13 +3,15 @@
 import functools
 import html
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import plotly.graph_objects as go
 
 MIME_TYPE = "application/vnd.plotly.v1+json"
 # Without the first, every chart has a button that uploads it to plotly's cloud.
-CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
+# Without the last, JupyterLab would read what lies between two dollar signs of a name as TeX.
+CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True, "typesetMath": False}
 
 TEXT, GRID = "#7a8394", "rgba(128,128,128,0.18)"  # legible on light and on dark
 LOG_AXIS_RATIO = 5  # past this, a few outliers would flatten all other samples into a line
@@ -29,6 +31,16 @@ def output(data: dict[str, Any]) -> dict[str, Any]:
 
 def heading(text: str) -> dict[str, Any]:
     return {"text": escaped(text), "x": 0, "xref": "paper", "font_size": 13}
+
+
+def legend_on_top(y: float) -> dict[str, Any]:
+    return {"orientation": "h", "x": 0, "y": y, "yanchor": "bottom", "traceorder": "normal"}
+
+
+def log_axis(values: Sequence[float]) -> dict[str, Any]:
+    """With plain numbers at 1, 2 and 5; or only at the decades, where it spans many."""
+    ticks = "D2" if max(values) < 100 * min(values) else 1
+    return {"type": "log", "dtick": ticks, "tickformat": ",~r"}
 
 
 def styled(figure: go.Figure, **layout: Any) -> go.Figure:

@@ -1,6 +1,6 @@
-"""Pictures of all of a board's speed-ups. In a live notebook they follow the measurements."""
+"""Pictures of all of a board's results. In a live notebook they follow the measurements."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ipywidgets as widgets
@@ -10,7 +10,7 @@ from labkit.errors import InputError, require_choice
 from labkit.results.compare.comparison import Comparison
 from labkit.timing.timer import QUIET
 from labkit.ui import markup
-from labkit.ui.figures import charts, heat_map, plotting
+from labkit.ui.figures import charts, heat_map, plotting, sweep_plots
 from labkit.ui.lab.board import Board
 
 
@@ -21,42 +21,81 @@ def _against_size(comparison: Comparison) -> dict[str, Any]:
 
 
 class Overviews:
-    """`candidate` is the variant to hold against the baseline: by default, the last."""
-
     _board: Board
+
+    def plot(
+        self, x: str | None = None, y: str = "time", *, where: Mapping[str, object] | None = None
+    ) -> None:
+        """Plot "time", "TFLOP/s", "GB/s" or "throughput" against a parameter of the cases.
+
+        By default `x` is the one that gives the longest lines. Other parameters that vary get
+        panels of their own, and `where={"dtype": "bf16"}` keeps some of the cases.
+        """
+        require_choice("y", y, sweep_plots.QUANTITIES)
+        names = dict.fromkeys(key for entry in self._board.entries.values() for key in entry.case)
+        if x is not None:
+            require_choice("x", x, names)
+        if not isinstance(where, Mapping | None):
+            raise InputError(f"where is a dict of parameters and their values, not {where!r}")
+        for name in where or {}:
+            require_choice("a parameter in where", name, names)
+        if where and not sweep_plots.matching(self._board, where):
+            raise InputError(f"no case has {where!r}")
+        self._follow(lambda: sweep_plots.against(self._board, x, y, where))
+
+    def roofline(self) -> None:
+        """Plot each result's TFLOP/s against its FLOP per byte, under the device's ceilings."""
+        self._follow(lambda: sweep_plots.under_the_roofline(self._board))
+
+    def tuning(self, variant: str | None = None) -> None:
+        """Show every setting's time in each case, for that `Variant` or for each that is tuned."""
+        if variant is not None:
+            require_choice("variant", variant, self._board.variants)
+        self._follow(lambda: sweep_plots.settings(self._board, variant))
 
     def heat_map(self, candidate: str | None = None) -> None:
         """Show the speed-up for each setting of the cases' parameters, in each size range."""
-        self._follow(candidate, lambda each: {"text/html": heat_map.heat_map(each)})
+        self._follow_speedups(candidate, lambda each: {"text/html": heat_map.heat_map(each)})
 
     def speedup_against_size(self, candidate: str | None = None) -> None:
         """Plot each case's speed-up against its number of elements."""
-        self._follow(candidate, _against_size)
+        self._follow_speedups(candidate, _against_size)
+
+    def _show_unasked(self) -> None:
+        """Below the widget, as a report has them below its table."""
+        self._follow(lambda: sweep_plots.unasked(self._board))
 
     def _is_live(self) -> bool:
         return False
 
-    def _follow(self, candidate: str | None, draw: Callable[[Comparison], dict[str, Any]]) -> None:
+    def _follow_speedups(
+        self, candidate: str | None, draw: Callable[[Comparison], dict[str, Any]]
+    ) -> None:
+        """`candidate` is the variant to hold against the baseline: by default, the last."""
         board = self._board
         if not (others := [name for name in board.variants if name != board.baseline]):
             raise InputError("a speed-up needs a variant beside the baseline")
         name = others[-1] if candidate is None else candidate
         require_choice("candidate", name, others)
 
-        def picture() -> dict[str, Any]:
+        def picture() -> sweep_plots.Outputs:
             comparison = board.comparisons().get(name)
             nothing = markup.style() + markup.muted("No case has a speed-up yet.")
-            return {"text/html": nothing} if comparison is None else draw(comparison)
+            return [{"text/html": nothing} if comparison is None else draw(comparison)]
 
+        self._follow(picture)
+
+    def _follow(self, picture: Callable[[], sweep_plots.Outputs]) -> None:
         with QUIET:
             if not self._is_live():
-                display(picture(), raw=True)
+                for part in picture():
+                    display(part, raw=True)
                 return
             output = widgets.Output(layout={"max_width": "1100px"})
 
             def refresh() -> None:
-                output.outputs = (plotting.output(picture()),)
+                output.outputs = tuple(map(plotting.output, picture()))
 
             refresh()
-            board.watchers.append(refresh)
+            self._board.watchers.append(refresh)
             display(output)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import statistics
 
 import pandas as pd
@@ -246,7 +247,7 @@ def test_settings_and_rates_are_in_the_terminal_the_json_a_merge_and_an_export(
     )
     (tmp_path / "op.py").write_text(SUITE)
     status, table, _ = command("run op.py --variant mine")
-    assert not status and "mine (block=2)" in table and "block=1: wrong" in table
+    assert not status and re.search(r"mine .*\n +block=2 ", table) and "block=1: wrong" in table
     assert "TFLOP/s" in table and "GB/s" in table and "It is wrong with block=1" in table
 
     row = json.loads(command("run op.py --variant mine --json")[1])[1]

@@ -1,0 +1,169 @@
+"""A board's plots across its cases, as notebook outputs. A sentence says why one is missing."""
+
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+import plotly.graph_objects as go
+
+from labkit import units
+from labkit.results import throughput
+from labkit.results.formatting import plural
+from labkit.results.result_rows import Row
+from labkit.ui import markup
+from labkit.ui.figures import curves, panels, plotting, points, roofline, tuning
+from labkit.ui.lab.board import Board
+
+Outputs = list[dict[str, Any]]
+
+TIME, THROUGHPUT = "time", "throughput"
+_RATES = {unit: column for column, unit in throughput.UNITS.items()}
+QUANTITIES = (TIME, THROUGHPUT, *_RATES)
+
+_MOST_PANELS = 9
+_LEAST_UNASKED_POINTS = 3  # of a line: two tell no more than the table
+_NOT_MEASURED = "No case has been timed with the current code yet."
+_HOLLOW = "A hollow point is unchecked, or is wall time where the others are device time."
+
+
+def against(
+    board: Board, x: str | None, y: str = TIME, where: Mapping[str, object] | None = None
+) -> Outputs:
+    rows = [row for row in _timed(board) if _matches(row["params"], where or {})]
+    rows = [row for row in rows if x is None or x in row["params"]]
+    if not rows:
+        return _sentence(_NOT_MEASURED)
+    if y == TIME:
+        unit, per_second = units.time_unit(min(row["median_s"] for row in rows))
+        quantity = points.Quantity(unit, per_second=per_second)
+    else:
+        quantity = points.rate(_limiting_rate(rows) if y == THROUGHPUT else _RATES[y])
+        if not (counted := [row for row in rows if units.known(row[quantity.rate])]):
+            return _sentence(_why_uncounted(rows, y))
+        rows = counted
+    cases = _cases(rows)
+    if x is None:
+        if (axis := panels.best_axis(cases)) is None:
+            return _sentence("These cases have no parameter to plot against.")
+        x = axis[0]
+    every = panels.panels(cases, x)
+    notes = ["Bars are 95% intervals.", _HOLLOW * any(map(points.is_unlike, rows))]
+    if len(every) > _MOST_PANELS:
+        notes.append(
+            f"These are {_MOST_PANELS} of {len(every):,} panels; plot(where=…) picks others."
+        )
+    figure = curves.curves(rows, board.variants, every[:_MOST_PANELS], x, quantity)
+    title = f"{quantity.unit if quantity.rate else 'Time'} against {x}"
+    return _titled(title, [*notes, _left_out(board)], figure)
+
+
+def under_the_roofline(board: Board) -> Outputs:
+    if not (timed := _timed(board)):
+        return _sentence(_NOT_MEASURED)
+    if not (rows := list(filter(_has_intensity, timed))):
+        return _sentence(_why_uncounted(timed, "a roofline"))
+    notes = [f"The ceilings were measured on {rows[-1]['device']}."]
+    if any(row["floor_s"] < row["flops"] / row["ceilings"]["flops_per_s"] for row in rows):
+        notes.append("An algorithm that needs fewer FLOP than are counted can lie above them.")
+    notes += [_HOLLOW * any(map(points.is_unlike, rows)), _left_out(board)]
+    return _titled("Roofline", notes, roofline.roofline(rows, board.variants))
+
+
+def settings(board: Board, variant: str | None = None) -> Outputs:
+    """Of that variant, or of each that is tuned."""
+    outputs: Outputs = []
+    current = _current(board)
+    for name in board.variants if variant is None else [variant]:
+        if rows := [row for row in current if row["variant"] == name and row["tuning"]]:
+            legend = "Green is the chosen setting, with its time in the search. "
+            legend += "Each other setting shows how many times as long it took."
+            statuses = {attempt["status"] for row in rows for attempt in row["tuning"]}
+            notes = [legend, "A question mark means unchecked." * ("unchecked" in statuses)]
+            outputs += _titled(f"Settings of {name}", notes, tuning.tuning(rows))
+    if not current:
+        return _sentence(_NOT_MEASURED)
+    return outputs or _sentence("None of these results is of a Variant with settings to tune.")
+
+
+def unasked(board: Board) -> Outputs:
+    """Those that the cases make meaningful."""
+    rows, outputs = _timed(board), Outputs()
+    cases = _cases(rows)
+    x, length = panels.best_axis(cases) or ("", 0)
+    if length >= _LEAST_UNASKED_POINTS and all(panels.is_number(c.get(x, 0)) for c in cases):
+        is_counted = all(map(throughput.rates, rows))
+        outputs += against(board, x, THROUGHPUT if is_counted else TIME)
+    if any(map(_has_intensity, rows)):
+        outputs += under_the_roofline(board)
+    if any(row["tuning"] for row in _current(board)):
+        outputs += settings(board)
+    return outputs
+
+
+def matching(board: Board, where: Mapping[str, object]) -> list[dict[str, Any]]:
+    return [entry.case for entry in board.entries.values() if _matches(entry.case, where)]
+
+
+def _matches(case: Mapping[str, object], where: Mapping[str, object]) -> bool:
+    """A list in `where` offers several values."""
+    return all(
+        name in case and (case[name] == want or (isinstance(want, list) and case[name] in want))
+        for name, want in where.items()
+    )
+
+
+def _current(board: Board) -> list[Row]:
+    """A plot combines rows, so they must be of the current code and settings, and of one device."""
+    return [
+        row
+        for entry in board.entries.values()
+        for name in board.variants
+        if (row := entry.latest.get(name)) and name not in entry.outdated
+        if board.newest and row["device"] == board.newest["device"]
+    ]
+
+
+def _timed(board: Board) -> list[Row]:
+    return [row for row in _current(board) if row["n"]]
+
+
+def _cases(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    return list({row["case"]: row["params"] for row in rows}.values())
+
+
+def _left_out(board: Board) -> str:
+    count = sum(len(entry.outdated) for entry in board.entries.values())
+    return f"This leaves out {plural(count, 'result')} of other code or settings." if count else ""
+
+
+def _has_intensity(row: Row) -> bool:
+    return bool(row["ceilings"]) and len(throughput.rates(row)) == len(_RATES)
+
+
+def _limiting_rate(rows: Sequence[Row]) -> str:
+    """TFLOP/s if arithmetic is the limit of any case, and else GB/s."""
+    is_arithmetic = any(
+        row["flops"] / limits["flops_per_s"] > row["moved_bytes"] / limits["memory_bytes_per_s"]
+        for row in rows
+        if (limits := row["ceilings"])
+    )
+    return "tflop_per_s" if is_arithmetic else "gb_per_s"
+
+
+def _why_uncounted(rows: Sequence[Row], what: str) -> str:
+    if any(row["ceilings"] for row in rows):
+        return f"This suite's work counts no FLOP or no bytes, so it does not give {what}."
+    if any(units.known(row["floor_s"]) for row in rows):
+        return f"These results were stored without the FLOP, bytes and ceilings that give {what}."
+    return f"A suite needs work=, which counts its FLOP and bytes, to give {what}."
+
+
+def _sentence(text: str) -> Outputs:
+    return [{"text/html": f'{markup.style()}<div class="lk">{markup.muted(text)}</div>'}]
+
+
+def _titled(title: str, notes: Sequence[str], figure: go.Figure) -> Outputs:
+    top = (
+        f'<div class="lk-title">{escape(title)}</div>{markup.muted(" ".join(filter(None, notes)))}'
+    )
+    return [{"text/html": f'{markup.style()}<div class="lk">{top}</div>'}, plotting.bundle(figure)]
