@@ -7,6 +7,7 @@ from helpers import ROOT, run, write_notebook
 
 import labkit
 from labkit.reports.report import report
+from labkit.ui.figures import sweep_plots
 from labkit.ui.figures.plotting import MIME_TYPE
 
 SHIPPED = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -17,20 +18,25 @@ def test_the_matmul_report_draws_offline(tmp_path, page):
 
     output, store = tmp_path / "matmul.html", tmp_path / "own.sqlite"
     parameters = ["-p", "quick", "true", "-p", "reruns", "2", "-p", "store", store]
+    parameters += ["-p", "shapes", "16x16x16 32x32x32 64x64x64"]
     done = run("report", "matmul", *parameters, "-o", output)
     assert done.returncode == 0, done.stderr
-    assert len(labkit.Store(store).results()) == 4
+    assert len(labkit.Store(store).results()) == 6
 
     problems = []  # the page's own policy would report a request here, before it was made
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     page.on("pageerror", problems.append)
     page.goto(output.as_uri(), wait_until="networkidle")
-    recorded_cases = len(labkit.Lab.recorded("matmul")._board.entries)
+    recorded = labkit.Lab.recorded("matmul")._board
+    recorded_cases, unasked = len(recorded.entries), len(sweep_plots.unasked(recorded)) // 2
     plots = page.locator(".js-plotly-plot")
-    expect(plots).to_have_count((2 + 1) + (recorded_cases + 1))  # one a case, one of the reruns
+    # One for each case, those across the cases, and one of the reruns.
+    expect(plots).to_have_count((3 + 3 + 1) + (recorded_cases + unasked + 1))
+    expect(plots.nth(0).locator(".scatterlayer .js-line")).to_have_count(2)
+    expect(plots.nth(1)).to_contain_text("FLOP per byte")
     for plot in plots.all():
         expect(plot.locator(".point").first).to_be_attached()
-    assert page.locator(".lk-time").count() == 2 * (2 + recorded_cases)
+    assert page.locator(".lk-time").count() == 2 * (3 + recorded_cases)
     page.get_by_text("Flame graphs").nth(1).click()  # only the first is open at the start
     for flame in page.locator("iframe.lk-flame").all()[:2]:
         flame.scroll_into_view_if_needed()

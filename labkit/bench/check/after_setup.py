@@ -91,7 +91,8 @@ class AfterSetup:
 
     def _finding(self, name: str, got: CallResult, data: _Data) -> Finding:
         advice = "Setup may prepare the other tensors, but must hand on the first, as the data"
-        if self._checker.agrees(name, got, self._old):
+        # An argument that labkit cannot look into may hold a copy of the data.
+        if self._checker.agrees(name, got, self._old) and not self._arguments.hidden():
             return Finding(f"with fresh data after setup, it gives its old result. {advice}")
         return Finding(unchecked=f"it does not follow fresh data in {data.name}. {advice}")
 

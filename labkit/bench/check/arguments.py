@@ -18,6 +18,7 @@ from labkit.bench.check.state import Memory, State
 from labkit.bench.check.walk import Node, keeps_state, shared_tensor, walk
 from labkit.bench.definition import Definition, Mixed
 from labkit.bench.source.code_hash import captured
+from labkit.bench.torch_settings import read_torch_settings
 from labkit.bench.variants.variant import Variant
 from labkit.results.cases import Case
 
@@ -64,6 +65,7 @@ class Arguments:
 
     def _after(self, setup: Callable[..., Any], keywords: dict[str, Any]) -> "Arguments":
         self.state.restore()
+        switches = read_torch_settings()
         with (
             seeded(_SETUP_SEED, self._device),
             poisoned(self._device),  # for buffers that it leaves empty
@@ -72,7 +74,9 @@ class Arguments:
             made = setup(*self._positional, **keywords | self._keywords)
         devices.synchronize_gpus()
         own = copy.copy(self)
-        own.setup_changed_state = self.state.is_changed() | self.state.restore()
+        # Not `is_changed`: what torch.compile adds to a module stays there, and is no loss.
+        is_written = bool(self.state.changed_memories()) or read_torch_settings() != switches
+        own.setup_changed_state = self.state.restore() or is_written
         if made is not None:
             own._positional, own._keywords = _spread(made)
         own.state = State({_MADE: (*own._positional, *own._keywords.values())}, within=self.state)

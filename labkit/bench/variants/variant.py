@@ -14,7 +14,6 @@ from labkit.results.tuning import setting_label
 Setting = dict[str, Any]
 
 _MOST_SETTINGS = 1000  # each is checked, and timed in three rounds or more, for every case
-_NAMED = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 
 
 class Variant:
@@ -42,7 +41,8 @@ class Variant:
         self.fn, self.setup = fn, setup
         self.settings = [] if tune is None else _checked_settings(tune)
         for name in self.tuned_names():
-            if _takes(fn, name) is False and not (setup and _takes(setup, name)):
+            is_for_setup = setup and (name in _keywords(setup) or _takes_any(setup, unknown=False))
+            if not (is_for_setup or name in _keywords(fn) or _takes_any(fn)):
                 who = "neither the function nor setup has a" if setup else "the function has no"
                 raise InputError(f"tune has {name!r}, but {who} parameter of that name")
 
@@ -59,17 +59,27 @@ class Variant:
         return other
 
     def fn_keywords(self, positional: int) -> Setting:
-        """Of its first setting. A builtin does not say what it takes, and gets what setup won't."""
+        """Its first setting, less what is for setup alone. `positional` arguments come first."""
         if self.setup is None:
             return self._setting()
-        if _parameters(self.fn) is None:
-            return {key: x for key, x in self._setting().items() if not _takes(self.setup, key)}
-        return _asked_for(self.fn, self._setting(), positional)
+        return {
+            name: value
+            for name, value in self._setting().items()
+            if name in _keywords(self.fn, after=positional)
+            or (_takes_any(self.fn) and name not in _keywords(self.setup))
+        }
 
     def setup_keywords(self, case: Case, positional: int) -> dict[str, Any]:
-        """Of the case and its first setting."""
+        """What it asks for, of the case and of its first setting."""
         assert self.setup is not None
-        return _asked_for(self.setup, copy.deepcopy(case) | self._setting(), positional)
+        named = _keywords(self.setup)
+        takes_any = _takes_any(self.setup, unknown=False)
+        filled = named - _keywords(self.setup, after=positional)
+        return {
+            name: value
+            for name, value in (copy.deepcopy(case) | self._setting()).items()
+            if name not in filled and (name in named or takes_any)
+        }
 
     def _setting(self) -> Setting:
         return self.settings[0] if self.settings else {}
@@ -136,17 +146,21 @@ def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
         return None
 
 
-def _takes(fn: Callable[..., Any], name: str) -> bool | None:
-    """Whether it has that keyword. None if it does not say."""
+def _keywords(fn: Callable[..., Any], after: int = 0) -> set[str]:
+    """The parameters that can be given by name, once so many arguments have filled the first."""
+    return {
+        each.name
+        for at, each in enumerate(_parameters(fn) or ())
+        if each.kind == each.KEYWORD_ONLY
+        or (each.kind == each.POSITIONAL_OR_KEYWORD and at >= after)
+    }
+
+
+def _takes_any(fn: Callable[..., Any], *, unknown: bool = True) -> bool:
+    """Whether it has `**keywords`. `unknown` is the answer for a builtin, which does not say."""
     if (parameters := _parameters(fn)) is None:
-        return None
-    return any(p.kind == p.VAR_KEYWORD or (p.name == name and p.kind in _NAMED) for p in parameters)
-
-
-def _asked_for(fn: Callable[..., Any], values: dict[str, Any], positional: int) -> dict[str, Any]:
-    """Those that it has a keyword for, once so many arguments have filled its first parameters."""
-    filled = [p.name for p in _parameters(fn) or () if p.kind < p.VAR_POSITIONAL][:positional]
-    return {key: value for key, value in values.items() if _takes(fn, key) and key not in filled}
+        return unknown
+    return any(each.kind == each.VAR_KEYWORD for each in parameters)
 
 
 def _name(fn: object) -> str:

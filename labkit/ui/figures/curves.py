@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from labkit.ui.figures.panels import Panel, is_number, value_label
 from labkit.ui.figures.plotting import LOG_AXIS_RATIO, escaped, legend_on_top, log_axis, styled
 
 _MOST_COLUMNS, _MOST_TICKS = 3, 8
-_PANEL_PX, _GAP_PX, _MARGINS_PX = 230, 80, 110
+_PANEL_PX, _GAP_PX, _MARGINS_PX = 230, 64, 90
+_TITLE_CHARS, _LINE_PX = 108, 16  # across all columns
 
 
 def curves(
@@ -27,14 +29,17 @@ def curves(
 ) -> go.Figure:
     columns = 2 if len(panels) == 4 else min(len(panels), _MOST_COLUMNS)
     lines = math.ceil(len(panels) / columns)
-    inner_px = lines * _PANEL_PX + (lines - 1) * _GAP_PX
+    titles = [textwrap.wrap(panel.title, _TITLE_CHARS // columns) for panel in panels]
+    title_px = _LINE_PX * max(map(len, titles))
+    gap_px = _GAP_PX + title_px
+    inner_px = lines * _PANEL_PX + (lines - 1) * gap_px
     figure = make_subplots(
         rows=lines,
         cols=columns,
         shared_yaxes="all",
         horizontal_spacing=0.03,
-        vertical_spacing=_GAP_PX / inner_px if lines > 1 else 0,
-        subplot_titles=[escaped(panel.title) for panel in panels],
+        vertical_spacing=gap_px / inner_px if lines > 1 else 0,
+        subplot_titles=["<br>".join(map(escaped, title)) for title in titles],
     )
     by_place = {(row["case"], row["variant"]): row for row in rows}
     values = [case[x] for panel in panels for case in panel.cases]
@@ -61,11 +66,12 @@ def curves(
         _named_axis(names) if names else _number_axis(values), title_text=escaped(x)
     )
     is_wide = not y.rate and 0 < LOG_AXIS_RATIO * min(heights) < max(heights)
-    figure.update_yaxes(log_axis(heights) if is_wide else {"rangemode": "tozero"})
+    # By the medians: one wide interval would flatten every line.
+    figure.update_yaxes(log_axis(heights) if is_wide else {"range": [0, 1.2 * max(heights)]})
     figure.update_yaxes(title_text=y.unit if y.rate else f"time, {y.unit}", col=1)
     figure.update_annotations(font_size=12)
-    legend = legend_on_top(1 + 24 / inner_px)
-    return styled(figure, height=inner_px + _MARGINS_PX, legend=legend, showlegend=True)
+    legend = legend_on_top(1 + (title_px + 8) / inner_px)
+    return styled(figure, height=inner_px + title_px + _MARGINS_PX, legend=legend, showlegend=True)
 
 
 def _named_axis(names: list[str]) -> dict[str, Any]:

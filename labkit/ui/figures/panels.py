@@ -57,17 +57,15 @@ def panels(cases: Sequence[Case], x: str) -> list[Panel]:
     return found
 
 
-def best_axis(cases: Sequence[Case]) -> tuple[str, int] | None:
-    """The parameter with the longest line, a number before any other, and that line's length."""
+def longest_line(every: Sequence[Panel]) -> int:
+    return max(len(panel.cases) if panel.is_joined else 1 for panel in every)
 
-    def length(name: str) -> int:
-        return max(len(each.cases) if each.is_joined else 1 for each in panels(cases, name))
 
+def best_axis(cases: Sequence[Case]) -> str | None:
+    """The parameter with the longest line, and a number before any other."""
     names = varying(cases) or list(cases[0] if cases else ())
     numbers = [name for name in names if all(is_number(case.get(name, 0)) for case in cases)]
-    return max(
-        ((name, length(name)) for name in numbers or names), key=lambda x: x[1], default=None
-    )
+    return max(numbers or names, key=lambda name: longest_line(panels(cases, name)), default=None)
 
 
 def _ways(cases: Sequence[Case], x: str) -> Iterator[dict[str, int]]:

@@ -42,10 +42,8 @@ def against(
             return _sentence(_why_uncounted(rows, y))
         rows = counted
     cases = _cases(rows)
-    if x is None:
-        if (axis := panels.best_axis(cases)) is None:
-            return _sentence("These cases have no parameter to plot against.")
-        x = axis[0]
+    if x is None and (x := panels.best_axis(cases)) is None:
+        return _sentence("These cases have no parameter to plot against.")
     every = panels.panels(cases, x)
     notes = ["Bars are 95% intervals.", _HOLLOW * any(map(points.is_unlike, rows))]
     if len(every) > _MOST_PANELS:
@@ -89,8 +87,8 @@ def unasked(board: Board) -> Outputs:
     """Those that the cases make meaningful."""
     rows, outputs = _timed(board), Outputs()
     cases = _cases(rows)
-    x, length = panels.best_axis(cases) or ("", 0)
-    if length >= _LEAST_UNASKED_POINTS and all(panels.is_number(c.get(x, 0)) for c in cases):
+    x = None if board.is_solver_table else panels.best_axis(cases)  # its shapes are no sweep
+    if x is not None and _has_telling_lines(cases, x):
         is_counted = all(map(throughput.rates, rows))
         outputs += against(board, x, THROUGHPUT if is_counted else TIME)
     if any(map(_has_intensity, rows)):
@@ -136,6 +134,13 @@ def _left_out(board: Board) -> str:
     return f"This leaves out {plural(count, 'result')} of other code or settings." if count else ""
 
 
+def _has_telling_lines(cases: Sequence[dict[str, Any]], x: str) -> bool:
+    every = panels.panels(cases, x)
+    is_numeric = all(panels.is_number(case.get(x, 0)) for case in cases)
+    fits = len(every) <= _MOST_PANELS
+    return is_numeric and fits and panels.longest_line(every) >= _LEAST_UNASKED_POINTS
+
+
 def _has_intensity(row: Row) -> bool:
     return bool(row["ceilings"]) and len(throughput.rates(row)) == len(_RATES)
 
@@ -159,11 +164,14 @@ def _why_uncounted(rows: Sequence[Row], what: str) -> str:
 
 
 def _sentence(text: str) -> Outputs:
-    return [{"text/html": f'{markup.style()}<div class="lk">{markup.muted(text)}</div>'}]
+    return [_html(markup.muted(text))]
 
 
 def _titled(title: str, notes: Sequence[str], figure: go.Figure) -> Outputs:
-    top = (
-        f'<div class="lk-title">{escape(title)}</div>{markup.muted(" ".join(filter(None, notes)))}'
-    )
-    return [{"text/html": f'{markup.style()}<div class="lk">{top}</div>'}, plotting.bundle(figure)]
+    note = markup.muted(" ".join(filter(None, notes)))
+    return [_html(f'<div class="lk-title">{escape(title)}</div>{note}'), plotting.bundle(figure)]
+
+
+def _html(inner: str) -> dict[str, Any]:
+    """The second class keeps JupyterLab from reading dollar signs in a name as TeX."""
+    return {"text/html": f'{markup.style()}<div class="lk mathjax_ignore">{inner}</div>'}

@@ -61,8 +61,8 @@ def tuning(rows: Sequence[Row]) -> go.Figure:
     step = math.ceil(len(rows) * _LINE_PX / _MOST_PX)
     figure.update_yaxes(tickvals=list(range(0, len(rows), step)), ticktext=cases[::step])
     figure.update_yaxes(autorange="reversed", showgrid=False)
-    height = min(_MOST_PX, _ROW_PX * len(rows)) + _LINE_PX * len(names) + 80
-    return styled(figure, height=height).update_layout(margin_t=8)
+    height = min(_MOST_PX, _ROW_PX * len(rows)) + _LINE_PX * len(names) + 100
+    return styled(figure, height=height)
 
 
 def _cells(row: Row, labels: list[str], *, is_labelled: bool) -> list[_Cell]:

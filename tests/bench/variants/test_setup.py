@@ -139,6 +139,21 @@ def test_setup_gets_what_it_names_and_runs_outside_the_timed_calls():
     assert len(seen) == 4  # for two sets of inputs, in the search and after it
 
 
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (lambda x, block: x, {"block": 1}),
+        (lambda x, mode, block: x, {"mode": "a", "block": 1}),
+        (lambda mode, block: mode, {"block": 1}),
+        (operator.call, {"block": 1}),
+        (torch.clone, {"block": 1}),
+    ],
+)
+def test_the_function_gets_a_setting_that_setup_names_only_if_it_names_it_too(fn, expected):
+    variant = Variant(fn, setup=lambda x, mode: x, tune={"mode": ["a"], "block": [1]})
+    assert variant.fn_keywords(positional=1) == expected
+
+
 def test_a_buffer_of_setups_that_the_call_changes_is_put_back():
     met = []
 
@@ -165,6 +180,24 @@ def test_gradients_flow_through_what_setup_made():
     rows = rows_of(variants, layer, backward=True)
     assert list(rows["status"]) == ["ok", "ok", "wrong"]
     assert rows.loc["cut", "reason"] == "the gradient of argument 1 is missing"
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_setup_may_capture_a_graph_but_not_the_answer():
+    def captured(x, w, b):
+        linear(x, w, b)  # cuBLAS cannot start during a capture
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = linear(x, w, b)
+        return graph, y
+
+    variants = {
+        "plain": linear,
+        "packed": PACKED,
+        "graph": Variant(lambda graph, y: graph.replay() or y, setup=captured),
+        "cheat": CHEATS["returned"],
+    }
+    rows = rows_of(variants, lambda n: tuple(t.cuda() for t in layer(n)), device="cuda")
+    assert list(rows["status"]) == ["ok", "ok", "ok", "wrong"], dict(rows["reason"])
 
 
 @pytest.mark.parametrize("backward", [False, True])

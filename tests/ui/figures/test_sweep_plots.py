@@ -105,6 +105,7 @@ def test_plots_come_unasked_only_where_they_mean_something():
     assert titles(sizes) == ["TFLOP/s against n", "Roofline"]
     assert titles(sizes, flops=0) == ["GB/s against n"]
     assert titles(sizes[:2]) == ["Roofline"]
+    assert not titles(grid({"mode": list("abcdefghij"), "n": [1, 2, 3]}), flops=0)
     assert not titles(grid({"mode": list("abc")}), flops=0)
 
 
