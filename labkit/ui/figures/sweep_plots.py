@@ -52,7 +52,7 @@ def against(
         )
     figure = curves.curves(rows, board.variants, every[:_MOST_PANELS], x, quantity)
     title = f"{quantity.unit if quantity.rate else 'Time'} against {x}"
-    return _titled(title, [*notes, _left_out(board)], figure)
+    return _titled(board, title, notes, figure)
 
 
 def under_the_roofline(board: Board) -> Outputs:
@@ -63,8 +63,8 @@ def under_the_roofline(board: Board) -> Outputs:
     notes = [f"The ceilings were measured on {rows[-1]['device']}."]
     if any(row["floor_s"] < row["flops"] / row["ceilings"]["flops_per_s"] for row in rows):
         notes.append("An algorithm that needs fewer FLOP than are counted can lie above them.")
-    notes += [_HOLLOW * any(map(points.is_unlike, rows)), _left_out(board)]
-    return _titled("Roofline", notes, roofline.roofline(rows, board.variants))
+    notes.append(_HOLLOW * any(map(points.is_unlike, rows)))
+    return _titled(board, "Roofline", notes, roofline.roofline(rows, board.variants))
 
 
 def settings(board: Board, variant: str | None = None) -> Outputs:
@@ -77,7 +77,7 @@ def settings(board: Board, variant: str | None = None) -> Outputs:
             legend += "Each other setting shows how many times as long it took."
             statuses = {attempt["status"] for row in rows for attempt in row["tuning"]}
             notes = [legend, "A question mark means unchecked." * ("unchecked" in statuses)]
-            outputs += _titled(f"Settings of {name}", notes, tuning.tuning(rows))
+            outputs += _titled(board, f"Settings of {name}", notes, tuning.tuning(rows))
     if not current:
         return _sentence(_NOT_MEASURED)
     return outputs or _sentence("None of these results is of a Variant with settings to tune.")
@@ -167,8 +167,10 @@ def _sentence(text: str) -> Outputs:
     return [_html(markup.muted(text))]
 
 
-def _titled(title: str, notes: Sequence[str], figure: go.Figure) -> Outputs:
-    note = markup.muted(" ".join(filter(None, notes)))
+def _titled(board: Board, title: str, notes: Sequence[str], figure: go.Figure) -> Outputs:
+    if board.recorded and board.newest:  # it may stand apart from its table
+        title += f", recorded on {board.newest['device']}"
+    note = markup.muted(" ".join(filter(None, [*notes, _left_out(board)])))
     return [_html(f'<div class="lk-title">{escape(title)}</div>{note}'), plotting.bundle(figure)]
 
 

@@ -91,7 +91,10 @@ def test_results_of_other_code_are_left_out_and_panels_are_limited():
 
 
 def test_the_roofline_is_of_the_stored_ceilings():
-    roof, point = traces(sweep_plots.under_the_roofline(board_of([timed({"n": 1})])))
+    board = board_of([timed({"n": 1})])
+    board.recorded = True
+    roof, point = traces(outputs := sweep_plots.under_the_roofline(board))
+    assert "Roofline, recorded on A" in words(outputs)
     assert (roof["x"][1], roof["y"][1:]) == (8, [8, 8]) and "1,000 GB/s" in roof["name"]
     assert (point["x"], point["y"]) == ([40], [pytest.approx(4)])
 
