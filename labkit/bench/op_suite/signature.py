@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from labkit.bench.definition import Mixed
 from labkit.bench.op_suite.calls import Overload, parameters
+from labkit.bench.variants.variant import Variant, VariantLike
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 _BUILT_IN = types.BuiltinFunctionType, types.MethodDescriptorType
@@ -25,12 +26,16 @@ class Takes(NamedTuple):
     names: frozenset[str] = frozenset()
 
 
-def takes(fn: Callable[..., Any], apart_from: Iterable[str] = ()) -> Takes:
+def takes(variant: VariantLike) -> Takes:
+    """A Variant's setup gets the op's arguments in place of its function."""
+    fn, settings = variant, list[str]()
+    if isinstance(variant, Variant):
+        fn, settings = variant.setup or variant.fn, variant.tuned_names()
     try:
-        named = dict(inspect.signature(fn).parameters)
+        named = dict(inspect.signature(fn).parameters)  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return Takes()
-    every = [each for name, each in named.items() if name not in apart_from]
+    every = [each for name, each in named.items() if name not in settings]
     if any(each.kind == each.VAR_POSITIONAL for each in every):
         return Takes(names=frozenset(named))
     positional = [each for each in every if each.kind in _POSITIONAL]

@@ -5,7 +5,7 @@ import difflib
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -21,6 +21,7 @@ from labkit.bench.op_suite.captured import captured_calls
 from labkit.bench.op_suite.cases import Kept, arguments_of, case_of
 from labkit.bench.op_suite.traced import may_be, traced_call
 from labkit.bench.suite import Suite
+from labkit.bench.variants.variant import VariantLike
 from labkit.errors import InputError
 from labkit.profiles.ops import OpCalls
 from labkit.profiles.profile import Profile
@@ -74,7 +75,7 @@ def of_profile(
     return suite
 
 
-def _checked(variants: object, options: Mapping[str, Any]) -> Mapping[str, Callable[..., Any]]:
+def _checked(variants: object, options: Mapping[str, Any]) -> Mapping[str, VariantLike]:
     if not isinstance(variants := {} if variants is None else variants, Mapping):
         raise InputError(f'variants are a dict, such as {{"mine": fn}}, not {variants!r}')
     if BASELINE in variants:

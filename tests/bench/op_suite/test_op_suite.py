@@ -44,7 +44,10 @@ def described(profile, op):
 
 
 def replayed(suite):
-    calls = [Arguments(suite, case).bind(suite.variants["pytorch"]) for case in suite.cases]
+    calls = [
+        Arguments(suite, case).bind(labkit.Variant(suite.variants["pytorch"]))
+        for case in suite.cases
+    ]
     return profiled(lambda: [call() for call in calls], suite._device)
 
 
@@ -128,6 +131,8 @@ def test_variants_take_as_many_defaults_as_they_ask_for():
         lambda x, w, bias, stride, scale=1: F.conv2d(x, w, bias, stride) * scale,
         lambda x, w, bias, stride, padding, dilation, groups: F.conv2d(x, w, bias, stride),
         lambda *given: F.conv2d(*given[:6], groups=given[6]),
+        labkit.Variant(lambda x, w, b, stride, n: F.conv2d(x, w, b, stride), tune={"n": [1, 2]}),
+        labkit.Variant(F.conv2d, setup=lambda x, w, b, stride: (x, w.clone(), b, stride)),
     ):
         assert set(profile.suite("conv2d", {"mine": fn}, **QUICK).run()["status"]) == {"ok"}
     with pytest.raises(
