@@ -7,6 +7,7 @@ import re
 from labkit.errors import InputError
 
 MISSING = "–"
+_LEAST_FACTOR = 2  # from here on, a change is easier to read as a factor than in per cent
 
 _TYPED_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE)
 
@@ -16,8 +17,10 @@ def known(value: float | None) -> bool:
 
 
 def digits(value: float) -> str:
-    """Three significant digits, never in exponent form."""
+    """Three significant digits, or two below 1. Never in exponent form."""
     rounded = abs(float(f"{value:.3g}"))
+    if 0 < rounded < 0.1:
+        return f"{value:.{1 - math.floor(math.log10(float(f'{rounded:.2g}')))}f}"
     return f"{value:.{0 if rounded >= 100 else 1 if rounded >= 10 else 2}f}"
 
 
@@ -70,11 +73,28 @@ def parse_size(name: str, value: object) -> int:
 def percent(share: float) -> str:
     if not known(share):
         return MISSING
-    return f"{share:.0%}" if abs(share) >= 0.0995 else f"{share:.1%}"
+    if 0 < abs(share) < 0.001:  # "0.0%" would say that there is none
+        return f"{digits(100 * share)}%"
+    return f"{share:,.0%}" if abs(share) >= 0.0995 else f"{share:.1%}"
 
 
 def times(ratio: float) -> str:
     return f"{digits(ratio)}×" if known(ratio) else MISSING
+
+
+def speedup(ratio: float, verdict: str) -> str:
+    """Such as "1.42× faster". The factor reads with its word, so 0.7 is "1.43× slower"."""
+    return f"{times(1 / ratio if verdict == 'slower' else ratio)} {verdict}".rstrip()
+
+
+def change(share: float) -> str:
+    """How a time has moved: "+5.2%", or past a doubling or a halving "222× slower"."""
+    if not known(share):
+        return MISSING
+    ratio = 1 + share
+    if ratio <= 0 or 1 / _LEAST_FACTOR <= ratio <= _LEAST_FACTOR:
+        return f"{share:+z.1%}"
+    return speedup(1 / ratio, "slower" if share > 0 else "faster")
 
 
 def error(relative: float) -> str:

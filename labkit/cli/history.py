@@ -98,7 +98,9 @@ def _export(
     suite: _Suite = None,
 ) -> None:
     """Write the results as CSV or Parquet."""
-    say(f"Wrote {_opened(store).export(file, suite=suite):,} results to {file}")
+    from labkit.results.formatting import plural
+
+    say(f"Wrote {plural(_opened(store).export(file, suite=suite), 'result')} to {file}")
 
 
 def _opened(path: Path | None, *, may_be_new: bool = False) -> "Store":
@@ -111,5 +113,7 @@ def _opened(path: Path | None, *, may_be_new: bool = False) -> "Store":
 
 
 def _add(files: list[Path], add: Callable[[Path], int]) -> None:
+    from labkit.results.formatting import plural
+
     for file in files:
-        say(f"{file}: {add(file):,} new results")
+        say(f"{file}: {plural(add(file), 'new result')}")

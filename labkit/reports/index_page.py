@@ -98,9 +98,10 @@ def _regressions(latest: list[Record]) -> str:
         return markup.muted(
             "There is nothing to compare until a report has recorded results twice."
         )
+    results = formatting.plural(compared, "result")
     if not rows:
-        return markup.muted(f"None of the {compared:,} results with an earlier time {rule}.")
-    text = f"{len(rows):,} of {compared:,} results {rule}. One run may be a blip: a step is not."
+        return markup.muted(f"Of {results} with an earlier time, none {rule}.")
+    text = f"{len(rows):,} of {results} {rule}. One run may be a blip: a step is not."
     head = ["case", "time", "report"]
     more = markup.collapsible("The rest", markup.text_grid(head, rows[_MOST_REGRESSIONS:]))
     return (

@@ -1,5 +1,6 @@
 """One scheduled run of a report: wait for its device, execute it, and see what regressed."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -15,7 +16,7 @@ from labkit.reports import locks
 from labkit.reports.index_page import write_index
 from labkit.reports.run_records import LOG, NOTEBOOK, PAGE, Record, new_record, records
 from labkit.reports.schedule import Report, Schedule
-from labkit.results import result_rows
+from labkit.results import formatting, result_rows
 from labkit.results.compare.gate import Gate
 from labkit.results.store import run_index
 from labkit.results.store.store import Store
@@ -30,10 +31,13 @@ def run_report(schedule: Schedule, report: Report, say: Callable[[str], None]) -
 
     def publish(status: str, reason: str = "") -> None:
         record.status, record.reason = status, shortened(reason, _MAX_REASON_CHARS)
+        words = ": ".join(filter(None, (report.name, status, record.reason)))
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {words}"
+        with contextlib.suppress(OSError):  # on a full disk, the status matters more
+            _log(record, line)
         record.save()
         write_index(schedule)
-        words = ": ".join(filter(None, (report.name, status, record.reason)))
-        say(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {words}")
+        say(line)
 
     # The index tells a live run from a killed one by the lock on its log.
     with (
@@ -81,8 +85,24 @@ def _run(
         finally:
             processes.kill(process)
             record.took_s = time.monotonic() - start_s
+    if outcome[0] == "timed out":
+        _log(record, _unfinished_cell(record.folder / NOTEBOOK))
     judged = _judge(record, store, tag, schedule.output)
     return judged if outcome[0] == "ok" else outcome
+
+
+def _log(record: Record, text: str) -> None:
+    with open(record.folder / LOG, "a", encoding="utf-8", errors="backslashreplace") as log:
+        print(text, file=log)
+
+
+def _unfinished_cell(notebook: Path) -> str:
+    """papermill saves the notebook as each cell starts, and may have been killed while it did."""
+    with contextlib.suppress(OSError, ValueError):
+        for cell in json.loads(notebook.read_bytes())["cells"]:
+            if cell["metadata"].get("papermill", {}).get("status") == "running":
+                return f"This cell was still running:\n{''.join(cell['source'])}"
+    return "No cell is known to have been running."
 
 
 def _outcome(status: int, folder: Path) -> tuple[str, str]:
@@ -121,10 +141,8 @@ def _judge(record: Record, store: Store, tag: str, output: Path) -> tuple[str, s
     unlike = [each.unlike for each in changes if each.unlike]
     if failed:
         first = f"{failed[0].subject}: {failed[0].words}"
-        return (
-            "failed",
-            f"{len(failed)} of {len(rows)} results were wrong or failed, such as {first}",
-        )
+        count = formatting.share_of(len(failed), len(rows), "result")
+        return "failed", f"{count} went wrong or failed, such as {first}"
     return "ok", f"not compared with its last run: {unlike[0]}" if unlike else ""
 
 

@@ -54,15 +54,15 @@ def remarks(rows: list[Row]) -> list[str]:
 
 def conditions(row: Row) -> str:
     """What the row ran on, and what kind of time it gives."""
-    environment = row["environment"]
-    versions = environment["versions"]
-    on_gpu = environment["device_type"] == "cuda"
+    environment = row["environment"]  # that of an imported result says less
+    versions = environment.get("versions", {})
+    threads = environment.get("device_type") != "cuda" and environment.get("threads")
     parts = [
-        row["device"] if on_gpu else f"{row['device']}, {environment['threads']} threads",
+        f"{row['device']}, {plural(threads, 'thread')}" if threads else row["device"],
         *(f"{name} {versions[name]}" for name in ("torch", "diffusers") if name in versions),
-        environment["driver"] and f"driver {environment['driver']}",
-        environment["commit"]
-        and f"commit {git.short(environment['commit'])}{'+' if environment['dirty'] else ''}",
+        environment.get("driver") and f"driver {environment['driver']}",
+        environment.get("commit")
+        and f"commit {git.short(environment['commit'])}{'+' if environment.get('dirty') else ''}",
         f"{row['settings'].get('metric', row['metric'])} time per call"
         + (" unless marked" if has_become_wall_time(row) else ""),
     ]
@@ -72,7 +72,7 @@ def conditions(row: Row) -> str:
 def speedup_over_naive(row: Row, what: str) -> str:
     """A replayed policy's speed-up in `what`, "allocate" or "whole"."""
     verdict = row[f"{what}_verdict"]
-    return verdict and f"{units.times(row[f'{what}_speedup'])} {verdict}"
+    return verdict and units.speedup(row[f"{what}_speedup"], verdict)
 
 
 def pool_figures(row: Row) -> list[str]:
@@ -95,6 +95,16 @@ def levels(step: Row) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def share_of(count: int, total: int, noun: str) -> str:
+    """Such as "2 of 6 cases"."""
+    return f"{count:,} of {plural(total, noun)}"
+
+
+def counted(count: int, noun: str, one: str, several: str) -> str:
+    """With the verb that agrees: "1 case is", or "2 cases are"."""
+    return f"{plural(count, noun)} {one if count == 1 else several}"
 
 
 def count_heading(noun: str, count: int, most: int, which: str) -> str:

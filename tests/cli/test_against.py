@@ -64,7 +64,7 @@ def test_a_difference_within_the_intervals_is_no_regression(run):
 
 def test_a_lower_clock_is_no_regression(run):
     status, out, _ = run([1.25, 1.25], "--against main", clock=0.8)
-    assert status == 0 and "2 more are slower" in out
+    assert status == 0 and "2 more results are slower" in out
     assert run([2] * 6, "--against main", clock=0.8)[0] == 1
 
 

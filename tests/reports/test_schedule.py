@@ -129,7 +129,7 @@ def test_install_list_and_remove_leave_other_lines_alone(cron, command, tmp_path
     assert crontab() == theirs
 
 
-def test_a_failed_report_is_shown_and_other_reports_still_run(command, tmp_path):
+def test_failed_and_timed_out_reports_are_shown_with_logs_and_others_still_run(command, tmp_path):
     write_notebook(tmp_path / "records.ipynb", "fail = False", RECORDS, "assert not fail, '<b>why'")
     hang = "import os, time; open('pid', 'w').write(str(os.getpid())); time.sleep(1000)"
     write_notebook(tmp_path / "hangs.ipynb", "", hang)
@@ -151,6 +151,11 @@ def test_a_failed_report_is_shown_and_other_reports_still_run(command, tmp_path)
     for words in ("timed out", "no notebook", "&lt;b&gt;why", "1.00 s → 1.50 s (+50.0%)"):
         assert words in index
     assert "<img" not in index
+    log = records(tmp_path / "reports")[-1].folder / "log.txt"
+    assert f'href="{log.relative_to(tmp_path / "reports")}"' in index
+    assert "hangs: timed out" in log.read_text()
+    # On a busy machine the kernel may not have reached the cell.
+    assert hang in log.read_text() or not (tmp_path / "pid").exists()
 
 
 def test_a_report_whose_results_failed_has_failed(command, tmp_path):

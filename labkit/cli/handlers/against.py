@@ -104,20 +104,23 @@ class Against:
         console = open_console()
         changes = [each for each in self._changes.values() if each.row["status"] != "skipped"]
         apart = sum(math.isnan(each.earlier_s) and not each.regressed for each in changes)
+        compared = formatting.plural(len(changes) - apart, "result")
         text = (
-            f"Against {self._name}: {len(self._suspects) or 'none'} of {len(changes) - apart} "
-            f"results failed or slowed by over {self._gate.percent:g}%."
+            f"Against {self._name}: {len(self._suspects) or 'none'} of {compared} "
+            f"failed or slowed by over {self._gate.percent:g}%."
         )
         console.print(text, style="bold", soft_wrap=True)
         unlike = self._unlike()
         if absent := apart - unlike.total():
-            console.print(f"{absent} more have no baseline on their device.", style="yellow")
+            more = formatting.counted(absent, "more result", "has", "have")
+            console.print(f"{more} no baseline on the same device.", style="yellow")
         for words, count in unlike.items():
             results = formatting.plural(count, "result")
             text = f"Not compared with {results} of other settings: {words}."
             console.print(text, style="yellow", soft_wrap=True)
         if doubtful := sum(change.doubtful for change in changes):
-            text = f"{doubtful} more are slower, but noise or a lower clock may be the cause."
+            more = formatting.counted(doubtful, "more result", "is", "are")
+            text = f"{more} slower, but noise or a lower clock may be the cause."
             console.print(text, style="yellow")
         if self._suspects:
             grid = new_table(("regressed", "device", "time"), ())

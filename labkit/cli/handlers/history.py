@@ -76,7 +76,8 @@ def runs(store: Store, suite: str | None, *, as_json: bool) -> None:
         grid.add_row(*cells)
     open_console().print(grid)
     if len(rows) > len(listed):
-        print(f"{len(rows) - len(listed):,} older runs are left out. --json has them all.")
+        older = formatting.counted(len(rows) - len(listed), "older run", "is", "are")
+        print(f"{older} left out. --json has them all.")
 
 
 def _print_steps(found: History) -> None:
@@ -90,7 +91,10 @@ def _print_steps(found: History) -> None:
             formatting.timestamp(step["measured_at"]),
             f"{step['suite']}: {step['label']}, {step['variant']}",
             step["device"],
-            Text(f"{step['change']:+.1%}, {formatting.levels(step)}", _colour(step["change"])),
+            Text(
+                f"{units.change(step['change'])}, {formatting.levels(step)}",
+                _colour(step["change"]),
+            ),
             "\n".join(step["changed"]) or formatting.NO_CAUSE,
         )
     if grid.rows:
@@ -117,11 +121,13 @@ def _print_series(found: History) -> None:
                 Text(formatting.STATUS.get(series.status, "failed"), "red")
                 if series.is_failing
                 else latest,
-                Text(f"{series.change:+.1%}", _colour(series.change)) if series.stepped_at else "",
+                Text(units.change(series.change), _colour(series.change))
+                if series.stepped_at
+                else "",
             )
         console.print(grid)
     if (more := len(found.series) - _MOST_SERIES) > 0:
-        console.print(f"{more:,} more are left out. Choose with --suite, --case or --device.")
+        console.print(f"Left out {more:,} more. Choose with --suite, --case or --device.")
 
 
 def _bars(times_s: np.ndarray) -> str:

@@ -45,7 +45,7 @@ class Change(NamedTuple):
         status = f"{formatting.STATUS.get(row['status'], 'failed')}: {row['reason']}"
         if row["status"] not in TIMED:
             return f"{before} → {status}" if units.known(self.earlier_s) else status
-        times = f"{before} → {units.seconds(row['median_s'])} ({self.share:+.1%})"
+        times = f"{before} → {units.seconds(row['median_s'])} ({units.change(self.share)})"
         if self.earlier_kernels:
             times += f"; {self.earlier_kernels} → {formatting.kernels(row)}"
         return times if row["status"] == "ok" else f"{times}, {status}"

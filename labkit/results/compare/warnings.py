@@ -10,6 +10,7 @@ from labkit.errors import shortened
 from labkit.results.compare.case_size import RANGES
 from labkit.results.compare.summary import JudgedCase, by_device, geomean, summarize, with_ratio
 from labkit.results.compare.verdict import LEAST_CHANGE, MAD_TO_DEVIATION, has_check_off
+from labkit.results.formatting import share_of
 from labkit.results.result_rows import Row
 
 _MOST_NAMED, _LONGEST_NAME, _LONGEST_LIST = 4, 120, 220
@@ -33,8 +34,8 @@ def find_warnings(cases: Sequence[JudgedCase], baseline: str, candidate: str) ->
             found += [prefix + text for text in check(group)]
     if handed := [case for case in cases if case.pair.new.get("delegated") is True]:
         found.append(
-            f"In {len(handed)} of {len(cases)} cases {candidate} calls {baseline}'s own code. They "
-            f"count as measured: {_with_speedups(handed)}."
+            f"In {share_of(len(handed), len(cases), 'case')} {candidate} calls {baseline}'s own "
+            f"code, which counts as measured: {_with_speedups(handed)}."
         )
     if trusted := [case for case in timed if has_check_off(case.pair.new)]:
         found.append(
@@ -53,7 +54,8 @@ def empty_ranges(cases: Sequence[JudgedCase]) -> list[str]:
 def _left_out(cases: Sequence[JudgedCase]) -> Iterator[str]:
     by_reason = _grouped(cases, lambda case: case.row["reason"])
     for reason, group in list(by_reason.items())[: _MOST_NAMED + 1]:
-        yield f"Left out {len(group)} of {len(cases)} cases, since {reason}: {_named(group)}."
+        count = share_of(len(group), len(cases), "case")
+        yield f"Left out {count}, since {reason}: {_named(group)}."
     if rest := [case for group in list(by_reason.values())[_MOST_NAMED + 1 :] for case in group]:
         yield f"Left out {len(rest)} more for other reasons: {_named(rest)}."
 

@@ -79,7 +79,7 @@ def read(lines: Iterable[str]) -> Listing:
         if len(cases) > _MAX_CASES:
             raise InputError(f"there are more than {_MAX_CASES} different convolutions")
     if not cases:
-        why = f"all {len(skipped)} commands are skipped, such as {skipped[0]}" if skipped else ""
+        why = f"every command is skipped, such as {skipped[0]}" if skipped else ""
         raise InputError(why or "no line is a MIOpenDriver command")
     return Listing(list(cases.values()), skipped)
 

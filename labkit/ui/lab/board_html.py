@@ -151,7 +151,7 @@ def _compact(board: Board) -> str:
 
 def _badge(row: Row) -> str:
     verdict = row["verdict"]
-    tags = [verdict and tag(f"{units.times(row['speedup'])} {verdict}", verdict)]
+    tags = [verdict and tag(units.speedup(row["speedup"], verdict), verdict)]
     if row["status"] != "ok":
         tags.append(tag(formatting.STATUS.get(row["status"], "failed"), "bad"))
     return " ".join(filter(None, tags))
@@ -204,7 +204,7 @@ def _earlier(row: Row, earlier: Row | None) -> str:
     if unlike:
         text += f", not comparable: {', '.join(unlike)}"
     elif row["n"] and earlier["median_s"]:
-        text += f", now {row['median_s'] / earlier['median_s'] - 1:+.1%}"
+        text += f", now {units.change(row['median_s'] / earlier['median_s'] - 1)}"
     if earlier["code_hash"] != row["code_hash"]:
         text += ", code changed"
     return f"<div>{muted(text)}</div>"

@@ -52,8 +52,8 @@ def outputs(history: History, by: str, plots: int | None = None) -> Iterator[dic
 def about(history: History) -> str:
     points = history.points
     devices = len({series.device for series in history.series})
-    text = f"{len(points):,} times from {formatting.plural(points['whole'].nunique(), 'run')}"
-    text += f" on {formatting.plural(devices, 'device')}"
+    counts = {"time": len(points), "run": points["whole"].nunique(), "device": devices}
+    text = "{} from {} on {}".format(*map(formatting.plural, counts.values(), counts))
     if len(points):
         days = (pick(points["measured_at"])[:10] for pick in (min, max))
         text += f", {' to '.join(dict.fromkeys(days))}"
@@ -121,4 +121,4 @@ def _named(name: str, detail: str) -> str:
 
 
 def _change(share: float) -> str:
-    return markup.tag(f"{share:+.1%}", "slower" if share > 0 else "faster")
+    return markup.tag(units.change(share), "slower" if share > 0 else "faster")

@@ -97,11 +97,11 @@ def precisions(study: pd.DataFrame, weights: str) -> str:
 
 def _precision(row: Row) -> list[str]:
     ran_as = markup.muted(f"is {row['ran_as']} here") if row["ran_as"] != row["variant"] else ""
-    speedup = units.times(row["speedup"])
+    speedup = units.speedup(row["speedup"], row["verdict"])
     return [
         f"<b>{escape(row['variant'])}</b> {ran_as}",
         f"<b>{units.seconds(row['median_s'])}</b> {markup.muted(formatting.spread(row))}",
-        markup.tag(f"{speedup} {row['verdict']}", row["verdict"]) if row["verdict"] else speedup,
+        markup.tag(speedup, row["verdict"]) if row["verdict"] else speedup,
         units.size(row["peak_bytes"]),
         *_format_quality(Quality(row["psnr_db"], row["largest_error"])),
     ]

@@ -36,7 +36,7 @@ def table(study: pd.DataFrame, device: str) -> str:
 
 
 def _cells(row: Row) -> list[str]:
-    gain = markup.tag(f"{units.times(row['speedup'])} {row['verdict']}", row["verdict"])
+    gain = markup.tag(units.speedup(row["speedup"], row["verdict"]), row["verdict"])
     return [
         f"<b>{row['mode'].capitalize()}</b>",
         "all" if row["shapes"] == "all" else escape(f"the quickest: {row['shapes']}"),

@@ -94,6 +94,10 @@ def _saving(row: Row, *, as_change: bool = False) -> str:
         shares, word = [-row["value"], -row["high"], -row["low"]], " higher"
     elif as_change:
         word = " lower"
+    elif row["value"] < -1:  # a saving of "−22,065%" cannot be read
+        slower = [units.times(1 - share) for share in shares]
+        spread = markup.muted(f"{slower[2]} to {slower[1]}") if units.known(row["low"]) else ""
+        return f"<b>{slower[0]}</b> slower {spread}"
     value, low, high = (f"{share:z,.0%}".replace("-", "−") for share in shares)
     spread = markup.muted(f"{low} to {high}") if units.known(row["low"]) else ""
     return f"<b>{value}</b>{word} {spread}"

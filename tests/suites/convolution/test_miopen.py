@@ -99,7 +99,7 @@ def test_the_math_type_that_current_miopen_logs_is_read():
         (f"{LINE} -y 12", "reaches further"),
         (f"{LINE} -m pool", "--mode is one of conv, trans"),
         (f"{LINE} -F 9", "cannot be 9"),
-        (f"{LINE} -F 2", "all 1 commands are skipped, such as line 1: backward data"),
+        (f"{LINE} -F 2", "every command is skipped, such as line 1: backward data"),
         (f"{LINE}\n./bin/MIOpenDriver conv", "line 2: the command has no flags"),
         (f"{LINE} {LINE}", "'./bin/MIOpenDriver' is not a flag"),
         ("a, b\n1, 2", "no line is a MIOpenDriver command"),
