@@ -7,14 +7,18 @@ import typer
 
 
 def command(
-    file: Annotated[Path, typer.Argument(help="Times or rates as CSV, xlsx or JSON, or a store.")],
     baseline: Annotated[str, typer.Option(metavar="NAME", help="A column, or a variant's name.")],
     candidate: Annotated[str, typer.Option(metavar="NAME", help="Likewise.")],
+    file: Annotated[
+        Path | None, typer.Argument(help="Times or rates as CSV, xlsx or JSON, or a store.")
+    ] = None,
     by: Annotated[
         list[str] | None,
         typer.Option(metavar="PARAMETER", help="Split by this too. May be repeated."),
     ] = None,
-    suite: Annotated[str | None, typer.Option(help="Of a store, only this suite.")] = None,
+    suite: Annotated[
+        str | None, typer.Option(help="Only this suite of the store, or of the default one.")
+    ] = None,
     time: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="A long table's times or rates.")
     ] = None,

@@ -6,12 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import small_suite
 from typer.testing import CliRunner
 
 import labkit
 from labkit.bench import reproduce
 from labkit.cli.app import app
+from labkit.results.compare import export
 
 NAMES = ["--baseline", "before", "--candidate", "after"]
 
@@ -58,6 +60,30 @@ def test_compare_reads_a_store_and_a_selection_of_its_rows():
     text = labkit.compare(table, "before", "after").to_markdown()
     assert printed(*shlex.split(text.splitlines()[-2])[1:]) == text
     assert "```" not in labkit.compare(table[:2], "before", "after").to_markdown()
+
+
+def test_the_markdown_names_the_device_and_torch_and_no_local_folder(tmp_path, monkeypatch):
+    (elsewhere := tmp_path / "my private folder").mkdir()
+    (here := tmp_path / "project").mkdir()
+    monkeypatch.chdir(here)
+    paths = [str(elsewhere / "vae.pt"), "/v1/users/me", str(here / "own.pt")]
+    variants, cases = {"before": len, "after": len}, [{"file": path} for path in paths]
+    table = small_suite(variants, cases, inputs=lambda file: file).run(store=elsewhere / "s.sqlite")
+    labkit.Store(elsewhere / "s.sqlite").export(elsewhere / "s.csv")
+    for source, name in [(table, "s.sqlite"), (elsewhere / "s.csv", "s.csv")]:
+        text = labkit.compare(source, "before", "after").to_markdown()
+        assert export.escaped(f"Measured on {table['device'][0]}") in text
+        assert f"torch {torch.__version__}" in text
+        assert "private" not in text and tmp_path.name not in text.replace("\\", "")
+        assert all(f"| {case} |" in text for case in ("vae.pt", "/v1/users/me", "own.pt"))
+        assert name in shlex.split(text.splitlines()[-2])
+
+
+def test_a_suite_without_a_file_is_read_from_the_default_store(command):
+    assert "give a file" in command("compare", *NAMES)[2]
+    assert "no results yet" in command("compare --suite small", *NAMES)[2]
+    small_suite({"before": abs, "after": abs}).run()
+    assert json.loads(command("compare --suite small --json", *NAMES)[1])["cases"] == 2
 
 
 def test_a_shipped_suites_command_measures_it_again():

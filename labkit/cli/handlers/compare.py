@@ -15,7 +15,7 @@ from labkit.results.store.store import Store
 
 
 def compare_file(
-    path: Path,
+    path: Path | None,
     baseline: str,
     candidate: str,
     *,
@@ -26,6 +26,10 @@ def compare_file(
     as_markdown: bool,
     **reading: Any,
 ) -> None:
+    if path is None and suite is None:
+        raise InputError("give a file to compare, or --suite for a suite in the default store")
+    if path is None and not (path := Store().path).exists():
+        raise InputError(f"the default store {path} has no results yet")
     if as_json and as_markdown:
         raise InputError("give --json or --markdown, not both")
     if output is not None and output.suffix.lower() not in (".md", ".csv"):
@@ -49,6 +53,8 @@ def compare_file(
             "baseline": baseline,
             "candidate": candidate,
             **lines[0][1]._asdict(),
+            "weighted": result.weighted,
+            "model_speedup": result.model_speedup,
             "higher_is_better": result.higher_is_better,
             "method": result._method,
             "warnings": result.warnings,
@@ -73,6 +79,8 @@ def print_summary(result: Comparison, by: list[str]) -> None:
     for name, summary in result._lines(by):
         grid.add_row(name, *export.figures(summary))
     console.print(grid)
+    if result._for_the_model:
+        console.print(result._for_the_model, soft_wrap=True)
     console.print(result._footnote(), soft_wrap=True)
     for warning in result.warnings:
         console.print(f"warning: {warning}", style="yellow", soft_wrap=True)

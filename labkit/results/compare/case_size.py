@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from labkit.errors import positive_whole
 from labkit.results.cases import Case, case_id
 
 RANGES = ("under 100k", "100k–5M", "over 5M")
 
 _SMALL_ELEMENTS, _LARGE_ELEMENTS = 100_000, 5_000_000
-_TYPICAL_ELEMENTS = dict(zip(RANGES, (30_000, 1_000_000, 10_000_000), strict=True))
+TYPICAL_ELEMENTS = dict(zip(RANGES, (30_000, 1_000_000, 10_000_000), strict=True))
+_ROUNDING = 0.1
 _KEPT_MULTIPLE = 16  # a side that a VAE or a tile divides stays so
 
 _COUNTS = ("elements", "numel", "nelements", "numelements", "elementcount", "elems", "nelem")
@@ -37,7 +39,7 @@ def size_of(params: Case, column: str | None = None) -> Size:
         value = params.get(column)
         sides = [float(side) for side in _shape(value)] or [_whole(value) or math.nan]
         return Size(float(math.prod(sides)), column, (column,), counted=True)
-    names = {re.sub(r"[^a-z0-9]", "", key.lower()): key for key in params}
+    names = {_plain(key): key for key in params}
     whole = {name: count for name, key in names.items() if (count := _whole(params[key]))}
 
     def among(choices: Iterable[str]) -> list[str]:
@@ -79,9 +81,22 @@ def range_of(elements: float) -> str:
     return RANGES[(elements >= _SMALL_ELEMENTS) + (elements > _LARGE_ELEMENTS)]
 
 
+def is_about(word: str, elements: float) -> bool:
+    """Whether a round count, such as "50M", names this size."""
+    return word[-1:].lower() in tuple("kmg") and abs(_whole(word) / elements - 1) <= _ROUNDING
+
+
+def require_positive_sizes(case: Case, like: Case) -> None:
+    """Only of what is known to be a size: `dim=-1` and `padding=0` are fair."""
+    batches = [key for key in case if _plain(key) in ("batch", "batchsize")]
+    for key in (*size_of(like).sides, *batches):
+        if type(like.get(key, 1)) is int:
+            positive_whole(key, case[key])
+
+
 def cases_to_fill(cases: Iterable[Case], wanted: str) -> list[Case]:
     """Cases in the range `wanted`: one for each setting of the parameters that are not sides."""
-    target, nearest = _TYPICAL_ELEMENTS[wanted], dict[str, tuple[float, Case, Size]]()
+    target, nearest = TYPICAL_ELEMENTS[wanted], dict[str, tuple[float, Case, Size]]()
     for case in cases:
         if (size := size_of(case)).sides:
             kind = case_id({key: value for key, value in case.items() if key not in size.sides})
@@ -110,6 +125,10 @@ def _scaled(case: Case, size: Size, factor: float) -> Case:
         return "x".join(map(str, shape)) if isinstance(value, str) else shape
 
     return case | {key: scaled(case[key]) for key in size.sides}
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
 def _whole(value: object) -> int:

@@ -13,7 +13,7 @@ from labkit import text_files
 from labkit.errors import InputError, require_choice
 from labkit.results import comparability
 from labkit.results.cases import label
-from labkit.results.compare import export
+from labkit.results.compare import export, model_gain
 from labkit.results.compare.case_size import RANGES, size_of
 from labkit.results.compare.summary import JudgedCase, Summary, by_device, summarize
 from labkit.results.compare.verdict import Pair, judge_pair
@@ -31,6 +31,8 @@ class Comparison:
     """`cases` has a row per case: both times, `speedup` with its interval, and `verdict`.
 
     The figures are over the cases that have a ratio. `warnings` say why not to trust them.
+    For a profile's suite, `weighted` weighs each case by the model's calls, and `model_speedup`
+    estimates the gain for the whole model. Otherwise they are NaN.
     """
 
     baseline: str
@@ -44,9 +46,12 @@ class Comparison:
     worst: float
     worst_case: str
     regressions: int
+    weighted: float
+    model_speedup: float
     higher_is_better: bool  # whether the table was read as rates
     warnings: list[str]
     _method: str  # how the table was read, in words
+    _for_the_model: str  # those two figures in words, if there are any
     _judged: list[JudgedCase]
     _command: str  # that gives this comparison again
 
@@ -61,9 +66,10 @@ class Comparison:
         by = [by] if isinstance(by, str) else list(by)
         command = self._command + "".join(f" --by={shlex.quote(name)}" for name in by)
         command = f"{command} --markdown" if self._command else ""
+        notes = self._for_the_model, self._footnote(), export.conditions(self._judged)
         return export.markdown(
-            self.baseline, self.candidate, self._lines(by), self._footnote(), self.warnings,
-            self._judged, command,
+            self.baseline, self.candidate, self._lines(by), notes, self.warnings, self._judged,
+            command,
         )  # fmt: skip
 
     def _footnote(self) -> str:
@@ -104,7 +110,7 @@ class Comparison:
         return "\n".join([
             f"{self.candidate} against {self.baseline}",
             pd.DataFrame(table).to_string(index=False, header=False),
-            *filter(None, [self._method]),
+            *filter(None, [self._for_the_model, self._method]),
             *(f"warning: {warning}" for warning in self.warnings),
             self.cases.to_string(index=False, max_rows=export.MOST_CASES),
         ])  # fmt: skip
@@ -155,6 +161,8 @@ def compare(
     elif set(table) >= dump.OWN_COLUMNS:
         reading, source = _read_own(table, names, options), command_of(table)
     else:
+        if set(table) >= set(model_gain.COLUMNS):  # some columns of a profile's suite
+            table = table.drop(columns=list(model_gain.COLUMNS))
         reading, source = pairing.read([sheet_reader.of_frame(table)], names, options), ""
     flags = [
         *{"time": time, "decimal": decimal, "elements": elements}.items(),
@@ -184,8 +192,8 @@ def of_pairs(
     for pair in pairs:
         size = size_of(pair.params, elements)
         row = judge_pair(pair, baseline, candidate) | {"elements": size.elements}
-        judged.append(JudgedCase(pair, size, row))
-    figures = summarize(judged)._asdict()
+        judged.append(JudgedCase(pair, size, row | model_gain.weights_of(pair)))
+    figures, gain = summarize(judged)._asdict(), model_gain.model_gain(judged)
     del figures["cases"]
     names = f"--baseline={shlex.quote(str(baseline))} --candidate={shlex.quote(str(candidate))}"
     return Comparison(
@@ -193,6 +201,9 @@ def of_pairs(
         candidate=candidate,
         cases=pd.DataFrame(case.row for case in judged),
         **figures,
+        weighted=gain.weighted,
+        model_speedup=gain.model_speedup,
+        _for_the_model=gain.in_words(candidate),
         higher_is_better=any("rate" in pair.old or "rate" in pair.new for pair in pairs),
         _method=method,
         warnings=[*find_warnings(judged, baseline, candidate), *notes],
@@ -222,6 +233,9 @@ def _read_own(table: pd.DataFrame, names: tuple[str, str], options: Options) -> 
 def _own_pairs(table: pd.DataFrame, baseline: str, candidate: str) -> list[Pair]:
     if not pd.api.types.is_numeric_dtype(table["median_s"]) and len(table):
         raise InputError("the column 'median_s' must hold numbers, in seconds")
+    for name in set(model_gain.COLUMNS) & set(table):  # a file gives them as text
+        numbers = pd.to_numeric(table[name].astype(str).str.replace(",", "."), errors="coerce")
+        table = table.assign(**{name: numbers})
     variants = list(table["variant"].unique())
     for name in (baseline, candidate):
         if name not in variants:

@@ -1,18 +1,26 @@
-"""A comparison in words, as Markdown and as CSV. Names stay text: never markup, never a formula."""
+"""A comparison in words, as Markdown and as CSV. Names stay text: never markup, never a formula.
 
+Markdown is for a pull request, so it names no folder of this machine.
+"""
+
+import contextlib
 import csv
 import io
+import json
 import math
 import re
 from collections.abc import Iterable, Sequence
 
 from labkit import units
+from labkit.results import comparability, formatting
+from labkit.results.compare.local_paths import without_folders
 from labkit.results.compare.summary import JudgedCase, Summary, with_ratio
 from labkit.results.result_rows import Row
 
 HEADINGS = ("cases", "geometric mean", "95%", "median", "total time", "worst", "regressions")
 MOST_CASES = 60  # beyond this the worst are listed, which a summary would hide
 
+_MOST_CONDITIONS = 4
 _MARKUP = re.compile(r"[\\`*_\[\]|~#!$]")
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
 
@@ -39,6 +47,25 @@ def footnote(cases: Sequence[JudgedCase], worst_case: str, method: str) -> str:
     if any(math.isnan(case.row["speedup_low"]) for case in with_ratio(cases)):
         parts.append("Without samples there is no interval, and a regression may be noise.")
     return " ".join(filter(None, parts))
+
+
+def conditions(cases: Sequence[JudgedCase]) -> str:
+    """What the cases ran on. Anyone's table may name a device, or nothing."""
+
+    def of_row(row: Row) -> str:
+        environment = row.get("environment")
+        if isinstance(environment, str):  # as an export holds it
+            with contextlib.suppress(ValueError, RecursionError):
+                environment = json.loads(environment)
+        if isinstance(environment, dict) and {"device", "metric"} <= set(row):
+            settings = comparability.settings_of(row)
+            return formatting.conditions(row | {"environment": environment, "settings": settings})
+        return device if isinstance(device := row.get("device"), str) else ""
+
+    sides = (side for case in with_ratio(cases) or cases for side in (case.pair.old, case.pair.new))
+    found = list(dict.fromkeys(filter(None, map(of_row, sides))))
+    more = f"; and {len(found) - _MOST_CONDITIONS} more" if found[_MOST_CONDITIONS:] else ""
+    return f"Measured on {'; '.join(found[:_MOST_CONDITIONS])}{more}." if found else ""
 
 
 def case_listing(cases: Sequence[JudgedCase]) -> list[list[str]]:
@@ -73,7 +100,7 @@ def markdown(
     baseline: str,
     candidate: str,
     lines: Sequence[tuple[str, Summary]],
-    footnote: str,
+    notes: Sequence[str],
     warnings: Sequence[str],
     cases: Sequence[JudgedCase],
     command: str,
@@ -82,13 +109,14 @@ def markdown(
     parts = [
         f"**Speed-up of {escaped(candidate)} over {escaped(baseline)}**",
         grid(["", *HEADINGS], ([name, *figures(summary)] for name, summary in lines)),
-        escaped(footnote),
+        *map(escaped, notes),
         "\n".join(f"- ⚠ {escaped(warning)}" for warning in warnings),
         f"<details><summary>{listing_title(cases)}</summary>",
         grid(headings, case_listing(cases)),
         "</details>",
     ]
     if command:
+        command = without_folders(command)
         fence = "`" * max([2, *map(len, re.findall("`+", command))]) + "`"
         parts.append(f"{fence}sh\n{command}\n{fence}")
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -113,7 +141,10 @@ def _spread(low: float, high: float) -> str:
 
 def grid(header: Sequence[str], rows: Iterable[Sequence[str]], *, aligned: bool = False) -> str:
     """An `aligned` one can be read in a terminal as it is."""
-    top, *rest = ([escaped(_no_formula(str(cell))) for cell in row] for row in (header, *rows))
+    top, *rest = (
+        [escaped(_no_formula(without_folders(str(cell)))) for cell in row]
+        for row in (header, *rows)
+    )
     rule = ["---", *["---:"] * (len(header) - 1)]
     lines = [top, rule, *rest]
     if aligned:
@@ -128,6 +159,7 @@ def _no_formula(text: str) -> str:
 
 
 def escaped(text: str) -> str:
-    text = "".join(char for char in " ".join(str(text).split()) if char.isprintable())
+    text = " ".join(without_folders(str(text)).split())
+    text = "".join(char for char in text if char.isprintable())
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return _MARKUP.sub(r"\\\g<0>", text)

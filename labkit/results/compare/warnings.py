@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from labkit import units
 from labkit.errors import shortened
-from labkit.results.compare.case_size import RANGES
+from labkit.results.compare.case_size import RANGES, TYPICAL_ELEMENTS
 from labkit.results.compare.summary import JudgedCase, by_device, geomean, summarize, with_ratio
 from labkit.results.compare.verdict import LEAST_CHANGE, MAD_TO_DEVIATION, has_check_off
 from labkit.results.formatting import share_of
@@ -18,6 +18,9 @@ _MOST_OUTLIERS = 3
 # An outlier stands this many robust deviations from the median and this far from the next case,
 # and matters if it moves the headline by this much.
 _OUTLIER_DEVIATIONS, _OUTLIER_GAP, _OUTLIER_PULL = 3, 2, 1.05
+# A headline claims something from this ratio on. A trend with size is believed if the cases span
+# this factor in size, and the speed-up moves by this factor over them.
+_CLAIM, _TREND_SPAN, _TREND_CHANGE = 1.1, 4, 1.25
 _DTYPE_GAP = 2
 _DTYPE_NAMES = ("dtype", "precision", "type", "datatype", "data type", "data_type")
 _CLOCK_GAP, _CPU_CLOCK_GAP = 1.03, 1.10  # as the timer flags a sample
@@ -106,11 +109,33 @@ def _small_carry_it(cases: Sequence[JudgedCase]) -> Iterator[str]:
 
 
 def _empty_ranges(cases: Sequence[JudgedCase]) -> Iterator[str]:
+    """No suite covers every size. That misleads only if another size may reverse the headline."""
+    empty, headline = empty_ranges(cases), geomean(cases)
+    is_unclear = geomean(cases, "speedup_low") <= 1 <= geomean(cases, "speedup_high")
+    if not empty or is_unclear or 1 / _CLAIM < headline < _CLAIM:
+        return
     ends = [pick(cases, key=lambda case: case.size.elements) for pick in (min, max)]
-    if names := empty_ranges(cases):
-        reach = [f"{case.size.elements:,.0f} elements ({_named([case])})" for case in ends]
-        sizes = reach[0] if ends[0] is ends[1] else f"from {reach[0]} to {reach[1]}"
-        yield f"No cases are in the size range {' or '.join(names)}. Those measured have {sizes}."
+    if empty == list(RANGES[1:]) and headline > 1:
+        yield (
+            f"No cases are in the size range {' or '.join(empty)}, and a gain on tiny cases may be "
+            f"only overhead. The largest is {_named(ends[1:])}."
+        )
+        return
+    sizes = [math.log(case.size.elements) for case in cases]
+    if (span := max(sizes) - min(sizes)) < math.log(_TREND_SPAN):
+        return
+    slope, start = statistics.linear_regression(sizes, [math.log(case.speedup) for case in cases])
+    reversed_in = [
+        name
+        for name in empty
+        if not min(sizes) < (size := math.log(TYPICAL_ELEMENTS[name])) < max(sizes)
+        and (start + slope * size) * math.log(headline) < 0
+    ]
+    if reversed_in and abs(slope) * span >= math.log(_TREND_CHANGE):
+        yield (
+            f"No cases are in the size range {' or '.join(reversed_in)}, where the trend with size "
+            f"would reverse the headline: {_with_speedups(ends)}."
+        )
 
 
 def _dtypes(cases: Sequence[JudgedCase]) -> Iterator[str]:

@@ -75,11 +75,27 @@ def test_a_fair_table_has_no_warnings():
 
 
 @pytest.mark.parametrize(
+    ("speedups", "elements"),
+    [
+        ([2, 2], [30_000, 1_000_000]),
+        ([1.5, 3], [30_000, 1_000_000]),
+        ([5], [1_000_000]),
+        ([1.02, 1.04], [8, 16]),
+        ([0.5, 0.5], [8, 1000]),
+        ([2, 1.2], [1_000_000, 1_100_000]),
+    ],
+)
+def test_an_empty_size_range_is_no_warning_unless_the_headline_could_mislead(speedups, elements):
+    assert compared(speedups, elements).warnings == []
+
+
+@pytest.mark.parametrize(
     ("speedups", "columns", "words"),
     [
         ([1.1, 1.2, 1.0, 1.3, 1800, 1.1], {}, ["outlier", "c4", "1.14×"]),
         ([9, 1.5, 0.8, 8, 1.6, 0.7], {}, ["Tiny cases", "c5", "c2"]),
-        ([2, 2], {}, ["size range over 5M", "c0", "c1"]),
+        ([4, 1.1], {}, ["size range over 5M", "reverse", "c0", "c1"]),
+        ([2], {}, ["size range 100k–5M or over 5M", "overhead", "c0"]),
         ([2, 2, 2, 9, 9, 9], {"dtype": ["fp32"] * 3 + ["fp16"] * 3}, ["fp16", "fp32", "c3"]),
         ([2, 2, 2, math.nan], {}, ["Left out 1 of 4", "c3"]),
         ([2] * 3, {"old_gpu": ["A100"] * 3, "new_gpu": ["A100", "H100", "A100"]}, ["H100", "c1"]),
