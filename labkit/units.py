@@ -39,6 +39,14 @@ def seconds(time_s: float) -> str:
     return f"{digits(time_s * per_second)} {unit}"
 
 
+def roughly(time_s: float) -> str:
+    """A wait that is only estimated, such as "about 20 min"."""
+    for unit, unit_s in (("days", 86400), ("h", 3600), ("min", 60)):
+        if time_s >= 1.5 * unit_s:
+            return f"about {float(f'{time_s / unit_s:.2g}'):,.0f} {unit}"
+    return f"about {max(1, time_s):.0f} s"
+
+
 def kernels(count: float | None, time_s: float | None) -> str:
     """Such as "11.6 µs in 10 kernels". Empty if there were none, or they were not counted."""
     if not count or not known(count) or time_s is None:

@@ -34,7 +34,7 @@ def write_index(schedule: Schedule) -> None:
         updated = markup.muted(f"Updated {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}")
         earlier = formatting.count_heading("run", len(every), _MOST_RUNS, "newest")
         body = (
-            f'{markup.style()}<h1>{escape(schedule.title)}</h1><div class="lk">{updated}'
+            f'<h1>{escape(schedule.title)}</h1><div class="lk">{updated}'
             + _runs([runs[0] for _, runs in sorted(by_report.items())])
             + f"<h2>Regressed since the last run</h2>{_regressions(ended)}"
             + "".join(_history(*place) for place in _suites(ended))

@@ -8,6 +8,7 @@ import plotly.io
 import plotly.offline
 
 from labkit.offline_html import document
+from labkit.ui import markup
 from labkit.ui.figures.plotting import CONFIG, MIME_TYPE
 
 # The browser enforces it, so it holds for whatever a user's notebook puts on the page.
@@ -49,11 +50,12 @@ def page(notebook: Any, title: str, failure: str | None) -> str:
 def whole_page(title: str, body: str, *, has_figures: bool) -> str:
     style = (resources.files("labkit.reports") / "page.css").read_text("utf-8")
     script = f"<script>{plotly.offline.get_plotlyjs()}</script>" if has_figures else ""
-    return document(title, _POLICY, f"<style>{style}</style>{script}", f"<main>{body}</main>")
+    head = f"<style>{style}</style>{markup.style()}{script}"
+    return document(title, _POLICY, head, f"<main>{body}</main>")
 
 
 def figure_html(figure: dict[str, Any]) -> str:
-    return plotly.io.to_html(
+    drawn = plotly.io.to_html(
         figure,
         config=CONFIG,
         full_html=False,
@@ -61,3 +63,4 @@ def figure_html(figure: dict[str, Any]) -> str:
         validate=False,
         default_height="450px",
     )
+    return f'<div class="lk-figure">{drawn}</div>'

@@ -23,12 +23,19 @@ def grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """`header` is text, and the rows are HTML."""
     top = "".join(f"<th>{escape(name)}</th>" for name in header)
     body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    return f'<table class="lk-table"><tr>{top}</tr>{body}</table>'
+    return f'<div class="lk-scroll"><table class="lk-table"><tr>{top}</tr>{body}</table></div>'
 
 
 def text_grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A `grid` of words, which line up on the left."""
-    return f'<div class="lk-words">{grid(header, rows)}</div>'
+    """A `grid` of words, which line up on the left. On a narrow page, a row becomes a card."""
+
+    def named(row: Sequence[str]) -> list[str]:
+        return [
+            f'<span class="lk-name lk-soft">{escape(name)}</span>{cell}' if cell and at else cell
+            for at, (name, cell) in enumerate(zip(header, row, strict=False))
+        ]
+
+    return f'<div class="lk-words">{grid(header, map(named, rows))}</div>'
 
 
 def dot(index: int) -> str:

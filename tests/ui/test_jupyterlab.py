@@ -60,48 +60,15 @@ def test_clicking_through_the_matmul_notebook(tmp_path, page):
 
         for typed, shown in [
             ("<b>8x8", "cannot read '<b>8x8'"),
-            ("8x8x8 dtype=int3", "not 'int3'"),
+            ("dtype=fp99", "not 'fp99'"),
+            ("batch=4", "a case has no 'batch'; it has m, k, n, dtype"),
+            ("m=-5", "m must be a whole number from 1 up, not -5"),
+            ("m=0", "m must be a whole number from 1 up, not 0"),
         ]:
             type_into(live.get_by_placeholder("m×k×n"), typed)
             live.get_by_role("button", name="Add shape").click()
-            expect(live).to_contain_text(shown)
-        expect(rows.nth(2)).to_contain_text("failed")
-        assert list(store.results()["status"][6:]) == ["error"] * 2
-    assert not page.blocked
-
-
-def test_pasting_and_uploading_command_lines(tmp_path, page):
-    from playwright.sync_api import expect
-
-    edited = tmp_path / "labkit-notebooks" / "conv.ipynb"
-    edited.parent.mkdir()
-    source = (ROOT / "notebooks/conv.ipynb").read_text()
-    edited.write_text(source.replace("quick = False", "quick = True"))
-    line = "MIOpenDriver conv -n 1 -c 8 -H 9 -W 7 -k 4"
-    upload = tmp_path / "log.txt"
-    upload.write_text(f"{line} -u 2 -v 2 -F 1\r\n{line} -F 2\r\n", encoding="utf-16")
-
-    with jupyter_lab(tmp_path) as (address, token):
-        open_and_run(page, address, token, "conv.ipynb")
-        expect(page.get_by_text("The answers are the same")).to_be_visible()
-        live = page.locator(".widget-vbox.lk")
-        rows, box = live.locator(".widget-hbox.lk-row"), live.locator("textarea")
-        for typed, shown in [(f"{line} --<b>x 1", "line 1: '--'"), (line, "Read 1 shape")]:
-            type_into(box, typed)
-            live.get_by_role("button", name="Add lines").click()
-            expect(live).to_contain_text(shown)
-        with page.expect_file_chooser() as chooser:
-            live.get_by_role("button", name="Upload").click()
-        chooser.value.set_files(upload)
-        expect(live).to_contain_text("backward data: line 2")
-        expect(rows).to_have_count(4 + 2)
-
-        rows.last.get_by_role("button", name="Rerun").click()
-        expect(live).to_contain_text("Finished 1 of 1")
-        expect(rows.last.locator(".lk-winner")).to_have_count(1)
-        results = labkit.Store().results("conv")
-        assert {params["stride"] for params in results["params"]} == {2}
-        assert set(results["status"]) == {"ok", "skipped"}
+            expect(live.locator(".lk-refusal")).to_contain_text(shown)
+        assert rows.count() == 2 and len(store.results()) == 6
     assert not page.blocked
 
 
@@ -113,7 +80,7 @@ def test_from_the_start_to_an_edited_variant_and_its_history(tmp_path, page):
     source = (ROOT / "notebooks/template.ipynb").read_text()
     edited.write_text(source.replace("quick = False", "quick = True"))
     store = labkit.Store()
-    store._append([result(1 + (day > 3), day, suite="rmsnorm") for day in range(8)])
+    store._append([result(1 + (day > 3) / 2, day, suite="rmsnorm") for day in range(8)])
 
     with jupyter_lab(tmp_path) as (address, token):
         page.goto(f"{address}/?token={token}")
@@ -124,7 +91,7 @@ def test_from_the_start_to_an_edited_variant_and_its_history(tmp_path, page):
         expect(page.locator(".jp-OutputArea-output", has_text="first call")).to_contain_text("95%")
         history.get_by_role("button", name="commit").click()
         expect(history.locator(".xtitle")).to_contain_text("commit")
-        expect(history.locator(".textpoint")).to_have_text("+100.0%")
+        expect(history.locator(".textpoint")).to_have_text("+50.0%")
 
         live.get_by_role("button", name="Rerun").first.click()
         expect(live).to_contain_text("Finished 1 of 1")

@@ -26,10 +26,7 @@ def compare_file(
     as_markdown: bool,
     **reading: Any,
 ) -> None:
-    if path is None and suite is None:
-        raise InputError("give a file to compare, or --suite for a suite in the default store")
-    if path is None and not (path := Store().path).exists():
-        raise InputError(f"the default store {path} has no results yet")
+    path = path or _default_store(suite)
     if as_json and as_markdown:
         raise InputError("give --json or --markdown, not both")
     if output is not None and output.suffix.lower() not in (".md", ".csv"):
@@ -70,6 +67,14 @@ def compare_file(
     else:
         _print_cases(result)
         print_summary(result, by)
+
+
+def _default_store(suite: str | None) -> Path:
+    if suite is None:
+        raise InputError("give a file to compare, or --suite for a suite in the default store")
+    if not (path := Store().path).exists():
+        raise InputError(f"the default store {path} has no results yet")
+    return path
 
 
 def print_summary(result: Comparison, by: list[str]) -> None:

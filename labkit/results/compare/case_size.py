@@ -94,13 +94,18 @@ def require_positive_sizes(case: Case, like: Case) -> None:
             positive_whole(key, case[key])
 
 
+def kind_of(case: Case) -> str:
+    """What is the same for cases that differ only in size."""
+    sides = size_of(case).sides
+    return case_id({key: value for key, value in case.items() if key not in sides})
+
+
 def cases_to_fill(cases: Iterable[Case], wanted: str) -> list[Case]:
     """Cases in the range `wanted`: one for each setting of the parameters that are not sides."""
     target, nearest = TYPICAL_ELEMENTS[wanted], dict[str, tuple[float, Case, Size]]()
     for case in cases:
         if (size := size_of(case)).sides:
-            kind = case_id({key: value for key, value in case.items() if key not in size.sides})
-            distance = abs(math.log(size.elements / target))
+            kind, distance = kind_of(case), abs(math.log(size.elements / target))
             if kind not in nearest or distance < nearest[kind][0]:
                 nearest[kind] = distance, case, size
     found = []

@@ -27,11 +27,11 @@ class ModelGain(NamedTuple):
         """Empty unless the cases came from a model."""
         if not units.known(self.weighted):
             return ""
-        text = f"Weighted by the model's calls, {candidate} is {_direction(self.weighted)}."
+        text = f"Weighted by the model's calls, {candidate} is {direction(self.weighted)}."
         if units.known(self.model_speedup):
             text += (
                 f" Those calls took {units.percent(self.share)} of its time, so the whole model "
-                f"would be an estimated {_direction(self.model_speedup)}."
+                f"would be an estimated {direction(self.model_speedup)}."
             )
         if self.unchanged:
             cases = counted(
@@ -72,6 +72,6 @@ def _is_called(case: JudgedCase) -> bool:
     return units.known(case.row.get("calls"))
 
 
-def _direction(ratio: float) -> str:
-    text = units.speedup(ratio, "faster" if ratio > 1 else "slower")
-    return "as fast as before" if text.startswith("1.00×") else text
+def direction(ratio: float) -> str:
+    """Such as "1.43× slower". Unlike a case's verdict, it has no interval behind it."""
+    return units.speedup(ratio, "faster" if ratio >= 1 else "slower")

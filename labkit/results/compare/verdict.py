@@ -97,10 +97,10 @@ def judge(old: Row, new: Row) -> Judgement:
         paired = "measurement" in old and old["measurement"] == new["measurement"]
         if above and below:
             low, high = ratio_interval(speedup, above, below, paired=paired)
-    return Judgement(speedup, low, high, _verdict(low, high))
+    return Judgement(speedup, low, high, verdict_of(low, high))
 
 
-def _verdict(low: float, high: float) -> str:
+def verdict_of(low: float, high: float) -> str:
     if low > LEAST_CHANGE:
         return "faster"
     if high < 1 / LEAST_CHANGE:

@@ -49,10 +49,11 @@ def conv(
     """Each convolution solver on the shapes in the SD decode of an image of `size`.
 
     Or on those of `commands`: MIOpenDriver command lines, or the path of a file of them. `dtype`
-    and `batch` replace what the lines say. `quick` keeps the first few shapes, at a batch of 1.
+    and `batch` replace what the lines say. `quick` keeps the first few shapes, at a batch of 1;
+    it does not change lines that are pasted into a Lab later.
     """
     where, quick = devices.resolve(device), switch("quick", quick)
-    changes = {"dtype": dtype, "batch": 1 if quick and batch is None else batch}
+    changes = {"dtype": dtype, "batch": batch}
     changes = {name: value for name, value in changes.items() if value is not None}
     like: Case = {"width": 64, "height": 64, "inputs": 96, "outputs": 96}
     like = canonical(**like, **{"dtype": devices.fast_dtype(where), **changes})
@@ -63,6 +64,8 @@ def conv(
         raise InputError("give either commands or the size of a decode, not both")
     else:
         listing = _read(commands)
+    if quick:
+        listing = listing._replace(cases=[case | {"batch": 1} for case in listing.cases])
     suite = ConvSuite(listing, like, changes, where, suite_options.max_time_s(quick) / 5)
     if quick:
         suite.cases = suite.cases[:_QUICK_CASES]

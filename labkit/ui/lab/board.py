@@ -1,10 +1,11 @@
 """What a Lab shows: for each case, its latest result and the one before."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 import pandas as pd
 
+from labkit import devices
 from labkit.bench.definition import Definition
 from labkit.bench.settings import settings_of
 from labkit.bench.source.code_hash import code_hash
@@ -23,14 +24,19 @@ class Entry:
     case: Case
     latest: dict[str, Row] = field(default_factory=dict)  # by variant
     earlier: dict[str, Row] = field(default_factory=dict)
+    is_added: bool = False  # by the user, who may remove it again
     failure: str = ""  # of the last attempt to measure or profile it
     outdated: dict[str, str] = field(default_factory=dict)  # by variant: why a rerun would differ
 
-    @property
-    def problem(self) -> str:
-        reasons = dict.fromkeys(self.outdated.values())
-        notes = [f"{text[0].upper()}{text[1:]} since this was measured." for text in reasons]
-        return " ".join(filter(None, [self.failure, *notes]))
+    def notes(self) -> dict[str, str]:
+        """Why results are outdated: by variant, or under "" where that is the same for all."""
+        reasons = self.outdated
+        if len(reasons) == len(self.latest) and len(set(reasons.values())) == 1:
+            reasons = {"": next(iter(reasons.values()))}
+        return {
+            name: f"{text[0].upper()}{text[1:]} since this was measured."
+            for name, text in reasons.items()
+        }
 
 
 @dataclass
@@ -52,8 +58,7 @@ class Board:
 
     @property
     def is_long(self) -> bool:
-        """A solver table is never long: its rows are low, and are meant to be seen together."""
-        return len(self.entries) > _MOST_ROWS and not self.is_solver_table
+        return len(self.entries) > _MOST_ROWS
 
     def follow(self, suite: Definition) -> None:
         """Take a suite's variants and cases, and mark the results of other code or settings."""
@@ -69,10 +74,21 @@ class Board:
                 and (reason := comparability.why_outdated(row, hashes[name], settings))
             }
 
-    def add_cases(self, cases: Iterable[Case]) -> None:
+    def add_cases(self, cases: Iterable[Case], *, by_user: bool = False) -> None:
+        """A suite's own case cannot be removed, even if the user has added it too."""
         self._comparisons = None
         for case in cases:
-            self.entries.setdefault(case_id(case), Entry(case))
+            self.entries.setdefault(case_id(case), Entry(case, is_added=True)).is_added &= by_user
+
+    def remove_cases(self, keys: Iterable[str]) -> None:
+        self._comparisons = None
+        for key in keys:
+            del self.entries[key]
+
+    def load_results(self, suite: Definition, keys: Collection[str]) -> None:
+        """What the store holds of these cases on the suite's device."""
+        recent = self.store._recent(suite.name, devices.name(suite._device), suite.baseline)
+        self.add_results(suite._extended(recent[recent["case"].isin(keys)]))
 
     def add_results(self, table: pd.DataFrame) -> None:
         """Oldest first. Results for other cases are passed over."""

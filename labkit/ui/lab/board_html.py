@@ -8,8 +8,8 @@ from labkit import units
 from labkit.results import comparability, formatting
 from labkit.results.cases import label, shape_hint
 from labkit.results.result_rows import Row
-from labkit.ui.lab import summary_html
 from labkit.ui.lab.board import Board, Entry
+from labkit.ui.lab.summary import tables, verdict
 from labkit.ui.markup import (
     collapsible,
     colour,
@@ -24,7 +24,7 @@ from labkit.ui.markup import (
 )
 from labkit.ui.studies import solver_table
 
-_MOST_COLUMNS = 4  # with more variants, a case takes several lines, and each cell is named
+_MOST_COLUMNS = 4  # with more variants, a case takes several lines, and each cell shows its name
 
 
 def about(board: Board) -> str:
@@ -39,7 +39,7 @@ def about(board: Board) -> str:
     return f'<div class="lk-about">{"<br>".join(lines)}</div>'
 
 
-def head(board: Board, *, actions: int = 0) -> str:
+def head(board: Board, *, has_actions: bool = False) -> str:
     hint = shape_hint(next(iter(board.entries.values())).case)
     names = "".join(f"<div>{_heading(board, name)}</div>" for name in board.variants)
     names = "" if _is_wrapped(board) else names
@@ -48,7 +48,7 @@ def head(board: Board, *, actions: int = 0) -> str:
     return (
         f'<div class="lk-row lk-head"><div class="lk-case">{hint}'
         f'</div><div class="lk-grow"><div class="{kind}">{names}</div></div>'
-        + '<div class="lk-action"></div>' * actions
+        + ('<div class="lk-actions"></div>' if has_actions else "")
         + "</div>"
     )
 
@@ -57,26 +57,29 @@ def cells(board: Board, entry: Entry) -> str:
     if board.is_solver_table:
         return solver_table.cells(board, entry)
     slowest_s = max((row["median_s"] for row in board.timed(entry)), default=0.0)
-    wrapped, inner = _is_wrapped(board), ""
+    notes, inner = entry.notes(), ""
     for index, name in enumerate(board.variants):
         cell = _cell(entry.latest.get(name), entry.earlier.get(name), slowest_s, colour(index))
-        heading = f"<div>{_heading(board, name)}</div>" if wrapped else ""
-        inner += f"<div>{heading}{cell}</div>"
-    kind = "lk-cells lk-wrapped" if wrapped else "lk-cells"
-    return f'<div class="{kind}">{inner}</div>{problem(entry.problem)}'
+        heading = f'<div class="lk-name">{_heading(board, name)}</div>'
+        inner += f"<div>{heading}{cell}{problem(notes.get(name, ''))}</div>"
+    kind = "lk-cells lk-wrapped" if _is_wrapped(board) else "lk-cells"
+    return f'<div class="{kind}">{inner}</div>{problem(entry.failure)}{problem(notes.get("", ""))}'
 
 
 def table(board: Board) -> str:
-    """The summary and the whole table, with no buttons."""
-    top = f'{style()}<div class="lk">{about(board)}{summary_html.static(board)}'
-    if board.is_long:
-        return f"{top}{collapsible(f'All {len(board.entries):,} cases', _compact(board))}</div>"
-    rows = "".join(
-        f'<div class="lk-row"><div class="lk-case">{escape(label(entry.case))}</div>'
-        f'<div class="lk-grow">{cells(board, entry)}</div></div>'
-        for entry in board.entries.values()
-    )
-    return f"{top}{head(board)}{rows}{solver_table.skipped(board)}</div>"
+    """The verdict, the whole table and the folded summary, with no buttons."""
+    # A solver table's rows are low, and are meant to be seen together.
+    if board.is_long and not board.is_solver_table:
+        body = collapsible(f"All {len(board.entries):,} cases", _compact(board))
+    else:
+        body = head(board) + "".join(
+            f'<div class="lk-row"><div class="lk-case">{escape(label(entry.case))}</div>'
+            f'<div class="lk-grow">{cells(board, entry)}</div></div>'
+            for entry in board.entries.values()
+        )
+    below = solver_table.skipped(board) + tables.static(board)
+    top = verdict.line(board) + about(board)
+    return f'{style()}<div class="lk lk-board">{top}{body}{below}</div>'
 
 
 def details(board: Board, entry: Entry) -> str:
@@ -150,8 +153,8 @@ def _compact(board: Board) -> str:
 
 
 def _badge(row: Row) -> str:
-    verdict = row["verdict"]
-    tags = [verdict and tag(units.speedup(row["speedup"], verdict), verdict)]
+    word = row["verdict"]
+    tags = [word and tag(units.speedup(row["speedup"], word), word)]
     if row["status"] != "ok":
         tags.append(tag(formatting.STATUS.get(row["status"], "failed"), "bad"))
     return " ".join(filter(None, tags))

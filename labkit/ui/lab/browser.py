@@ -1,31 +1,32 @@
 """The table as a widget: selecting a row shows its samples and its profiles."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import ipywidgets as widgets
 
-from labkit.results.cases import Case, label
-from labkit.ui import markup, worker
+from labkit.results.cases import label
+from labkit.ui import controls, markup
 from labkit.ui.figures import charts, plotting
 from labkit.ui.lab import board_html
 from labkit.ui.lab.board import Board
 from labkit.ui.lab.flame_tabs import flames
 from labkit.ui.lab.pager import Pager
-from labkit.ui.lab.summary_panel import SummaryPanel
+from labkit.ui.lab.summary import verdict
+from labkit.ui.lab.summary.panel import SummaryPanel
 from labkit.ui.studies import solver_table
 
 
 class Browser:
     """After construction, call its methods only on the worker."""
 
-    _ACTIONS: tuple[str, ...] = ()  # each row's buttons
+    _HAS_ACTIONS = False  # whether rows have buttons
 
     def __init__(self, board: Board) -> None:
         self._board = board
         self._rows: dict[str, tuple[widgets.HBox, widgets.HTML]] = {}
         self._selected: str | None = None
-        self._about = widgets.HTML()
-        self._panel = SummaryPanel(board, self._measurer())
+        self._verdict, self._about = widgets.HTML(), widgets.HTML()
+        self._panel = SummaryPanel(board, self._filler)
         self._pager = Pager(board, self._draw_page)
         self._table = widgets.VBox()
         self._skipped = widgets.HTML(solver_table.skipped(board))
@@ -33,10 +34,11 @@ class Browser:
         self._plot = widgets.Output()
         self._flames = widgets.HTML()
         self._head = widgets.HTML()
-        below = [self._skipped, self._details, self._plot, self._flames]
-        above = [self._about, self._panel.widget, *self._controls(), self._pager.widget]
+        above = [self._verdict, self._about, *self._controls(), self._pager.widget]
+        below = [self._skipped, self._panel.widget, self._details, self._plot, self._flames]
         parts = [*above, self._head, self._table, *below]
         self.widget = widgets.VBox(parts, layout={"max_width": "1100px"}).add_class("lk")
+        self.widget.add_class("lk-board")
         self.refresh()
 
     def refresh(self) -> None:
@@ -48,19 +50,21 @@ class Browser:
     def _controls(self) -> list[widgets.Widget]:
         return []
 
-    def _measurer(self) -> Callable[[list[Case]], None] | None:
+    def _filler(self, size_range: str) -> widgets.Button | None:
         return None
 
     def _actions(self, key: str) -> list[widgets.Widget]:
         return []
 
     def _summarize(self) -> None:
+        self._verdict.value = verdict.line(self._board)
         self._panel.refresh()
         for watcher in self._board.watchers:
             watcher()
 
     def _draw_page(self) -> None:
-        self._head.value = markup.style() + board_html.head(self._board, actions=len(self._ACTIONS))
+        head = board_html.head(self._board, has_actions=self._HAS_ACTIONS)
+        self._head.value = markup.style() + head
         keys = self._pager.shown()
         for key in keys:
             if key not in self._rows:
@@ -70,10 +74,11 @@ class Browser:
 
     def _new_row(self, key: str) -> tuple[widgets.HBox, widgets.HTML]:
         text = label(self._board.entries[key].case)
-        name = widgets.Button(description=text, tooltip="Plot its samples")
-        name.on_click(lambda _: worker.submit(lambda: self._select(key)))
+        name = controls.button(text, lambda: self._pick(key), tooltip="Plot its samples")
         cells = widgets.HTML().add_class("lk-grow")
-        row = widgets.HBox([name.add_class("lk-case"), cells, *self._actions(key)])
+        row = widgets.HBox([name.add_class("lk-case"), cells])
+        if self._HAS_ACTIONS:
+            row.children += (widgets.HBox(self._actions(key)).add_class("lk-actions"),)
         if key == self._selected:
             row.add_class("lk-selected")
         return row.add_class("lk-row"), cells
@@ -82,6 +87,18 @@ class Browser:
         if key in self._rows:
             self._rows[key][1].value = board_html.cells(self._board, self._board.entries[key])
         self._about.value = board_html.about(self._board)
+
+    def _drop_rows(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._rows.pop(key, None)
+        self._draw_page()
+        if self._selected not in self._board.entries:
+            self._selected, self._plot.outputs = None, ()
+            self._details.value = self._flames.value = ""
+
+    def _pick(self, key: str) -> None:
+        if key in self._board.entries:  # it may have been removed while the click waited
+            self._select(key)
 
     def _select(self, key: str) -> None:
         if self._selected in self._rows:

@@ -22,9 +22,9 @@ from labkit.suites.vae import flicker, precisions
 from labkit.suites.vae.image_models import Checkpoint
 from labkit.suites.vae.photograph import Photograph, round_trips
 from labkit.timing.timer import QUIET
-from labkit.ui import cell_output, worker
+from labkit.ui import cell_output, markup, worker
 from labkit.ui.figures import charts, plotting
-from labkit.ui.lab import recorded
+from labkit.ui.lab import new_cases, recorded
 from labkit.ui.lab.board import Board
 from labkit.ui.lab.live import LiveBrowser
 from labkit.ui.lab.overviews import Overviews
@@ -37,9 +37,10 @@ class Lab(Overviews):
     `suite` may be the path of a .py file that makes one. A rerun measures the code as it is then.
     `quick` takes its first two cases, and times them briefly.
 
-    It opens on the latest results that `store` holds for this device. Where nobody can click, as
-    under papermill, it measures every case at once, and shows static tables and figures instead.
-    `headless` overrides that choice. There it also profiles every case, unless `profile` is False.
+    It opens on the latest results that `store` holds for this device, and on the shapes that were
+    added to it. Where nobody can click, as under papermill, it measures the suite's cases at once,
+    and shows static tables and figures instead. `headless` overrides that choice. There it also
+    profiles every case, unless `profile` is False.
     """
 
     def __init__(
@@ -68,8 +69,9 @@ class Lab(Overviews):
         self._board.add_cases(suite.cases)
         if isinstance(suite, ConvSuite):
             self._board.is_solver_table, self._board.skipped = True, suite._skipped
-        recent = store._recent(suite.name, devices.name(suite._device), suite.baseline)
-        self._board.add_results(suite._extended(recent[recent["case"].isin(self._board.entries)]))
+        if not self._headless:  # a report is of the suite's own cases
+            self._board.add_cases(new_cases.remembered(suite, store), by_user=True)
+        self._board.load_results(suite, self._board.entries)
         self._board.follow(suite)
         self._live: LiveBrowser | None = None
         # Here, not when it is shown: IPython would swallow an error there, and the cell would pass.
@@ -177,6 +179,7 @@ class Lab(Overviews):
         where, quick = devices.resolve(device), switch("quick", quick)
         with cell_output.working("Decoding the clip"):
             study = flicker.study(size, chunk, family, checkpoint, where, quick)
+        display(HTML(markup.style()))  # a figure needs it too
         display(plotting.bundle(charts.frame_errors(*study)), raw=True)
 
     @staticmethod

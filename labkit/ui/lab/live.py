@@ -1,182 +1,271 @@
 """The browser with buttons that measure. Clicks only queue work; the worker does it."""
 
+import contextlib
 import functools
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import ipywidgets as widgets
+from IPython import get_ipython
 
 from labkit.bench.runner import Run, table
 from labkit.bench.source.reload import Reloader
 from labkit.bench.suite import Suite
 from labkit.errors import InputError, one_line
-from labkit.results.cases import Case, case_id, label, parse, shape_hint
+from labkit.results.cases import Case, case_id, label, shape_hint
+from labkit.results.formatting import plural
 from labkit.suites.convolution.conv import ConvSuite
-from labkit.ui import markup, worker
+from labkit.ui import controls, markup, worker
+from labkit.ui.lab import new_cases
 from labkit.ui.lab.board import Board, Entry
 from labkit.ui.lab.browser import Browser
+from labkit.ui.lab.progress import Progress, Stopped
+from labkit.ui.lab.summary import fill, verdict
 from labkit.ui.studies import solver_table
 from labkit.ui.studies.miopen_input import MiopenInput
 
 _RERUN, _PROFILE = "Rerun", "Profile"
 
 
-class _Stopped(BaseException):
-    """Not an Exception, which the runner would record as a variant's failure."""
+class _Task(NamedTuple):
+    """A case that is not on the board yet gets its row once a variant has run on it."""
+
+    key: str
+    action: str
+    case: Case
 
 
 class LiveBrowser(Browser):
-    _ACTIONS = (_RERUN, _PROFILE)
+    _HAS_ACTIONS = True
 
     def __init__(self, board: Board, suite: Suite, edits: Reloader | None = None) -> None:
         self._suite, self._edits = suite, edits or Reloader(suite)
-        self._waiting: deque[tuple[str, str]] = deque()  # a case's id, and an action
+        self._added = new_cases.kept_in(board.store, suite)
+        self._waiting: deque[_Task] = deque()
+        self._typed: dict[str, str] = {}  # what the field held, by the id of its case
         self._run: Run | None = None
         self._done = 0
-        self._stop = threading.Event()
+        self._removals, self._fills = controls.Clicks(), controls.Clicks()
         super().__init__(board)
+        if (shell := get_ipython()) is not None:
+            shell.events.register("post_run_cell", self._after_a_cell)
 
     def _controls(self) -> list[widgets.Widget]:
-        run_all = _button("Run all", lambda: self._enqueue(self._pager.matching()), "primary")
-        run_all.tooltip = "Every case, or those that the filter keeps"
-        self._stop_button = widgets.Button(
-            description="Stop", disabled=True, layout={"width": "84px"}
+        run_all = controls.button(
+            "Run all",
+            lambda: self._enqueue(self._listed(self._pager.matching())),
+            button_style="primary",
+            tooltip="Every case, or those that the filter keeps",
         )
-        self._stop_button.on_click(lambda _: self._stop.set())  # at once, ahead of the queue
-        self._progress = widgets.IntProgress(layout={"width": "120px", "visibility": "hidden"})
-        self._status = widgets.HTML().add_class("lk-grow")
-        hint = shape_hint(self._suite._like) or "name=value"
-        self._field = widgets.Text(
-            placeholder=hint, continuous_update=False, layout={"width": "170px"}
+        self._progress = Progress()
+        box = widgets.Text(placeholder=shape_hint(self._suite._like) or "name=value")
+        self._field = controls.Field(box, "Add shape", self._add_typed)
+        self._remove_all = controls.button(
+            "Remove added",
+            lambda: self._remove(self._pager.matching()),
+            self._removals,
+            tooltip="Every added case, or those that the filter keeps. Their results stay stored.",
         )
-        # The field reports on Enter, and on losing focus, which a click on the button causes.
-        self._field.observe(lambda _: worker.submit(self._add), "value")
-        add = _button("Add shape", self._add)
-        self._field_problem = widgets.HTML(layout={"align_self": "flex-end"})
+        adding = widgets.HBox([box, self._field.button]).add_class("lk-adding")
+        self._field_problem = widgets.HTML().add_class("lk-refusal")
         self._held = widgets.HTML()
-        bar = [run_all, self._stop_button, self._progress, self._status, self._field, add]
-        controls = [widgets.HBox(bar).add_class("lk-toolbar"), self._field_problem, self._held]
+        bar = [run_all, *self._progress.widgets, self._remove_all, adding]
+        parts = [widgets.HBox(bar).add_class("lk-toolbar"), self._field_problem, self._held]
         if isinstance(self._suite, ConvSuite):
-            controls.append(MiopenInput(self._add_commands).widget)
-        return controls
+            parts.append(MiopenInput(self._add_commands).widget)
+        return parts
+
+    def _actions(self, key: str) -> list[widgets.Widget]:
+        def enqueue(action: str) -> None:
+            self._enqueue(self._listed([key]), action)
+
+        buttons = [
+            controls.button(action, functools.partial(enqueue, action))
+            for action in (_RERUN, _PROFILE)
+        ]
+        if self._board.entries[key].is_added:
+            hint = "Take this row away. Its results stay stored."
+            remove = functools.partial(self._remove, [key])
+            button = controls.button("Remove", remove, self._removals, tooltip=hint)
+            buttons.append(button.add_class("lk-remove"))
+        return buttons
+
+    def _filler(self, size_range: str) -> widgets.Button | None:
+        if (offer := fill.offer(self._board, self._suite, size_range)) is None:
+            return None
+        return controls.button(offer.text, lambda: self._measure(offer.cases), self._fills)
+
+    def _draw_page(self) -> None:
+        super()._draw_page()
+        added = sum(entry.is_added for entry in self._board.entries.values())
+        controls.show(self._remove_all, added > 1)
+
+    def _pick(self, key: str) -> None:
+        self._look_for_undo()  # in a file, which runs no cell
+        super()._pick(key)
+
+    def _listed(self, keys: Iterable[str]) -> list[Case]:
+        """A row may have been removed while its click waited."""
+        entries = self._board.entries
+        return [entries[key].case for key in keys if key in entries]
 
     def _add_commands(self, content: bytes, name: str) -> int:
         """They wait to be run, since a model's lines may take long. Gives the number of shapes."""
         assert isinstance(self._suite, ConvSuite)
         cases, self._board.skipped = self._suite._pasted(content, name)
         self._skipped.value = solver_table.skipped(self._board)
-        self._board.add_cases(cases)
+        self._add(cases)
+        self._board.follow(self._suite)
         self._draw_page()
         self._summarize()
         return len(cases)
 
-    def _measurer(self) -> Callable[[list[Case]], None]:
-        return self._add_and_measure
-
-    def _actions(self, key: str) -> list[widgets.Widget]:
-        buttons = [
-            _button(action, functools.partial(self._enqueue, [key], action))
-            for action in self._ACTIONS
-        ]
-        for button in buttons:
-            button.add_class("lk-action").layout.width = None
-        return buttons
-
-    def _add(self) -> None:
-        if not self._field.value.strip():
-            return
+    def _add_typed(self, text: str) -> None:
         try:
-            case = parse(self._field.value, self._suite._like)
+            self._suite = self._suite if self._run else self._edits.latest()
+            case = new_cases.typed(text, self._suite)
         except InputError as error:
             self._field_problem.value = markup.problem(one_line(error))
             return
-        self._field.value = self._field_problem.value = ""
-        self._add_and_measure([case])
+        self._typed[case_id(case)] = text
+        self._measure([case])
 
-    def _add_and_measure(self, cases: list[Case]) -> None:
-        self._board.add_cases(cases)
-        self._draw_page()
-        if self._board.is_long:
-            self._pager.reveal(case_id(cases[0]))
-        self._enqueue(map(case_id, cases))
+    def _add(self, cases: list[Case]) -> None:
+        """With any results that the store has from before they were removed."""
+        if new := {case_id(c): c for c in cases if case_id(c) not in self._board.entries}:
+            self._added.add(new.values())
+            self._board.add_cases(new.values(), by_user=True)
+            self._board.load_results(self._suite, new)
 
-    def _enqueue(self, keys: Iterable[str], action: str = _RERUN) -> None:
-        idle = not self._waiting
-        self._waiting.extend([(key, action) for key in keys if (key, action) not in self._waiting])
-        if idle and self._waiting:
+    def _remove(self, keys: list[str]) -> None:
+        entries = self._board.entries
+        keys = [key for key in keys if key in entries and entries[key].is_added]
+        try:
+            self._added.remove(self._listed(keys))
+        except InputError as error:
+            self._field_problem.value = markup.problem(one_line(error))
+            return
+        self._board.remove_cases(keys)
+        if self._waiting:  # or measuring one would add it again
+            self._waiting = deque(task for task in self._waiting if task.key not in keys)
+        self._drop_rows(keys)
+        self._summarize()
+        self._progress.say(f"Removed {plural(len(keys), 'case')}. No result was deleted.")
+
+    def _measure(self, cases: list[Case]) -> None:
+        self._field_problem.value = ""
+        self._enqueue(cases)
+
+    def _enqueue(self, cases: Iterable[Case], action: str = _RERUN) -> None:
+        queued = {(task.key, task.action) for task in self._waiting}
+        tasks = (_Task(case_id(case), action, case) for case in cases)
+        self._waiting.extend([task for task in tasks if (task.key, action) not in queued])
+        if self._waiting and not self._progress.is_running:
             self._done = 0
-            self._stop.clear()
+            self._progress.begin()
+            if self._board.is_long:
+                self._verdict.value = verdict.notice("The verdict follows when the run ends.")
             worker.submit(self._measure_next)
 
     def _measure_next(self) -> None:
         """One case a job, so that clicks made meanwhile are served between cases."""
-        (key, action), total = self._waiting[0], self._done + len(self._waiting)
-        entry = self._board.entries[key]
-        doing = "Profiling" if action == _PROFILE else "Measuring"
-        self._show_progress(f"{doing} {label(entry.case)} ({self._done + 1} of {total})", total)
+        if not self._waiting:  # the rest were removed
+            self._end(f"Finished {self._done} of {self._done}")
+            return
+        task, total = self._waiting[0], self._done + len(self._waiting)
+        doing = "Profiling" if task.action == _PROFILE else "Measuring"
+        text = f"{doing} {label(task.case)} ({self._done + 1} of {total})"
+        self._progress.advance(text, self._done, total)
+        is_new = task.key not in self._board.entries
         try:
-            self._check_stop()
+            self._progress.check()
             self._run = self._run or self._begin_run()
             worker.let_browser_draw()
-            self._act(self._run, entry, action)
-        except _Stopped:
-            self._waiting.clear()
-            self._end_run()
-            self._draw_row(key)  # it may have been measured for a profile
-            self._summarize()
-            self._show_progress(f"Stopped after {self._done} of {total}", total)
+            self._act(self._run, task)
+        except Stopped:
+            self._draw_row(task.key)  # it may have been measured for a profile
+            self._end(f"Stopped after {self._done} of {total}")
             return
         except BaseException as error:  # such as a full disk, or a variant that calls exit()
-            entry.failure = one_line(error)
-        self._waiting.popleft()
+            if task.key in self._board.entries:
+                self._board.entries[task.key].failure = one_line(error)
+            else:
+                reason = f"Cannot add {label(task.case)}: {one_line(error)}"
+                self._field_problem.value = markup.problem(reason)
         self._done += 1
-        if self._waiting:
+        is_last, is_listed = len(self._waiting) == 1, task.key in self._board.entries
+        if not is_last:
+            self._waiting.popleft()
             worker.submit(self._measure_next)
-        self._draw_row(key)
-        if not self._waiting:
-            self._end_run()
-            self._summarize()  # only now, since it reads every case
-            self._select(key)
-            self._show_progress(f"Finished {self._done} of {total}", total)
-        elif self._selected == key:
-            self._select(key)
+        if is_listed:
+            self._show(task.key, is_new=is_new, is_last=is_last)
+        if is_last:
+            is_refused = total == 1 and not is_listed
+            self._end("" if is_refused else f"Finished {self._done} of {total}")
 
-    def _act(self, run: Run, entry: Entry, action: str) -> None:
+    def _act(self, run: Run, task: _Task) -> None:
+        entry = self._board.entries.get(task.key) or Entry(task.case)
         # A profile is stored with a result, which must be of the same code.
-        if action == _RERUN or entry.problem or set(self._suite.variants) - set(entry.latest):
-            rows = run.measure(entry.case, self._check_stop)
+        is_current = set(self._suite.variants) <= set(entry.latest) and not entry.outdated
+        if task.action == _RERUN or entry.failure or not is_current:
+            rows = run.rows(task.case, run._id, self._progress.check)
+            if task.key not in self._board.entries:
+                new_cases.require_a_result(rows)
+                self._add([task.case])
+            self._board.store._record(rows)
             self._board.add_results(self._suite._extended(table(rows)))
             entry.failure = ""
-        if action == _PROFILE:
-            rows = self._board.timed(entry)
-            failures = run.profile(rows, self._check_stop) if rows else ["Nothing ran to profile."]
-            entry.failure = " ".join(failures)
+        if task.action == _PROFILE:
+            rows, check = self._board.timed(entry), self._progress.check
+            entry.failure = " ".join(
+                run.profile(rows, check) if rows else ["Nothing ran to profile."]
+            )
+
+    def _show(self, key: str, *, is_new: bool, is_last: bool) -> None:
+        """A case that has just been measured."""
+        if is_new:
+            self._draw_page()
+        self._draw_row(key)
+        if key in self._typed:
+            self._field.clear(self._typed.pop(key))
+            self._pager.reveal(key)
+        if is_last or self._selected == key:
+            self._select(key)
+        if not is_last and not self._board.is_long:
+            self._verdict.value = verdict.line(self._board)
 
     def _begin_run(self) -> Run:
+        self._follow_edits()
+        return Run(self._suite, self._board.store)
+
+    def _end(self, text: str) -> None:
+        try:
+            if self._run is not None:
+                self._run.close()
+            self._summarize()  # only now, since it reads every case
+        finally:
+            self._run = None
+            self._waiting.clear()
+            self._typed.clear()
+            self._progress.end(text, self._done)
+
+    def _follow_edits(self) -> None:
         self._suite = self._edits.latest()
         self._held.value = markup.problem(self._edits.warning)
         self._board.follow(self._suite)
         self._draw_page()
-        return Run(self._suite, self._board.store)
 
-    def _end_run(self) -> None:
-        if self._run is not None:
-            self._run.close()
-            self._run = None
+    def _after_a_cell(self, _: object) -> None:
+        if self._has_notes():
+            worker.submit(self._look_for_undo)
 
-    def _check_stop(self) -> None:
-        if self._stop.is_set():
-            raise _Stopped
+    def _look_for_undo(self) -> None:
+        """Only while a row is marked, since it reads the user's files again."""
+        if self._has_notes() and not self._waiting:
+            with contextlib.suppress(InputError):  # half an edit, which a Rerun will report
+                self._follow_edits()
+                self._summarize()
 
-    def _show_progress(self, text: str, total: int) -> None:
-        self._stop_button.disabled = not self._waiting
-        self._progress.max, self._progress.value = total, self._done
-        self._progress.layout.visibility = "visible"
-        self._status.value = markup.muted(text)
-
-
-def _button(text: str, job: Callable[[], None], style: str = "") -> widgets.Button:
-    button = widgets.Button(description=text, button_style=style, layout={"width": "92px"})
-    button.on_click(lambda _: worker.submit(job))
-    return button
+    def _has_notes(self) -> bool:
+        return any(entry.outdated for entry in list(self._board.entries.values()))

@@ -1,5 +1,7 @@
 """A history in a notebook: a browser of its cases, or headless the most telling of them."""
 
+import json
+
 import ipywidgets as widgets
 from IPython.display import display
 
@@ -10,7 +12,7 @@ from labkit.timing.timer import QUIET
 from labkit.ui import markup, worker
 from labkit.ui.figures import plotting
 from labkit.ui.figures.timeline import timeline
-from labkit.ui.lab.pager import words_of
+from labkit.ui.lab.pager import keeps
 from labkit.ui.studies import history_html
 
 _QUICK_PLOTS = 2
@@ -57,13 +59,14 @@ class Browser:
             self._steps,
         ]
         self.widget = widgets.VBox(parts, layout={"max_width": "1100px"}).add_class("lk")
+        self.widget.add_class("lk-board")
 
     def _narrow(self) -> None:
-        wanted = words_of(self._filter.value)
+        typed = self._filter.value
         kept = [
             index
             for index, group in enumerate(self._groups)
-            if not wanted or wanted <= words_of(history_html.title(group))
+            if not typed or keeps(typed, history_html.title(group), json.loads(group[0].params))
         ]
         self._count.value = markup.muted(
             formatting.count_heading("case", len(kept), _LIVE_TRENDS, "first")

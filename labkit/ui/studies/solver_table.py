@@ -19,24 +19,26 @@ _MAX_REASONS, _MAX_LISTED_CHARS = 20, 2000  # a training run's log has a great m
 
 def cells(board: Board, entry: Entry) -> str:
     if not entry.latest:
-        return muted("not measured") + problem(entry.problem)
+        return muted("not measured") + problem(entry.failure)
     inner = "".join(_cell(entry, name) for name in board.variants)
     # Under the row, since its cells are too narrow.
     reasons = formatting.remarks([{**row, "warnings": []} for row in entry.latest.values()])
-    problems = "".join(map(problem, [*reasons, entry.problem]))
+    notes = (f"{name}: {note}" if name else note for name, note in entry.notes().items())
+    problems = "".join(map(problem, [*reasons, entry.failure, *notes]))
     return f'<div class="lk-cells lk-matrix">{inner}</div>{problems}'
 
 
 def _cell(entry: Entry, name: str) -> str:
     row, earlier = entry.latest.get(name), entry.earlier.get(name)
+    heading = f'<div class="lk-name">{escape(name)}</div>'
     if row is None or row["status"] == "skipped":
-        return f"<div>{muted('·')}</div>"
+        return f'<div class="lk-skipped">{muted("·")}</div>'
     if row["status"] == "ok":
         badge = row["verdict"] and tag(units.times(row["speedup"]), row["verdict"])
     else:
         badge = tag(formatting.STATUS.get(row["status"], "failed"), "bad")
     if not row["n"]:
-        return f"<div>{badge}</div>"
+        return f"<div>{heading}{badge}</div>"
     lines = [
         f'<span class="lk-time">{units.seconds(row["median_s"])}</span> {badge}',
         muted(units.size(row["workspace_bytes"]) + (" ◆" if row["default"] else "")),
@@ -46,7 +48,7 @@ def _cell(entry: Entry, name: str) -> str:
     hint = escape(" ".join([f"95%: {formatting.spread(row)}.", *row["warnings"]]))
     kind = "lk-winner" if row["winner"] else ""
     inner = "</div><div>".join(lines)
-    return f'<div class="{kind}" title="{hint}"><div>{inner}</div></div>'
+    return f'<div class="{kind}" title="{hint}">{heading}<div>{inner}</div></div>'
 
 
 def skipped(board: Board) -> str:

@@ -9,11 +9,10 @@ import threading
 import time
 from pathlib import Path
 
-import ipywidgets as widgets
 import pytest
 import torch
 from helpers import small_suite
-from widgets import click, finish, parts, text
+from widgets import add_shape, buttons, click, finish, parts, text
 
 import labkit
 from labkit import package_data
@@ -174,10 +173,8 @@ def test_a_recorded_run_is_labelled_and_cannot_be_rerun(tmp_path, monkeypatch):
     monkeypatch.setattr(package_data, "RECORDED", tmp_path)
     small_suite().run(store=tmp_path / "gpu.sqlite")
     browser = Browser(labkit.Lab.recorded("small")._board)
-    buttons = [
-        part.description for part in parts(browser.widget) if isinstance(part, widgets.Button)
-    ]
-    assert buttons == ["n=8", "n=16"] and "Recorded 20" in text(browser)
+    names = [button.description.partition(" ")[0] for button in buttons(browser)]
+    assert names == ["n=8", "n=16", "Summary", "Markdown"] and "Recorded 20" in text(browser)
     with pytest.raises(ValueError, match="no run of 'other' comes with labkit"):
         labkit.Lab.recorded("other")
 
@@ -188,12 +185,15 @@ def test_the_summary_splits_exports_and_fills_an_empty_size_range():
     assert "geometric mean" not in text(live)
     click(live, "Run all")
     finish(live)
-    assert "size range over 5M" in text(live) and "<i>" not in text(live)
-    click(live, "Add 1 case: over 5M")
+    (offer,) = live._panel._fill.children
+    assert offer.description.startswith("Add n=10000000 (over 5M, about") and "<i>" not in text(
+        live
+    )
+    offer.click()
     finish(live)
     assert labkit.Store().results()["params"].iloc[-1] == {"n": 10_000_000}
     assert "size range" not in text(live) and not live._panel._fill.children
-    live._panel._by.value, live._panel._export.value = "n", True
+    live._panel._by.value = "n"
     finish(live)
     assert "| n: 200000 | 1 |" in text(live) and "--by=n --markdown" in text(live)
 
@@ -209,9 +209,24 @@ def test_a_long_table_has_pages_and_run_all_heeds_its_filter():
         finish(live)
     assert set(labkit.Store().results()["case"]) == {"n=7"}
     assert "Left out 99 of 100 cases" in text(live)
-    live._field.value = "500"
-    finish(live)
+    add_shape(live, "500")
     assert "97–101 of 101" in text(live)
+
+
+def test_a_solver_table_of_79_rows_has_pages():
+    lines = [f"conv -n 1 -c 4 -H 8 -W {width} -k 4" for width in range(3, 82)]
+    live = opened(labkit.suites.conv(commands=lines, device="cpu"))
+    click(live, "Next")
+    finish(live)
+    assert len(live._table.children) == 16 and "17–32 of 79" in text(live)
+
+
+def test_the_filter_finds_a_size_by_its_round_count():
+    live = opened(labkit.suites.interpolate(device="cpu"))
+    for typed, shown in [("50M", "of 360"), ("30k bicubic", "of 36"), ("7M", "No case matches")]:
+        live._pager._filter.value = typed
+        finish(live)
+        assert shown in text(live)
 
 
 def test_a_heat_map_follows_the_measurements(monkeypatch):

@@ -112,6 +112,22 @@ def test_the_summary_counts_only_the_current_code(shell, edit, cause):
     assert "has changed" not in text(live) and "Left out" not in text(live)
 
 
+def test_undoing_an_edit_in_a_file_takes_the_note_away_at_the_next_click(shell, tmp_path):
+    path = tmp_path / "my_op.py"
+    source = IMPORTS + SUITE.replace("4}]", '4}, {"n": 8}]') % "lambda x: x * 2"
+    path.write_text(source)
+    live = opened(path)
+    click(live, "Run all")
+    finish(live)
+    path.write_text(source.replace("x * 2", "2.0 * x"))
+    rerun(live)
+    assert "has changed" in live._rows["n=8"][1].value
+    path.write_text(source)
+    click(live, "n=8")
+    finish(live)
+    assert "has changed" not in live._rows["n=8"][1].value
+
+
 def test_a_version_that_was_kept_stays_and_one_that_is_held_is_named(shell):
     shell.cell("def f(x): return x * 2\nold = f\ndef f(x): return x + x")
     shell.cell(SUITE % "f, 'old': old, 'held': torch.no_grad()(f)")

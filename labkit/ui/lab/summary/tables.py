@@ -9,10 +9,10 @@ from labkit.results.compare.summary import Summary
 from labkit.results.formatting import plural
 from labkit.ui import markup
 from labkit.ui.lab.board import Board
+from labkit.ui.lab.summary import verdict
 
 
 def static(board: Board) -> str:
-    """Beside one case's row a summary says little more, so there it is folded."""
     comparisons = list(board.comparisons().values())
     if not comparisons:
         return ""
@@ -22,8 +22,13 @@ def static(board: Board) -> str:
     if len(comparisons) > 1:
         titles = [_title(each) + _count(each) for each in comparisons]
         panels = [overview(comparisons), *map(markup.collapsible, titles, panels)]
-    inner = f'<div class="lk lk-summary">{"".join(panels)}</div>'
-    return inner if len(board.entries) > 1 else markup.collapsible("Summary", inner)
+    return markup.collapsible(heading(board), f'<div class="lk-summary">{"".join(panels)}</div>')
+
+
+def heading(board: Board) -> str:
+    """Of the fold. The warnings are those that the verdict counts."""
+    leader = verdict.leader(board)
+    return "Summary" + (_count(leader) if leader else "")
 
 
 def overview(comparisons: Sequence[Comparison]) -> str:
@@ -32,9 +37,10 @@ def overview(comparisons: Sequence[Comparison]) -> str:
 
 
 def panel(comparison: Comparison, by: Sequence[str] = ()) -> str:
-    footnote = comparison._footnote()
     return (
-        f"{_grid(_title(comparison), comparison._lines(by))}<div>{markup.muted(footnote)}</div>"
+        _grid(_title(comparison), comparison._lines(by))
+        + f"<div>{escape(comparison._for_the_model)}</div>"
+        + f"<div>{markup.muted(comparison._footnote())}</div>"
         + "".join(map(markup.warning, comparison.warnings))
     )
 
