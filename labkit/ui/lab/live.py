@@ -257,15 +257,16 @@ class LiveBrowser(Browser):
         self._draw_page()
 
     def _after_a_cell(self, _: object) -> None:
-        if self._has_notes():
+        if any(self._notes()):
             worker.submit(self._look_for_undo)
 
     def _look_for_undo(self) -> None:
         """Only while a row is marked, since it reads the user's files again."""
-        if self._has_notes() and not self._waiting:
+        if any(before := self._notes()) and not self._progress.is_running:
             with contextlib.suppress(InputError):  # half an edit, which a Rerun will report
                 self._follow_edits()
+            if self._notes() != before:
                 self._summarize()
 
-    def _has_notes(self) -> bool:
-        return any(entry.outdated for entry in list(self._board.entries.values()))
+    def _notes(self) -> list[dict[str, str]]:
+        return [entry.outdated for entry in list(self._board.entries.values())]
