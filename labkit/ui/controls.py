@@ -99,7 +99,7 @@ class Field:
         worker.submit(take_the_latest)
 
     def _hand_over(self, text: str) -> None:
-        if text.strip():
+        if text.strip() and self.box.value:  # an empty box has been taken since, or erased
             self._take(text)
 
 

@@ -154,8 +154,11 @@ class LiveBrowser(Browser):
         self._progress.say(f"Removed {plural(len(keys), 'case')}. No result was deleted.")
 
     def _measure(self, cases: list[Case]) -> None:
+        """Ahead of any run, so that a refusal need not wait for its end."""
         self._field_problem.value = ""
+        waiting = len(self._waiting)
         self._enqueue(cases)
+        self._waiting.rotate(len(self._waiting) - waiting)
 
     def _enqueue(self, cases: Iterable[Case], action: str = _RERUN) -> None:
         queued = {(task.key, task.action) for task in self._waiting}

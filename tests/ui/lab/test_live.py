@@ -57,6 +57,18 @@ def test_stop_keeps_what_had_finished_and_run_all_works_again():
     assert len(labkit.Store().results()) == 4 and "Finished 3 of 3" in text(live)
 
 
+def test_a_shape_that_is_added_during_a_run_is_measured_next():
+    suite, entered, release = gated_suite()
+    live = opened(suite)
+    click(live, "Run all")
+    assert entered.wait(60)
+    live._field.box.value = "9"
+    click(live, "Add shape")
+    release.set()
+    finish(live)
+    assert list(labkit.Store().results()["case"]) == ["n=1", "n=2", "n=9", "n=3"]
+
+
 def test_nothing_draws_while_a_case_is_timed():
     suite, entered, release = gated_suite()
     live, changes = opened(suite), []
