@@ -1,6 +1,7 @@
 """`labkit.compare`: each case's verdict, a summary of all, and what to doubt in it."""
 
 import itertools
+import math
 import os
 import shlex
 from collections import defaultdict
@@ -20,6 +21,7 @@ from labkit.results.compare.verdict import Pair, judge_pair
 from labkit.results.compare.warnings import find_warnings
 from labkit.results.importers.tables import pairing, sheet_reader
 from labkit.results.importers.tables.pairing import Options, ParsedTable
+from labkit.results.importers.tables.quantities import decimal_mark, number, split
 from labkit.results.result_rows import Row, command_of
 from labkit.results.store import dump
 from labkit.results.store.database import is_store
@@ -57,9 +59,9 @@ class Comparison:
 
     def by(self, parameter: str | None = None) -> pd.DataFrame:
         """The same figures for each size range, or for each value of a case parameter."""
-        split = self._split(parameter)
-        index = pd.Index(list(split), name=parameter or "elements")
-        return pd.DataFrame(list(split.values()), index=index, columns=Summary._fields)
+        groups = self._split(parameter)
+        index = pd.Index(list(groups), name=parameter or "elements")
+        return pd.DataFrame(list(groups.values()), index=index, columns=Summary._fields)
 
     def to_markdown(self, *, by: str | Sequence[str] = ()) -> str:
         """For a pull request: the summary, the warnings, the cases, and the command."""
@@ -217,6 +219,10 @@ def _read_file(
 ) -> ParsedTable:
     first = next(sheets)
     if (own := dump.restored(first, options.decimal)) is not None:
+        if set(own) >= set(model_gain.COLUMNS):  # a store has no such columns, so they are text
+            mark = options.decimal or decimal_mark(own["model_share"], first.delimiter) or "."
+            for name in model_gain.COLUMNS:
+                own[name] = [number(n[0], mark) if (n := split(c)) else math.nan for c in own[name]]
         return _read_own(own, names, options)
     return pairing.read(itertools.chain([first], sheets), names, options)
 
@@ -233,9 +239,6 @@ def _read_own(table: pd.DataFrame, names: tuple[str, str], options: Options) -> 
 def _own_pairs(table: pd.DataFrame, baseline: str, candidate: str) -> list[Pair]:
     if not pd.api.types.is_numeric_dtype(table["median_s"]) and len(table):
         raise InputError("the column 'median_s' must hold numbers, in seconds")
-    for name in set(model_gain.COLUMNS) & set(table):  # a file gives them as text
-        numbers = pd.to_numeric(table[name].astype(str).str.replace(",", "."), errors="coerce")
-        table = table.assign(**{name: numbers})
     variants = list(table["variant"].unique())
     for name in (baseline, candidate):
         if name not in variants:

@@ -44,7 +44,7 @@ class ModelGain(NamedTuple):
 def weights_of(pair: Pair) -> Row:
     """Empty if its rows have no such columns."""
     side = pair.new or pair.old
-    return {name: float(side[name]) for name in COLUMNS if name in side}
+    return {name: side[name] for name in COLUMNS if isinstance(side.get(name), int | float)}
 
 
 def model_gain(cases: Sequence[JudgedCase]) -> ModelGain:

@@ -65,7 +65,9 @@ def test_without_a_model_both_figures_are_nan_and_unsaid(rows):
 
 @pytest.mark.parametrize("style", [{}, {"sep": ";", "decimal": ","}])
 def test_the_terminal_and_the_json_say_them_of_a_saved_table(command, style):
-    table(*MODEL).to_csv("saved.csv", **style)
+    saved = table(*MODEL)
+    thousands = (f"{calls:.0f}{'.' if style else ','}000" for calls in saved["calls"][:6])
+    saved.assign(calls=[*thousands, "", ""]).to_csv("saved.csv", **style)
     line = "compare saved.csv --baseline old --candidate new"
     assert "an estimated 1.11× faster" in command(line)[1]
     facts = json.loads(command(line, "--json")[1])
