@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 
 from labkit import devices, package_data, text_files, units
-from labkit.bench.definition import Work
 from labkit.errors import InputError, require_choice
 from labkit.memory.traces.read import read_trace
 from labkit.results.cases import Case, case_id, parse
@@ -73,13 +72,6 @@ def dtype_name(dtype: str | None, device: torch.device) -> str:
 def torch_dtype(name: str) -> torch.dtype:
     require_choice("dtype", name, devices.DTYPES)
     return devices.DTYPES[name]
-
-
-def conv_work(flops: float, elements: int, dtype: torch.dtype, device: torch.device) -> Work:
-    moved_bytes = elements * dtype.itemsize
-    if dtype == torch.float32 and device.type == "cuda" and not devices.is_rocm():
-        return 2 * flops, moved_bytes, torch.float16  # tf32 runs at half the fp16 rate
-    return flops, moved_bytes, dtype
 
 
 def max_time_s(quick: bool) -> float:

@@ -82,7 +82,10 @@ def test_the_markdown_names_the_device_and_torch_and_no_local_folder(tmp_path, m
 def test_a_suite_without_a_file_is_read_from_the_default_store(command):
     assert "give a file" in command("compare", *NAMES)[2]
     assert "no results yet" in command("compare --suite small", *NAMES)[2]
-    small_suite({"before": abs, "after": abs}).run()
+    text = labkit.compare(
+        small_suite({"before": abs, "after": abs}).run(), *NAMES[1::2]
+    ).to_markdown()
+    assert text.splitlines()[-2].startswith("labkit compare --suite=small ")
     assert json.loads(command("compare --suite small --json", *NAMES)[1])["cases"] == 2
 
 

@@ -24,7 +24,7 @@ def print_rows(rows: list[Row]) -> None:
     figures += ("error", "memory", "roofline", "first call", "regime")
     console, grid = open_console(), new_table(("case", "variant"), (*figures, *kernels, *more))
     for row in rows:
-        speedup = row["verdict"] and f"{units.times(row['speedup'])} {row['verdict']}"
+        speedup = row["verdict"] and units.speedup(row["speedup"], row["verdict"])
         if not speedup and row["speedup"] == 1:
             speedup = "baseline"
         winner = "winner" if row.get("winner") else ""

@@ -71,9 +71,7 @@ _SELECT = f"""
 
 class StoreFile:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        if path is None:
-            default = platformdirs.user_data_path("labkit") / "results.sqlite"
-            path = os.environ.get("LABKIT_STORE") or default
+        path = default_path() if path is None else path
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"a store is named by a path, not by {path!r}")
         self.path = Path(path).expanduser().absolute()
@@ -184,6 +182,11 @@ class StoreFile:
                 f"{self.path} has format {version}, newer than {_FORMAT}: upgrade labkit"
             )
         return True
+
+
+def default_path() -> Path:
+    default = platformdirs.user_data_path("labkit") / "results.sqlite"
+    return Path(os.environ.get("LABKIT_STORE") or default).expanduser().absolute()
 
 
 def is_store(path: Path) -> bool:

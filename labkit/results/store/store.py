@@ -20,7 +20,7 @@ from labkit.results.history.series import History
 from labkit.results.importers import benchmark_json
 from labkit.results.result_rows import Row
 from labkit.results.store import dump, merging, run_index
-from labkit.results.store.database import ORDER, StoreFile, suite_filter
+from labkit.results.store.database import ORDER, StoreFile, default_path, suite_filter
 
 _PROFILE_COLUMNS = ("suite", "case", "variant", "profile", "profiled_at", "result", "environment")
 _SELECT_PROFILES = """
@@ -91,6 +91,8 @@ class Store(StoreFile):
     def _command(self, suite: str | None) -> str:
         """The start of the command that compares these results."""
         path = self.path
+        if suite is not None and path == default_path():
+            return f"labkit compare --suite={shlex.quote(suite)}"
         path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         only = "" if suite is None else f" --suite={shlex.quote(suite)}"
         return f"labkit compare {shlex.quote(str(path))}{only}"

@@ -22,6 +22,7 @@ from labkit.results.cases import Case, case_id
 from labkit.suites import suite_options
 from labkit.suites.convolution import miopen
 from labkit.suites.convolution.conv_cases import canonical, case_of, problem_of
+from labkit.suites.convolution.work import conv_work
 from labkit.vae.families.diffusers_vae import graph_of
 from labkit.vae.files.models import seeded_vae
 from labkit.vae.graph.op import Mode
@@ -135,7 +136,8 @@ class ConvSuite(Suite):
         outputs = problem.out_elements // problem.outputs * (problem.outputs + added)
         elements = problem.in_elements + outputs + problem.outputs * problem.depth
         flops = 2 * problem.out_elements * depth
-        return suite_options.conv_work(flops, elements, problem.dtype, self._device)
+        winograd = SOLVERS["winograd"].is_applicable(problem)
+        return conv_work(flops, elements, problem.dtype, self._device, winograd=winograd)
 
 
 class _Job(Operands):

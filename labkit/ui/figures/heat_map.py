@@ -16,7 +16,7 @@ _Key = tuple[str, ...]
 
 _GAIN, _LOSS = "18 183 106", "240 68 56"
 _FULL_GAIN, _FULL_LOSS = 32, 2  # a loss reaches its full colour sooner, so that none is overlooked
-_MOST_OPACITY = 0.75
+_MOST_OPACITY = 0.55  # more would leave the dark theme's text under 4.5:1
 _MOST_COLUMNS = 36  # as many as fit a notebook's width
 
 
@@ -90,7 +90,7 @@ def _cell(cases: Sequence[JudgedCase]) -> str:
         ratio = geomean(timed)
         hue, full = (_GAIN, _FULL_GAIN) if ratio >= 1 else (_LOSS, _FULL_LOSS)
         shade = f"rgb({hue} / {_MOST_OPACITY * min(1, abs(math.log(ratio, full))):.0%})"
-        text = f"{ratio:.{0 if ratio >= 9.95 else 1 if ratio >= 0.995 else 2}f}"
+        text = f"{ratio:.{0 if ratio >= 9.95 else 1}f}" if ratio >= 0.995 else units.digits(ratio)
     if any(map(_is_delegated, cases)):
         text += "†"
     if failed:

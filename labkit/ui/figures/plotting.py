@@ -13,7 +13,7 @@ MIME_TYPE = "application/vnd.plotly.v1+json"
 # Without the last, JupyterLab would read what lies between two dollar signs of a name as TeX.
 CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True, "typesetMath": False}
 
-TEXT, GRID = "#7a8394", "rgba(128,128,128,0.18)"  # legible on light and on dark
+TEXT, GRID = "#7a8394", "rgba(128,128,128,0.18)"  # style.css fits the first to the theme
 LOG_AXIS_RATIO = 5  # past this, a few outliers would flatten all other samples into a line
 
 escaped = functools.partial(html.escape, quote=False)
@@ -47,6 +47,9 @@ def styled(figure: go.Figure, **layout: Any) -> go.Figure:
     axis = {"gridcolor": GRID, "zeroline": False, "automargin": True, "title_font_size": 11}
     figure.update_xaxes(**axis, showgrid=False, showline=True, linecolor=GRID)
     figure.update_yaxes(**axis, title_standoff=8)
+    # Before a unit, plotly's own prefixes would give "10k µs".
+    whole = {"exponentformat": "none", "separatethousands": True}
+    figure.update_yaxes(whole, selector=lambda each: bool(each.ticksuffix))
     return figure.update_layout(
         template="none",
         font={"family": "system-ui, sans-serif", "size": 11, "color": TEXT},

@@ -91,7 +91,7 @@ def _traces(
         "x": [x[place] for place in at],
         "y": np.maximum(level[at], level[at - 1]).tolist(),
         "mode": "text",
-        "text": [f"<b>{change:+.1%}</b>  " for change in changes],
+        "text": [f"<b>{units.change(change)}</b>  " for change in changes],
         "textposition": ["top left" if change > 0 else "top right" for change in changes],
         "textfont": {"color": [_SLOWER if change > 0 else _FASTER for change in changes]},
         "cliponaxis": False,

@@ -5,7 +5,7 @@ from html import escape
 import pandas as pd
 
 from labkit import units
-from labkit.results import comparability, formatting
+from labkit.results import comparability, formatting, throughput, tuning
 from labkit.results.cases import label, shape_hint
 from labkit.results.result_rows import Row
 from labkit.ui.lab.board import Board, Entry
@@ -178,6 +178,7 @@ def _cell(row: Row | None, earlier: Row | None, slowest_s: float, bar_colour: st
         return _badge(row) + problem(row["reason"]) + _earlier(row, earlier)
 
     facts = [
+        *throughput.rates(row),
         f"error {units.error(row['error'])}",
         units.size(row["peak_bytes"]),
         f"{formatting.roofline(row)} of roofline",
@@ -185,6 +186,7 @@ def _cell(row: Row | None, earlier: Row | None, slowest_s: float, bar_colour: st
         "wall time" if formatting.has_become_wall_time(row) else units.MISSING,
     ]
     facts = [fact.replace(" ", "\N{NO-BREAK SPACE}") for fact in facts if units.MISSING not in fact]
+    facts += filter(None, [tuning.best_setting(row)])
     share = row["median_s"] / slowest_s if slowest_s else 0
     return (
         f'<div class="lk-top"><span class="lk-time">{units.seconds(row["median_s"])}</span>'

@@ -238,3 +238,4 @@ class Lab(Overviews):
             else:
                 self._live = self._live or LiveBrowser(self._board, self._suite, self._edits)
                 display(self._live.widget)
+                self._show_unasked()

@@ -49,6 +49,7 @@ class Recorded(Overviews):
                 cell_output.static(self._board)
             else:
                 display(Browser(self._board).widget)
+                self._show_unasked()
 
 
 def replays() -> HTML:

@@ -7,6 +7,8 @@ from helpers import result
 
 import labkit
 from labkit import units
+from labkit.bench.runner import table
+from labkit.cli.handlers.result_table import print_rows
 from labkit.results import formatting
 from labkit.results.compare.gate import Change
 
@@ -37,6 +39,11 @@ def test_a_figure_reads_as_it_is_said(text, wanted):
 def test_one_thread_is_singular():
     row = result(1.0, environment={"device_type": "cpu", "threads": 1})
     assert formatting.conditions(row).startswith("A, 1 thread · ")
+
+
+def test_the_terminals_table_gives_a_loss_as_a_factor(capsys):
+    print_rows(table([result(0.7), result(1.0, variant="mine")]).to_dict("records"))
+    assert "1.43× slower" in capsys.readouterr().out
 
 
 def test_a_large_step_is_a_factor_in_the_gate_and_the_history(command):

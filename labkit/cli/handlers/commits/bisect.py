@@ -91,7 +91,7 @@ def _time(versions: Versions, reference: Version, commit: str, like: Row) -> flo
     if reason:
         say(f"{title}: skipped, since {reason}")
         return None
-    say(f"{title}: {units.seconds(change.row['median_s'])} ({change.share:+.1%})")
+    say(f"{title}: {units.seconds(change.row['median_s'])} ({units.change(change.share)})")
     return 1 + change.share
 
 
@@ -118,9 +118,9 @@ def _print(step: Step, repository: Repository, worst: Change, whole: float, is_f
     say(f"The first slow commit {which}:")
     for commit in step.suspects[-_MOST_LISTED:]:
         say(f"  {repository.title(commit)}")
-    say(f"It made {worst.subject} {step.change:.1%} slower.")
+    say(f"It made {worst.subject} {units.times(1 + step.change)} slower.")
     if math.log1p(step.change) < _LEAST_SHARE * math.log1p(whole):
-        say(f"The whole range is {whole:.1%} slower, so other commits have a part too.")
+        say(f"The whole range is {units.times(1 + whole)} slower, so other commits have a part.")
     say(
         formatting.conditions(
             worst.row | {"environment": worst.row["environment"] | {"commit": None}}
