@@ -12,12 +12,16 @@ def command(
     ],
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="A file to write: .html, .json (speedscope), .folded."),
+        typer.Option(
+            "--output",
+            "-o",
+            help="A file to write: .html, .json (speedscope), .json.gz (Chrome), .folded.",
+        ),
     ] = None,
     by: Annotated[str | None, typer.Option(help="Weigh by device, host or bytes.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print every frame as JSON.")] = False,
 ) -> None:
-    """Show a trace's top frames, and write its flame graph."""
+    """Show a trace's top frames, and write its flame graph, timeline and memory."""
     from labkit.cli.handlers.flame import flame
 
     flame(file, output, by, as_json=json)

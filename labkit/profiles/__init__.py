@@ -1,1 +1,1 @@
-"""Where time and memory go: capture, readers, the call tree, and its flame graph."""
+"""Where time and memory go: capture, readers, the call tree, its ops, and their page."""

@@ -6,18 +6,20 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.profiler import ProfilerActivity
 
 from labkit import devices, text_files
 from labkit.errors import InputError
 from labkit.profiles import kineto, trace_events
-from labkit.profiles.chrome import read_events
+from labkit.profiles.events import blocks
+from labkit.profiles.events.chrome import read_events
+from labkit.profiles.events.recording import CALL, UNKNOWN, Recording
 from labkit.profiles.profile import Profile, Source
 from labkit.profiles.trace_events import Event
 from labkit.timing.timer import QUIET
 
-_CALL = "(profiled call)"
 # The first call compiles and loads, and the second may capture a graph.
 _WARMUP_CALLS = 2
 # What differs between two runs of the same code, and would keep their frames from lining up.
@@ -37,7 +39,7 @@ def profile(
     """Profile one call of `fn()`, after `warmup` others. `device` defaults to the GPU, if any.
 
     It shows modules and ops, with each GPU kernel under the op that launched it. `python=True`
-    shows Python's functions too.
+    shows Python's functions too. The profile also has `ops`, a `timeline` and `memory`.
     """
     if not callable(fn):
         raise InputError(f"profile takes a function of no arguments, not {type(fn).__name__}")
@@ -54,7 +56,7 @@ def profile(
         recording, remarks = read_events(_of_the_call(path, python))
     name = getattr(fn, "__name__", "")
     title = name if str(name).isidentifier() else "profile"
-    return Profile(recording.tree, title, remarks, recording, Source(fn, where))
+    return Profile(recording.tree, title, remarks, _from_zero_on_cpu(recording), Source(fn, where))
 
 
 def _trace(fn: Callable[[], object], device: torch.device) -> torch.profiler.profile:
@@ -72,7 +74,7 @@ def _trace(fn: Callable[[], object], device: torch.device) -> torch.profiler.pro
             # Its first events cost it milliseconds of setting up, which are not the call's.
             with torch.profiler.record_function("warm-up"):
                 torch.empty(0, device="cpu")
-            with torch.profiler.record_function(_CALL):
+            with torch.profiler.record_function(CALL):
                 fn()
             devices.synchronize(device)
     return profiler
@@ -85,7 +87,7 @@ def _of_the_call(path: Path, python: bool) -> Iterator[Event]:
         with text_files.reading(path, trace_events.MAX_BYTES) as text:
             yield from trace_events.Events(text.stream)
 
-    call = next(e for e in events() if (e.get("name"), e.get("cat")) == (_CALL, "user_annotation"))
+    call = next(e for e in events() if (e.get("name"), e.get("cat")) == (CALL, "user_annotation"))
     start_us, end_us = call["ts"], call["ts"] + call["dur"]
     for event in events():
         here = (event.get("pid"), event.get("tid")) == (call["pid"], call["tid"])
@@ -94,5 +96,14 @@ def _of_the_call(path: Path, python: bool) -> Iterator[Event]:
             name, is_module = _INSTANCE.subn(r"\1", event["name"])
             if inside and (is_module or (python and here)):
                 yield event | {"name": _PLACE_FIRST.sub(r"\3 (\1:\2)", _ADDRESS.sub("", name))}
-        elif inside or not here or event == call:
+        elif inside or not here or event == call or event.get("ph") == "M":
             yield event
+
+
+def _from_zero_on_cpu(recording: Recording) -> Recording:
+    """The CPU's allocator still counts blocks from earlier profiles, even those freed since."""
+    events = recording.memory_events
+    on_cpu = np.flatnonzero(events["device_type"] == blocks.CPU)
+    events["allocated"][on_cpu] = UNKNOWN
+    is_old = (events["bytes"][on_cpu] < 0) & (blocks.partners(events[on_cpu]) == blocks.UNPAIRED)
+    return recording._replace(memory_events=np.delete(events, on_cpu[is_old]))

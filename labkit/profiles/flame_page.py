@@ -1,4 +1,4 @@
-"""Flame graphs as a page that loads nothing. viewer.js draws them from the data made here."""
+"""Profiles as a page that loads nothing. The scripts in viewer/ draw the data made here."""
 
 import functools
 import json
@@ -12,22 +12,39 @@ import numpy as np
 
 from labkit.errors import shortened
 from labkit.offline_html import document
+from labkit.profiles.packed_json import pack
 from labkit.profiles.tree import ROOT, UNITS, Tree, rounded
+
+# Of a timeline: about 1 MB for a profile on its own, and 60 KB for one of a report's many.
+MAX_BOXES, MAX_BOXES_IN_TABS = 200_000, 10_000
 
 # A browser draws and searches this many at once.
 _MAX_NODES = 20_000
 _TOP_NAMES = 200  # these get a row in the table, even if each of their calls was merged
 _MAX_NAME_CHARS = 2000
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
-# As in viewer.css: a row of the graph, and all that is around the graph.
+# As in page.css: a row of the graph, and all that is around the graph.
 _ROW_PX, _AROUND_PX = 19, 372
 _LEAST_ROWS, _MOST_ROWS = 4, 20
+_ROWS_OVER_TIME = 16
+_SCRIPTS = ("shared.js", "flame.js", "time_plot.js", "timeline.js", "memory.js", "page.js")
+
+
+class OverTime(NamedTuple):
+    """What the timeline and the memory view draw, if the profile has them."""
+
+    timeline: dict[str, Any] | None = None
+    memory: dict[str, Any] | None = None
+
+    def packed(self) -> dict[str, str]:
+        return {name: pack(data) for name, data in self._asdict().items() if data}
 
 
 class View(NamedTuple):
     sides: list[tuple[str, Tree]]  # one titled tree, or two to compare
     weight: str
     warnings: list[str]
+    over_time: dict[str, str]  # packed
 
 
 def page(view: View) -> str:
@@ -37,10 +54,23 @@ def page(view: View) -> str:
 def embedded(views: Sequence[View]) -> str:
     """A tab for each view, in a sandbox that can touch neither the notebook nor its server."""
     data = [_data(view) for view in views]
-    rows = min(max(_LEAST_ROWS, *(view["depth"] + 1 for view in data)), _MOST_ROWS)
+    least = _ROWS_OVER_TIME if any(view.over_time for view in views) else _LEAST_ROWS
+    rows = min(max(least, *(view["depth"] + 1 for view in data)), _MOST_ROWS)
+    return _frame("Flame graph", data, rows)
+
+
+def embedded_alone(title: str, over_time: OverTime) -> str:
+    """A timeline or a memory view, without the flame graph."""
+    data = {"sides": [title], "warnings": [], **over_time.packed()}
+    return _frame("Timeline" if over_time.timeline else "Memory", [data], _ROWS_OVER_TIME)
+
+
+def _frame(title: str, data: list[dict[str, Any]], rows: int) -> str:
+    # A widget's HTML runs no script element, but it does run a handler.
     return (
-        f'<iframe class="lk-flame" title="Flame graph" sandbox="allow-scripts" style="width:100%;'
-        f'height:{_AROUND_PX + rows * _ROW_PX}px;border:0" srcdoc="{escape(_page(data))}"></iframe>'
+        f'<iframe class="lk-flame" title="{title}" sandbox="allow-scripts" '
+        f'style="width:100%;height:{_AROUND_PX + rows * _ROW_PX}px;border:0" '
+        f'onload="{escape(_file("send_theme.js"))}" srcdoc="{escape(_page(data))}"></iframe>'
     )
 
 
@@ -48,16 +78,16 @@ def _page(data: list[dict[str, Any]]) -> str:
     # Without a "<", no name can end the script element that holds it.
     payload = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     body = (
-        f'{_file("viewer.html")}<script type="application/json" id="data">{payload}</script>'
-        f"<script>{_file('viewer.js')}</script>"
+        f'{_file("page.html")}<script type="application/json" id="data">{payload}</script>'
+        f"<script>{''.join(map(_file, _SCRIPTS))}</script>"
     )
-    head = f"<style>{_file('viewer.css')}</style>"
+    head = f"<style>{_file('page.css')}</style>"
     return document(" → ".join(data[0]["sides"]), _POLICY, head, body)
 
 
 @functools.cache
 def _file(name: str) -> str:
-    return (resources.files("labkit.profiles") / name).read_text("utf-8")
+    return (resources.files("labkit.profiles.viewer") / name).read_text("utf-8")
 
 
 def _data(view: View) -> dict[str, Any]:
@@ -85,6 +115,7 @@ def _data(view: View) -> dict[str, Any]:
         "sides": [title for title, _ in view.sides],
         "weight": view.weight,
         "warnings": view.warnings,
+        **view.over_time,
         "depth": max(shown.depths),
         "names": [shortened(name, _MAX_NAME_CHARS) for name in names],
         "frames": [numbers[name] for name in shown.names],

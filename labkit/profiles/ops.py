@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from labkit.profiles.recording import NO_SPAN, OP, Recording
+from labkit.profiles.events.recording import NO_SPAN, OP, Recording
 from labkit.profiles.tree import UNITS, rounded
 
 if TYPE_CHECKING:
@@ -44,16 +44,13 @@ def op_calls(recording: Recording) -> list[OpCalls]:
         by_owner = np.bincount(owners[mine], amounts[mine], len(spans))
         own[weight] = np.bincount(groups, by_owner[outermost])
         total[weight] = np.bincount(groups, _with_children(spans, amounts)[outermost])
-    return [
-        OpCalls(
-            recording.name(row),
-            *recording.details[spans["detail"][row]][1:],
-            int(counts[group]),
-            {weight: rounded(sums[group]) for weight, sums in own.items()},
-            {weight: rounded(sums[group]) for weight, sums in total.items()},
-        )
-        for group, row in enumerate(outermost[firsts].tolist())
-    ]
+    found = []
+    for group, row in enumerate(outermost[firsts].tolist()):
+        _, shapes, dtypes, strides, concrete = recording.details[spans["detail"][row]]
+        sums = ({weight: rounded(part[weight][group]) for weight in part} for part in (own, total))
+        name, calls = recording.name(row), int(counts[group])
+        found.append(OpCalls(name, shapes, dtypes, strides, concrete, calls, *sums))
+    return found
 
 
 def op_table(calls: Sequence[OpCalls], weight: str) -> "pd.DataFrame":

@@ -5,6 +5,7 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,12 @@ import numpy as np
 from labkit import text_files
 from labkit.errors import InputError
 from labkit.profiles import flame_page
+from labkit.profiles.events.chrome_export import write_trace
+from labkit.profiles.events.memory import Memory
+from labkit.profiles.events.recording import ONLY_A_SUMMARY, Recording
+from labkit.profiles.events.timeline import Timeline
 from labkit.profiles.folded import folded
 from labkit.profiles.ops import OpCalls, op_calls, op_table
-from labkit.profiles.recording import Recording
 from labkit.profiles.speedscope import speedscope
 from labkit.profiles.tree import UNITS, Tree, rounded
 
@@ -23,7 +27,11 @@ if TYPE_CHECKING:
     import torch
 
 _PAGES, _FOLDED = (".html", ".htm"), (".folded", ".collapsed", ".txt")
-_NO_OPS = "This profile has no ops. They come from labkit.profile and from PyTorch's traces."
+_CHROME = (".json.gz", ".trace.gz", ".trace")
+_NO_TIMES = (
+    "folded stacks, speedscope's files and profiles stored by an earlier labkit have only sums"
+)
+_NO_OPS = "This profile has no ops. They come from a new labkit.profile, or from PyTorch's traces."
 _NO_SHAPES = "This trace has no shapes. Record it with torch.profiler.profile(record_shapes=True)."
 
 
@@ -35,7 +43,7 @@ class Source(NamedTuple):
 
 
 class Profile:
-    """A call tree. It shows as a flame graph in a notebook.
+    """A call tree. A notebook shows its flame graph, its timeline and its memory.
 
     `weights` lists what it can be weighed by, among "device", "host", "samples" and "bytes".
     `weight` is the one in use, and `unit` its unit. `warnings` says what was odd in the source.
@@ -87,6 +95,23 @@ class Profile:
             warnings.warn(reason, stacklevel=2)
         return op_table(self._calls, self.weight)
 
+    @property
+    def timeline(self) -> Timeline:
+        """Host threads and GPU streams over time, with their idle gaps."""
+        if self._timeline is None:
+            reason = _NO_TIMES if self._recording is None else "none of its events lasts any time"
+            raise InputError(f"this profile has no timeline: {reason}")
+        return self._timeline
+
+    @property
+    def memory(self) -> Memory:
+        """Memory over time, and what was live at the peak."""
+        if self._memory is None:
+            reason = "it recorded no allocation, which torch.profiler does with profile_memory=True"
+            is_sums = self._recording is None and self._timeline is None
+            raise InputError(f"this profile has no memory view: {_NO_TIMES if is_sums else reason}")
+        return self._memory
+
     def suite(self, op: Any, variants: Any = None, **options: Any) -> Any:
         """A Suite of one of `ops`, at the shapes that it has in this profile."""
         # Imported by name, since a Suite is a layer above.
@@ -99,11 +124,18 @@ class Profile:
         return Difference(self, after)
 
     def save(self, path: text_files.PathLike) -> None:
-        """By the name's ending: a page (.html), speedscope's file (.json), or stacks (.folded)."""
+        """By the name's ending: a page (.html), speedscope's file (.json), stacks (.folded), or a
+        Chrome trace (.json.gz, or .trace without gzip). Only the trace holds the whole profile.
+        """
         file = text_files.as_path(path)
-        check_ending(file.suffix)
-        if file.suffix.lower() in _PAGES:
-            text_files.write(file, [flame_page.page(self._view())])
+        check_ending(file)
+        if file.name.lower().endswith(_CHROME):
+            if self._recording is None:
+                reason = _NO_TIMES if self._timeline is None else ONLY_A_SUMMARY
+                raise InputError(f"this profile cannot be saved as a Chrome trace: {reason}")
+            write_trace(file, self._recording, self.warnings)
+        elif file.suffix.lower() in _PAGES:
+            text_files.write(file, [flame_page.page(self._view(max_boxes=flame_page.MAX_BOXES))])
         elif file.suffix.lower() in _FOLDED:
             text_files.write(file, folded(self._tree, self.weight))
         else:
@@ -113,7 +145,7 @@ class Profile:
         return f"<Profile {self._title!r}: {self.total} {self.unit}, by {self.weight}>"
 
     def _repr_html_(self) -> str:
-        return flame_page.embedded([self._view()])
+        return flame_page.embedded([self._view(max_boxes=flame_page.MAX_BOXES)])
 
     def __getstate__(self) -> dict[str, Any]:
         """The function may not pickle, and would bring its whole model along."""
@@ -122,6 +154,22 @@ class Profile:
     @functools.cached_property
     def _calls(self) -> list[OpCalls]:
         return [] if self._recording is None else op_calls(self._recording)
+
+    @functools.cached_property
+    def _timeline(self) -> Timeline | None:
+        if self._recording is None or not self._recording.spans["duration_ns"].any():
+            return None
+        return Timeline(self._title, self._recording)
+
+    @functools.cached_property
+    def _memory(self) -> Memory | None:
+        if self._recording is None or not len(self._recording.memory_events):
+            return None
+        return Memory(self._title, self._recording)
+
+    def _over_time(self, max_boxes: int) -> flame_page.OverTime:
+        views = self._timeline, self._memory
+        return flame_page.OverTime(*(view._data(max_boxes) if view else None for view in views))
 
     def _why_no_shapes(self) -> str:
         """Empty if it has them."""
@@ -134,9 +182,13 @@ class Profile:
         order = np.lexsort((-total, -own))[: np.count_nonzero(total)][:limit].tolist()
         return [(names[i], rounded(own[i]), rounded(total[i])) for i in order]
 
-    def _view(self, title: str | None = None) -> flame_page.View:
-        title = self._title if title is None else title
-        return flame_page.View([(title, self._tree)], self.weight, self.warnings)
+    def _view(
+        self, title: str | None = None, max_boxes: int = flame_page.MAX_BOXES_IN_TABS
+    ) -> flame_page.View:
+        sides = [(self._title if title is None else title, self._tree)]
+        return flame_page.View(
+            sides, self.weight, self.warnings, self._over_time(max_boxes).packed()
+        )
 
 
 class Difference:
@@ -183,9 +235,13 @@ class Difference:
             titles = ("before", "after")
         warnings = list(dict.fromkeys(before.warnings + after.warnings))
         sides = [(titles[0], before._tree), (titles[1], after._tree)]
-        return flame_page.View(sides, before.weight, warnings)
+        return flame_page.View(sides, before.weight, warnings, {})
 
 
-def check_ending(suffix: str) -> None:
-    if suffix.lower() not in (*_PAGES, *_FOLDED, ".json"):
-        raise InputError(f"give a file that ends in .html, .json or .folded, not in {suffix!r}")
+def check_ending(file: Path) -> None:
+    is_known = file.suffix.lower() in (*_PAGES, *_FOLDED, ".json")
+    if not is_known and not file.name.lower().endswith(_CHROME):
+        raise InputError(
+            "give a file that ends in .html, .json (speedscope), .json.gz (a Chrome trace) or "
+            f".folded, not in {file.suffix!r}"
+        )

@@ -4,7 +4,7 @@ from labkit import text_files
 from labkit.errors import InputError
 from labkit.gc_pause import in_bulk
 from labkit.profiles import trace_events
-from labkit.profiles.chrome import read_events
+from labkit.profiles.events.chrome import read_events
 from labkit.profiles.folded import read_folded
 from labkit.profiles.profile import Profile
 from labkit.profiles.speedscope import read_speedscope
@@ -16,7 +16,7 @@ def read_profile(path: text_files.PathLike) -> Profile:
     """Open a PyTorch, Chrome or speedscope file, or folded stacks: up to 1 GiB, gzipped or not."""
     file = text_files.as_path(path)
     with text_files.reading(file, trace_events.MAX_BYTES) as text, in_bulk():
-        cut_off = text.cut_off
+        cut_off, recording = text.cut_off, None
         if (
             trace_events.is_json(text.head) and file.suffix != ".folded"
         ):  # a frame may be named "[]"
@@ -27,7 +27,7 @@ def read_profile(path: text_files.PathLike) -> Profile:
             if "profiles" in events.speedscope and not tree.own:
                 tree, recording = read_speedscope(events.speedscope), None
         else:
-            (tree, warnings), recording = read_folded(text.stream), None
+            tree, warnings = read_folded(text.stream)
         if not tree.own:
             cause = (
                 "it is cut off before its first span" if cut_off else "it holds no calls to draw"

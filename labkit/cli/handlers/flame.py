@@ -1,4 +1,4 @@
-"""`labkit flame`: a trace's top frames, and its flame graph as a file."""
+"""`labkit flame`: a trace's top frames, idle time and peak memory, and its views as a file."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _MAX_NAME_CHARS = 90
 
 def flame(path: Path, output: Path | None, weight: str | None, *, as_json: bool) -> None:
     if output is not None:
-        check_ending(output.suffix)
+        check_ending(output)
         if os.path.exists(output) and os.path.exists(path) and output.samefile(path):
             raise InputError(f"writing {output} would overwrite the trace itself")
     profile = read_profile(path)
@@ -26,12 +26,28 @@ def flame(path: Path, output: Path | None, weight: str | None, *, as_json: bool)
         profile.save(output)
     if as_json:
         frames = [{"name": n, "self": own, "total": total} for n, own, total in profile._frames()]
-        facts = ("unit", "weight", "weights", "total", "warnings")
-        print(json.dumps({**{name: getattr(profile, name) for name in facts}, "frames": frames}))
+        facts = _named(profile, "unit", "weight", "weights", "total", "warnings")
+        print(json.dumps(facts | _over_time(profile) | {"frames": frames}))
     else:
         _print(profile, path.name)
     if output is not None:
         say(f"Wrote {output}", err=True)
+
+
+def _named(source: object, *names: str) -> dict[str, object]:
+    return {name: getattr(source, name) for name in names}
+
+
+def _over_time(profile: Profile) -> dict[str, object]:
+    facts: dict[str, object] = {}
+    if timeline := profile._timeline:
+        facts["timeline"] = _named(timeline, "duration_us", "busy_us", "idle_us")
+    if memory := profile._memory:
+        facts["memory"] = {
+            device: _named(memory.on(device), "peak_bytes", "peak_us", "before_bytes")
+            for device in memory.devices
+        }
+    return facts
 
 
 def _print(profile: Profile, title: str) -> None:
@@ -49,5 +65,7 @@ def _print(profile: Profile, title: str) -> None:
     what = "allocated" if profile.unit == "bytes" else what
     console.print(f"{title} · {amount(whole)} {what}", style="bold", soft_wrap=True)
     console.print(grid)
+    if parts := [view._summary() for view in (profile._timeline, profile._memory) if view]:
+        console.print(f"Over time, {', and '.join(parts)}.", soft_wrap=True)
     for warning in profile.warnings:
         console.print(warning, style="yellow", soft_wrap=True)

@@ -12,8 +12,8 @@ import platformdirs
 
 from labkit import text_files
 from labkit.errors import InputError, one_line
+from labkit.profiles import stored
 from labkit.profiles.profile import Profile
-from labkit.profiles.tree import Tree
 from labkit.results import result_rows
 from labkit.results.compare.verdict import with_speedups
 from labkit.results.history.series import History
@@ -133,8 +133,7 @@ class Store(StoreFile):
         rows = self._query(f"{_SELECT_PROFILES} WHERE {where}", values, needs="profiles")
         try:
             for row in rows:
-                tree = Tree.from_json(row["tree"])
-                row["profile"] = Profile(tree, row["variant"], row["warnings"])
+                row["profile"] = stored.from_json(row["tree"], row["variant"], row["warnings"])
         except (ValueError, LookupError, TypeError) as error:
             raise InputError(f"a profile in {self.path} is damaged: {one_line(error)}") from error
         return rows
@@ -148,7 +147,7 @@ class Store(StoreFile):
             "profiled_at": result_rows.now(),
             "environment": environment,
             "warnings": profile.warnings,
-            "tree": profile._tree.to_json(),
+            "tree": stored.to_json(profile),
         }
         self._add("profiles", fields)
 

@@ -1,4 +1,4 @@
-"""A case's stored profiles as one flame graph with tabs."""
+"""A case's stored profiles in one frame, with a tab for each and for each difference."""
 
 from labkit.errors import InputError, one_line
 from labkit.profiles import flame_page

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.profiles.recording import (
+from labkit.profiles.events.recording import (
     ANNOTATION,
     LAUNCH,
     MEMORY_EVENT,
@@ -18,6 +18,7 @@ from labkit.profiles.recording import (
     OP,
     PYTHON,
     SPAN,
+    UNKNOWN,
     Detail,
     Lane,
     Recording,
@@ -27,6 +28,7 @@ from labkit.profiles.trace_events import Event
 from labkit.profiles.tree import ROOT, Tree
 
 INPUT_KEYS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")  # as in `Detail`
+WARNINGS_EVENT = "labkit_warnings"  # how an exported trace keeps what was odd in its source
 # Kineto's categories, in lower case, with today's names. It has renamed them over the years.
 _DEVICE = {"memcpy": "gpu_memcpy", "memset": "gpu_memset"}
 _DEVICE |= {name: name for name in ("kernel", "gpu_memcpy", "gpu_memset")}
@@ -69,12 +71,14 @@ def read_events(events: Iterable[Event]) -> tuple[Recording, list[str]]:
         except (KeyError, OverflowError, TypeError, ValueError):
             reader.oddities["timeless"] += 1
     recording = reader.finish()
-    return recording, [_WARNINGS[kind].format(n) for kind, n in reader.oddities.items() if n]
+    oddities = [_WARNINGS[kind].format(n) for kind, n in reader.oddities.items()]
+    return recording, reader.warnings + oddities
 
 
 class _Reader:
     def __init__(self) -> None:
         self.oddities: Counter[str] = Counter()
+        self.warnings: list[str] = []
         self._tree = Tree()
         self._threads: dict[_Where, _Thread] = defaultdict(_Thread)
         self._streams: dict[_Where, list[_Kernel]] = defaultdict(list)
@@ -104,6 +108,8 @@ class _Reader:
             self._add_memory(_ns(event["ts"]), args, where, place)
         elif phase == "M" and event.get("name") == "thread_name" and args.get("name"):
             self._thread_names[where] = self._name(str(args["name"]))
+        elif phase == "M" and event.get("name") == WARNINGS_EVENT:
+            self.warnings += [_clean(str(text)) for text in args["warnings"]]
 
     def _add_complete(self, event: Event, args: Event, where: _Where, place: int) -> None:
         category = str(event.get("cat")).lower()
@@ -145,10 +151,7 @@ class _Reader:
             key = repr(inputs) if any(inputs) else category
         number = self._detail_numbers.get(key)
         if number is None:
-            try:
-                self._details.append(Detail(category, *map(frozen, inputs)))
-            except RecursionError:
-                return self._detail(category)
+            self._details.append(Detail(*frozen([category, *inputs])))
             number = self._detail_numbers[key] = len(self._details) - 1
         return number
 
@@ -159,17 +162,18 @@ class _Reader:
         if size_bytes > 0:
             row = len(self._memory_events)
             self._threads[where].spans.append((at_ns, -at_ns, place, None, _PLAIN, row))
-        # Without addresses, a free is taken to be of a block of its size.
-        address = _id(args["Addr"]) if "Addr" in args else (abs(size_bytes),)
+        address = UNKNOWN
+        if "Addr" in args:
+            address = self._addresses.setdefault(_id(args["Addr"]), len(self._addresses))
         self._memory_events.append(
             (
                 at_ns,
                 size_bytes,
-                _whole(args.get("Total Allocated"), _MAX_US, -1),
-                _whole(args.get("Total Reserved"), _MAX_US, -1),
+                _whole(args.get("Total Allocated"), _MAX_US, UNKNOWN),
+                _whole(args.get("Total Reserved"), _MAX_US, UNKNOWN),
                 _whole(args.get("Device Type"), _MAX_DEVICES, 0),
-                _whole(args.get("Device Id"), _MAX_DEVICES, -1),
-                self._addresses.setdefault(address, len(self._addresses)),
+                _whole(args.get("Device Id"), _MAX_DEVICES, UNKNOWN),
+                address,
                 where,
             )
         )
@@ -186,10 +190,9 @@ class _Reader:
             thread.spans.sort()
         for kernels in streams.values():
             kernels.sort(key=operator.itemgetter(0))
-        firsts = [
-            each[0] for each in (*(t.spans for t in threads.values()), *streams.values()) if each
-        ]
-        origin_ns = min((each[0] for each in (*firsts, *self._memory_events)), default=0)
+        firsts_ns = [thread.spans[0][0] for thread in threads.values() if thread.spans]
+        firsts_ns += [kernels[0][0] for kernels in streams.values()]
+        origin_ns = min(firsts_ns + [event[0] for event in self._memory_events], default=0)
         # PyTorch's threads are named by their ids, which would keep two runs from lining up.
         by_thread = len(threads) > 1 and not self._has_ops and not streams
         lanes: list[Lane] = []
