@@ -5,7 +5,6 @@ import os
 import random
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,12 +35,11 @@ with tempfile.TemporaryDirectory() as scratch:
             file.write("{}]}")
         command = [sys.executable, "-m", "labkit", "flame", str(trace), "-o", str(page)]
         quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
-        start_s = time.perf_counter()
         process = os.posix_spawn(sys.executable, command, os.environ, file_actions=quiet)
         _, status, usage = os.wait4(process, 0)
         assert status == 0
         print(
             f"names from {distinct_names:,}: {trace.stat().st_size >> 20} MiB read in "
-            f"{time.perf_counter() - start_s:.1f} s and {usage.ru_maxrss >> 10} MiB; "
+            f"{usage.ru_utime + usage.ru_stime:.1f} s of CPU time and {usage.ru_maxrss >> 10} MiB; "
             f"the page has {page.stat().st_size / 2**20:.1f} MiB"
         )

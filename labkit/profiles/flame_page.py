@@ -129,6 +129,8 @@ def _data(view: View) -> dict[str, Any]:
 
 def _overlaid(trees: list[Tree], weights: list[str]) -> Tree:
     """One tree with the paths of all, and a weight for each of theirs."""
+    if len(trees) == 1:
+        return trees[0].reweighed({f"{weight} 0": trees[0].own[weight] for weight in weights})
     both = Tree()
     for index, tree in enumerate(trees):
         nodes = both.graft(tree)

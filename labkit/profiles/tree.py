@@ -51,6 +51,13 @@ class Tree:
             nodes.append(self.child(nodes[parent], name))
         return nodes
 
+    def reweighed(self, own: dict[str, dict[int, float]]) -> "Tree":
+        """With other weights. The paths are shared, since a million take seconds to copy."""
+        other = Tree()
+        other.names, other.parents, other.depths = self.names, self.parents, self.depths
+        other._nodes, other.own = self._nodes, own
+        return other
+
     def totals(self, weight: str) -> list[float]:
         """Each node's weight with its children's. So a parent is never narrower than they are."""
         totals: list[float] = [0] * len(self.names)

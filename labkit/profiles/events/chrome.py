@@ -1,11 +1,12 @@
 """Chrome trace events, Kineto's included, as a recording. Times are whole nanoseconds here."""
 
 import functools
+import itertools
 import operator
+import struct
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from labkit.profiles.events.recording import (
     Lane,
     Recording,
     frozen,
+    rows_of,
 )
 from labkit.profiles.trace_events import Event
 from labkit.profiles.tree import ROOT, Tree
@@ -38,7 +40,8 @@ _REPEATS = {"trace", "cuda_sync", "gpu_user_annotation", "overhead"}  # spans ov
 
 # A start and a duration are rounded apart, so a child may seem to outlast its parent by this.
 _ROUNDING_NS = 1000
-_MAX_US, _MAX_DEVICES = 2**63, 2**15
+_MAX_US = _MAX_BYTES = 2.0**63
+_MAX_DEVICES, _MAX_ID_CHARS = 2**15, 20
 _UNLAUNCHED, _OUTSIDE = "(launch not recorded)", "(outside any op)"
 _WARNINGS = {
     "timeless": "Events with no valid time are left out: {}.",
@@ -47,20 +50,41 @@ _WARNINGS = {
     "crossing": "Spans that overlap another without nesting in it are shown beside it: {}.",
 }
 
-# Start, minus the end, place in the file, name, detail, and what device events know it by. Sorted
-# as it is, that puts each span after those around it. An allocation has no name, and then its row.
-_Span = tuple[int, int, int, str | None, int, Any]
-# Start, duration, name, detail, and the ids of its launch and of its op.
-_Kernel = tuple[int, int, str, int, Any, Any]
 _Where = tuple[str, str]  # the ids of a process and of a thread
-_PLAIN = 0  # the detail of a span that is not Kineto's
+_Mark = tuple[int, str, int, str]  # time, phase, place in the file, name
+# The number of each category's detail without inputs. A span that is not Kineto's is plain.
+_BARE_DETAILS = {name: i for i, name in enumerate(sorted({"", *_DEVICE.values(), *_HOST.values()}))}
+_PLAIN = _BARE_DETAILS[""]
+_NUMBERS = np.dtype(
+    [(name, "f8") for name in ("lane", "start_ns", "duration_ns", "place", "detail")]
+)
+_pack_numbers = struct.Struct("5d").pack
 
 
-@dataclass
-class _Thread:
-    spans: list[_Span] = field(default_factory=list)
-    marks: list[tuple[int, str, int, str]] = field(default_factory=list)  # time, phase, place, name
-    last_ns: int = -_MAX_US * 1000
+class _Spans:
+    """In columns: as tuples, a million spans take three times the memory."""
+
+    def __init__(self) -> None:
+        self.lanes: dict[_Where, int] = defaultdict(itertools.count().__next__)
+        self.numbers = bytearray()  # those of `_NUMBERS`, for one span after another
+        self.names: list[str | None] = []  # an allocation has none
+        # What kernels know a span by, what a kernel knows, or an allocation's memory event.
+        self.ids: list[Any] = []
+
+    def add(self, numbers: tuple[float, ...], name: str | None, known_by: Any = None) -> None:
+        self.numbers += _pack_numbers(*numbers)
+        self.names.append(name)
+        self.ids.append(known_by)
+
+    def sort(self) -> np.ndarray:
+        """By lane, with each span after those around it. Gives the numbers."""
+        table = np.frombuffer(self.numbers, _NUMBERS)
+        order = np.lexsort(
+            (table["place"], -table["duration_ns"], table["start_ns"], table["lane"])
+        )
+        self.numbers, rows = bytearray(), order.tolist()
+        self.names, self.ids = [self.names[i] for i in rows], [self.ids[i] for i in rows]
+        return table[order]
 
 
 def read_events(events: Iterable[Event]) -> tuple[Recording, list[str]]:
@@ -80,10 +104,12 @@ class _Reader:
         self.oddities: Counter[str] = Counter()
         self.warnings: list[str] = []
         self._tree = Tree()
-        self._threads: dict[_Where, _Thread] = defaultdict(_Thread)
-        self._streams: dict[_Where, list[_Kernel]] = defaultdict(list)
+        self._host, self._device = _Spans(), _Spans()
+        self._marks: dict[int, list[_Mark]] = defaultdict(list)  # by lane
+        # Times count from the first one read, since a float has no room for an epoch's nanoseconds.
+        self._zero_ns: int | None = None
         self._thread_names: dict[_Where, str] = {}
-        self._details = [Detail("")]
+        self._details = [Detail(category) for category in _BARE_DETAILS]
         self._detail_numbers: dict[str, int] = {}
         self._memory_events: list[tuple[Any, ...]] = []
         self._addresses: dict[Any, int] = {}
@@ -103,19 +129,25 @@ class _Reader:
             self._add_complete(event, args, where, place)
         elif phase in ("B", "E"):
             name = self._name(str(event.get("name") or ""))
-            self._mark(where, _ns(event["ts"]), phase, place, name)
+            self._mark(where, self._time_ns(event), phase, place, name)
         elif phase in ("i", "I") and event.get("name") == "[memory]":
-            self._add_memory(_ns(event["ts"]), args, where, place)
+            self._add_memory(self._time_ns(event), args, where, place)
         elif phase == "M" and event.get("name") == "thread_name" and args.get("name"):
             self._thread_names[where] = self._name(str(args["name"]))
         elif phase == "M" and event.get("name") == WARNINGS_EVENT:
             self.warnings += [_clean(str(text)) for text in args["warnings"]]
 
+    def _time_ns(self, event: Event) -> int:
+        at_ns = _ns(event["ts"])
+        if self._zero_ns is None:
+            self._zero_ns = at_ns
+        return at_ns - self._zero_ns
+
     def _add_complete(self, event: Event, args: Event, where: _Where, place: int) -> None:
         category = str(event.get("cat")).lower()
         if category in _REPEATS and (category != "trace" or where[0] in ("Spans", "Traces")):
             return
-        name, start_ns = self._name(str(event.get("name") or "")), _ns(event["ts"])
+        name, start_ns = self._name(str(event.get("name") or "")), self._time_ns(event)
         # For what was running when it stopped, Chrome writes no duration and Perfetto -1.
         if (duration_us := event.get("dur")) in (None, -1):
             self._mark(where, start_ns, "X", place, name)
@@ -125,43 +157,38 @@ class _Reader:
         launch, op = args.get("correlation"), args.get("External id") or args.get("external id")
         # Other tracers have a category "kernel" too, for the operating system's.
         if category in _DEVICE and (launch is not None or "stream" in args or not args):
-            detail = self._detail(_DEVICE[category])
-            self._streams[where].append((start_ns, duration_ns, name, detail, launch, op))
+            detail = _BARE_DETAILS[_DEVICE[category]]
+            numbers = self._device.lanes[where], start_ns, duration_ns, place, detail
+            self._device.add(numbers, name, (launch, op))
             return
-        known_by, detail, category = None, _PLAIN, _HOST.get(category, "")
+        known_by, category = None, _HOST.get(category, "")
         if category in (OP, ANNOTATION):
             self._has_ops, known_by = True, op or None
         elif category == LAUNCH:
             known_by = launch
-        if category == OP and ("Input Dims" in args or "Input dims" in args):
-            detail = self._detail(OP, args)
-        elif category:
-            detail = self._detail(category)
-        thread, end_ns = self._threads[where], start_ns + duration_ns
-        thread.spans.append((start_ns, -end_ns, place, name, detail, known_by))
-        if end_ns > thread.last_ns:
-            thread.last_ns = end_ns
+        has_inputs = category == OP and ("Input Dims" in args or "Input dims" in args)
+        detail = self._op_detail(args) if has_inputs else _BARE_DETAILS[category]
+        numbers = self._host.lanes[where], start_ns, duration_ns, place, detail
+        self._host.add(numbers, name, known_by)
 
-    def _detail(self, category: str, args: Event | None = None) -> int:
-        key, inputs = category, []
-        if args is not None:
-            inputs = [args.get(name) for name in INPUT_KEYS]
-            inputs[0] = inputs[0] or args.get("Input dims")  # as the first Kineto spelled it
-            inputs = [each if type(each) is list else [] for each in inputs]
-            key = repr(inputs) if any(inputs) else category
-        number = self._detail_numbers.get(key)
-        if number is None:
-            self._details.append(Detail(*frozen([category, *inputs])))
-            number = self._detail_numbers[key] = len(self._details) - 1
+    def _op_detail(self, args: Event) -> int:
+        inputs = [args.get(name) for name in INPUT_KEYS]
+        inputs[0] = inputs[0] or args.get("Input dims")  # as the first Kineto spelled it
+        inputs = [each if type(each) is list else [] for each in inputs]
+        if not any(inputs):
+            return _BARE_DETAILS[OP]
+        number = self._detail_numbers.setdefault(repr(inputs), len(self._details))
+        if number == len(self._details):
+            self._details.append(Detail(*frozen([OP, *inputs])))
         return number
 
     def _add_memory(self, at_ns: int, args: Event, where: _Where, place: int) -> None:
         size_bytes = int(float(args["Bytes"]) // 1)
-        if not 0 < abs(size_bytes) < _MAX_US:
+        if not 0 < abs(size_bytes) < _MAX_BYTES:
             return
         if size_bytes > 0:
-            row = len(self._memory_events)
-            self._threads[where].spans.append((at_ns, -at_ns, place, None, _PLAIN, row))
+            numbers = self._host.lanes[where], at_ns, 0, place, _PLAIN
+            self._host.add(numbers, None, len(self._memory_events))
         address = UNKNOWN
         if "Addr" in args:
             address = self._addresses.setdefault(_id(args["Addr"]), len(self._addresses))
@@ -169,8 +196,8 @@ class _Reader:
             (
                 at_ns,
                 size_bytes,
-                _whole(args.get("Total Allocated"), _MAX_US, UNKNOWN),
-                _whole(args.get("Total Reserved"), _MAX_US, UNKNOWN),
+                _whole(args.get("Total Allocated"), _MAX_BYTES, UNKNOWN),
+                _whole(args.get("Total Reserved"), _MAX_BYTES, UNKNOWN),
                 _whole(args.get("Device Type"), _MAX_DEVICES, 0),
                 _whole(args.get("Device Id"), _MAX_DEVICES, UNKNOWN),
                 address,
@@ -179,69 +206,68 @@ class _Reader:
         )
 
     def _mark(self, where: _Where, at_ns: int, phase: str, place: int, name: str) -> None:
-        thread = self._threads[where]
-        thread.marks.append((at_ns, phase, place, name))
-        thread.last_ns = max(thread.last_ns, at_ns)
+        self._marks[self._host.lanes[where]].append((at_ns, phase, place, name))
 
     def finish(self) -> Recording:
-        tree, threads, streams = self._tree, self._threads, self._streams
-        for thread in threads.values():
-            self._pair(thread)
-            thread.spans.sort()
-        for kernels in streams.values():
-            kernels.sort(key=operator.itemgetter(0))
-        firsts_ns = [thread.spans[0][0] for thread in threads.values() if thread.spans]
-        firsts_ns += [kernels[0][0] for kernels in streams.values()]
-        origin_ns = min(firsts_ns + [event[0] for event in self._memory_events], default=0)
+        tree, host, device = self._tree, self._host, self._device
+        self._pair_marks()
+        lanes = [self._lane(where, is_stream=False) for where in host.lanes]
+        lanes += [self._lane(where, is_stream=True) for where in device.lanes]
         # PyTorch's threads are named by their ids, which would keep two runs from lining up.
-        by_thread = len(threads) > 1 and not self._has_ops and not streams
-        lanes: list[Lane] = []
-        starts_ns, durations_ns, details, counts = array("d"), array("d"), array("i"), []
-        for where, thread in threads.items():
-            name = self._thread_names.get(where) or _clean(f"thread {where[1]}")
-            self._nest(thread.spans, tree.child(ROOT, name) if by_thread else ROOT)
-            named = [span for span in thread.spans if span[3] is not None]
-            thread.spans.clear()
-            lanes.append(Lane(_clean(where[0]), name, is_stream=False))
-            starts_ns.extend(span[0] - origin_ns for span in named)
-            durations_ns.extend(-span[1] - span[0] for span in named)
-            details.extend(span[4] for span in named)
-            counts.append(len(named))
-            named.clear()
-        for where, kernels in streams.items():
-            self._place(kernels)
-            name = self._thread_names.get(where) or f"stream {where[1].removeprefix('stream ')}"
-            lanes.append(Lane(_clean(where[0]), _clean(name), is_stream=True))
-            starts_ns.extend(kernel[0] - origin_ns for kernel in kernels)
-            durations_ns.extend(kernel[1] for kernel in kernels)
-            details.extend(kernel[3] for kernel in kernels)
-            counts.append(len(kernels))
-            kernels.clear()
+        by_thread = len(lanes) > 1 and not self._has_ops and not device.lanes
+        on_host, on_device = host.sort(), device.sort()
+        self._nest(on_host, [tree.child(ROOT, lane.name) if by_thread else ROOT for lane in lanes])
+        self._place(on_device)
         for weight in {"host", "device"} & set(tree.own):
             own = tree.own[weight]
             for node, ns in own.items():
                 own[node] = ns / 1000
-        spans = np.empty(len(details), SPAN)
-        spans["start_ns"], spans["duration_ns"], spans["detail"] = starts_ns, durations_ns, details
+        on_device["lane"] += len(host.lanes)
+        is_span = np.array([name is not None for name in host.names], bool)
+        del host.names, host.ids, device.names, device.ids, self._launches, self._ops
+        spans, events = np.empty(len(self._nodes), SPAN), self._memory_array()
         spans["node"], spans["parent"] = self._nodes, self._parents
-        spans["lane"] = np.repeat(np.arange(len(lanes)), np.array(counts, int))
-        return Recording(tree, lanes, self._details, spans, self._memory_array(origin_ns))
+        for column in ("lane", "start_ns", "duration_ns", "detail"):
+            spans[column] = np.append(on_host[column][is_span], on_device[column])
+        first_ns = min(spans["start_ns"].min(initial=np.inf), events["at_ns"].min(initial=np.inf))
+        spans["start_ns"] -= first_ns
+        events["at_ns"] -= first_ns
+        return Recording(tree, lanes, self._details, spans, events)
 
-    def _memory_array(self, origin_ns: int) -> np.ndarray:
-        lanes = {where: lane for lane, where in enumerate(self._threads)}
+    def _lane(self, where: _Where, *, is_stream: bool) -> Lane:
+        unnamed = (
+            f"stream {where[1].removeprefix('stream ')}" if is_stream else f"thread {where[1]}"
+        )
+        return Lane(_clean(where[0]), self._thread_names.get(where) or _clean(unnamed), is_stream)
+
+    def _memory_array(self) -> np.ndarray:
+        lanes = self._host.lanes
         rows = (
-            (at_ns - origin_ns, *figures, lanes.get(where, 0), self._allocators.get(row, NO_SPAN))
-            for row, (at_ns, *figures, where) in enumerate(self._memory_events)
+            (*figures, lanes.get(where, 0), self._allocators.get(row, NO_SPAN))
+            for row, (*figures, where) in enumerate(self._memory_events)
         )
         events = np.fromiter(rows, MEMORY_EVENT)
         return events[np.argsort(events["at_ns"], kind="stable")]
 
-    def _pair(self, thread: _Thread) -> None:
+    def _pair_marks(self) -> None:
         """Turn begin and end marks into spans."""
+        if not self._marks:
+            return
+        table, ends_ns = (
+            np.frombuffer(bytes(self._host.numbers), _NUMBERS),
+            np.full(len(self._host.lanes), -np.inf),
+        )
+        np.maximum.at(ends_ns, table["lane"].astype(int), table["start_ns"] + table["duration_ns"])
+        while self._marks:
+            lane, marks = self._marks.popitem()
+            marks.sort(key=operator.itemgetter(0))
+            self._pair(lane, marks, max(ends_ns[lane], marks[-1][0]))
+
+    def _pair(self, lane: int, marks: list[_Mark], last_ns: float) -> None:
         opened: list[tuple[int, int, str]] = []
         endless: list[tuple[int, int, str]] = []
         open_names: Counter[str] = Counter()
-        for at_ns, phase, place, name in sorted(thread.marks, key=operator.itemgetter(0)):
+        for at_ns, phase, place, name in marks:
             if phase == "X":
                 endless.append((at_ns, place, name))
             elif phase == "B":
@@ -255,25 +281,39 @@ class _Reader:
                 while closed != wanted:
                     start_ns, first_place, closed = opened.pop()
                     open_names[closed] -= 1
-                    thread.spans.append((start_ns, -at_ns, first_place, closed, _PLAIN, None))
+                    self._host.add((lane, start_ns, at_ns - start_ns, first_place, _PLAIN), closed)
         for start_ns, place, name in opened + endless:
-            thread.spans.append((start_ns, -thread.last_ns, place, name, _PLAIN, None))
+            self._host.add((lane, start_ns, max(last_ns - start_ns, 0), place, _PLAIN), name)
             self.oddities["unclosed"] += 1
-        thread.marks.clear()
 
-    def _nest(self, spans: list[_Span], root: int) -> None:
+    def _nest(self, numbers: np.ndarray, roots: list[int]) -> None:
+        """Put each of the host's spans under the one around it."""
         tree, nodes, parents = self._tree, self._nodes, self._parents
-        around: list[list[int]] = []  # end, node, the time that no child has taken yet, and row
-        for start_ns, minus_end_ns, _, name, detail, known_by in spans:
-            end_ns = -minus_end_ns
+        rows_by_id = [
+            self._launches if each.category == LAUNCH else self._ops for each in self._details
+        ]
+        around: list[list[Any]] = []  # end, node, the time that no child has taken yet, and row
+
+        def close() -> None:
+            _, node, own_ns, _ = around.pop()
+            tree.own["host"][node] += own_ns if own_ns > 0 else 0
+
+        last_lane, root = None, ROOT
+        for (lane, start_ns, duration_ns, _, detail), name, known_by in zip(
+            rows_of(numbers), self._host.names, self._host.ids, strict=True
+        ):
+            if lane != last_lane:
+                last_lane, root = lane, roots[int(lane)]
+                while around:
+                    close()
+            end_ns = start_ns + duration_ns
             while around and (past_ns := end_ns - around[-1][0]) > 0:
                 inside_ns = around[-1][0] - start_ns
                 if past_ns <= _ROUNDING_NS and past_ns < inside_ns:
                     break
                 if inside_ns > _ROUNDING_NS:
                     self.oddities["crossing"] += 1
-                _, node, own_ns, _ = around.pop()
-                tree.own["host"][node] += own_ns if own_ns > 0 else 0
+                close()
             _, parent, _, parent_row = around[-1] if around else (0, root, 0, NO_SPAN)
             if name is None:
                 size_bytes = self._memory_events[known_by][1]
@@ -284,19 +324,20 @@ class _Reader:
             nodes.append(node)
             parents.append(parent_row)
             if known_by is not None:
-                is_launch = self._details[detail].category == LAUNCH
-                (self._launches if is_launch else self._ops)[_id(known_by)] = row
-            if end_ns > start_ns:
+                rows_by_id[int(detail)][known_by if type(known_by) is int else _id(known_by)] = row
+            if duration_ns:
                 if around:
-                    around[-1][2] -= end_ns - start_ns
-                around.append([end_ns, node, end_ns - start_ns, row])
-        for _, node, own_ns, _ in around:
-            tree.own["host"][node] += max(own_ns, 0)
+                    around[-1][2] -= duration_ns
+                around.append([end_ns, node, duration_ns, row])
+        while around:
+            close()
 
-    def _place(self, kernels: list[_Kernel]) -> None:
+    def _place(self, numbers: np.ndarray) -> None:
         """Put each kernel under what launched it."""
         tree, nodes = self._tree, self._nodes
-        for _, duration_ns, name, _, launch, op in kernels:
+        for duration_ns, name, (launch, op) in zip(
+            numbers["duration_ns"].tolist(), self._device.names, self._device.ids, strict=True
+        ):
             if (row := self._launches.get(_id(launch))) is not None:
                 parent = nodes[row]
                 # A kernel belongs to the op, not to the cudaLaunchKernel inside it. A graph's
@@ -317,15 +358,15 @@ def _id(value: Any) -> int | str:
     if type(value) is int:
         return value
     text = str(value)
-    return int(text) if text.isdecimal() and len(text) <= len(str(_MAX_US)) else text
+    return int(text) if text.isdecimal() and len(text) <= _MAX_ID_CHARS else text
 
 
-def _whole(value: Any, limit: int, otherwise: int) -> int:
+def _whole(value: Any, limit: float, otherwise: int) -> int:
     return value if type(value) is int and 0 <= value < limit else otherwise
 
 
 def _ns(time_us: Any) -> int:
-    if type(time_us) is not int:
+    if type(time_us) is not float and type(time_us) is not int:
         time_us = float(time_us)
     if not -_MAX_US < time_us < _MAX_US:
         raise ValueError

@@ -7,13 +7,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from labkit import text_files
 from labkit.profiles.events.chrome import INPUT_KEYS, WARNINGS_EVENT
-from labkit.profiles.events.recording import ANNOTATION, LAUNCH, NO_SPAN, OP, UNKNOWN, Recording
+from labkit.profiles.events.recording import (
+    ANNOTATION,
+    LAUNCH,
+    NO_SPAN,
+    OP,
+    UNKNOWN,
+    Recording,
+    rows_of,
+)
 
-_ROWS_AT_ONCE = 2**14
 _GZIP_LEVEL = 6  # the default takes several times as long, for little less
 
 _json = functools.partial(json.dumps, separators=(",", ":"))
@@ -44,7 +49,7 @@ def _events(recording: Recording) -> Iterator[str]:
         for key, name in named.items():
             yield f'{{"ph":"M","name":"{key}",{places[-1]},"args":{{"name":{_json(name)}}}}}'
     yield from _spans(recording, places)
-    for at_ns, size, allocated, reserved, kind, index, address, lane, _ in _rows(
+    for at_ns, size, allocated, reserved, kind, index, address, lane, _ in rows_of(
         recording.memory_events
     ):
         args = {"Bytes": int(size), "Device Type": kind, "Device Id": index}
@@ -68,7 +73,7 @@ def _spans(recording: Recording, places: list[str]) -> Iterator[str]:
         else ""
         for detail in recording.details
     ]
-    for row, (start_ns, duration_ns, lane, node, parent, detail) in enumerate(_rows(spans)):
+    for row, (start_ns, duration_ns, lane, node, parent, detail) in enumerate(rows_of(spans)):
         category, args = recording.details[detail].category, ""
         if recording.lanes[lane].is_stream:
             args = f'"stream":{lane + 1}'
@@ -87,8 +92,3 @@ def _spans(recording: Recording, places: list[str]) -> Iterator[str]:
             f'{{"ph":"X","cat":"{category}","name":{quoted(recording.tree.names[node])},'
             f'{places[lane]},"ts":{start_ns / 1000},"dur":{duration_ns / 1000},"args":{{{args}}}}}'
         )
-
-
-def _rows(table: np.ndarray) -> Iterator[tuple[Any, ...]]:
-    for first in range(0, len(table), _ROWS_AT_ONCE):
-        yield from table[first : first + _ROWS_AT_ONCE].tolist()

@@ -9,7 +9,7 @@ from labkit.errors import shortened
 from labkit.profiles.events.recording import LAUNCH, NO_SPAN, OP, Recording
 from labkit.profiles.tree import rounded
 
-MAX_LANES = 100
+_MAX_LANES = 100
 _GAPS_PER_LANE = 10
 _MAX_NAME_CHARS = 300
 
@@ -34,6 +34,7 @@ def figures(recording: Recording, window: Window) -> dict[str, Any]:
     is_work = is_call | (np.bincount(lanes, is_call) == 0)[lanes]
     length_ns = window.end_ns - window.start_ns
     listed, left_out = _listed(recording, lanes, ends - starts)
+    threads = [number for number in listed if not recording.lanes[number].is_stream]
     described, gaps = [], []
     for number, name in zip(listed, _names(recording, listed), strict=True):
         first, last = np.searchsorted(lanes, [number, number + 1])
@@ -54,14 +55,14 @@ def figures(recording: Recording, window: Window) -> dict[str, Any]:
         for place in longest[:_GAPS_PER_LANE].tolist():
             following = int(rows[work[place]]) if place < len(work) else NO_SPAN
             gap = Window(gap_starts[place], gap_ends[place])
-            host = _on_host(recording, int(rows[work[min(place, len(work) - 1)]]), gap)
+            neighbour = int(rows[work[min(place, len(work) - 1)]])
             gaps.append(
                 {
                     "lane": name,
                     "start_us": _us(gap.start_ns),
                     "duration_us": _us(gaps_ns[place]),
                     "next": _name(recording, following),
-                    "host": _name(recording, host),
+                    "host": _on_host(recording, neighbour, threads, gap),
                 }
             )
     main = np.flatnonzero(on_stream if recording.on_streams().any() else is_work)
@@ -88,7 +89,7 @@ def _listed(
     is_thread = np.array([not lane.is_stream for lane in recording.lanes], bool)
     order = np.lexsort((-totals_ns, is_thread))
     used = order[totals_ns[order] > 0].tolist()
-    return used[:MAX_LANES], len(used[MAX_LANES:])
+    return used[:_MAX_LANES], len(used[_MAX_LANES:])
 
 
 def _names(recording: Recording, numbers: list[int]) -> list[str]:
@@ -113,27 +114,35 @@ def _gaps(starts: np.ndarray, ends: np.ndarray, window: Window) -> tuple[np.ndar
     return reached, np.maximum(np.append(starts, window.end_ns), reached)
 
 
-def _on_host(recording: Recording, neighbour: int, gap: Window) -> int:
-    """The innermost span that covers half of the gap, on the thread that ran or launched a span."""
+def _on_host(recording: Recording, neighbour: int, threads: list[int], gap: Window) -> str:
+    """What the gap's own thread was in. For a stream, that is the thread that launched the kernel
+    beside the gap, or else any other.
+    """
     spans = recording.spans
-    if recording.lanes[spans["lane"][neighbour]].is_stream:
-        neighbour = int(spans["parent"][neighbour])
-    if neighbour == NO_SPAN:
-        return NO_SPAN
-    lane, middle_ns = spans["lane"][neighbour], (gap.start_ns + gap.end_ns) / 2
-    rows = range(len(spans))
+    lanes = [spans["lane"][neighbour]]
+    if recording.lanes[lanes[0]].is_stream:
+        launch = spans["parent"][neighbour]
+        lanes = threads if launch == NO_SPAN else [spans["lane"][launch], *threads]
+    row = next((row for lane in lanes if (row := _covering(spans, lane, gap)) != NO_SPAN), NO_SPAN)
+    if row != NO_SPAN and recording.details[spans["detail"][row]].category == LAUNCH:
+        around = _name(recording, spans["parent"][row])
+        return f"{_name(recording, row)} in {around}" if around else _name(recording, row)
+    return _name(recording, row)
+
+
+def _covering(spans: np.ndarray, lane: int, gap: Window) -> int:
+    """The lane's innermost span that covers half of the gap. Any such span covers its middle."""
+    lanes, starts_ns = spans["lane"], spans["start_ns"]
+    middle_ns = (gap.start_ns + gap.end_ns) / 2
     row = (
-        bisect.bisect(
-            rows, (lane, middle_ns), key=lambda i: (spans["lane"][i], spans["start_ns"][i])
-        )
+        bisect.bisect(range(len(spans)), (lane, middle_ns), key=lambda i: (lanes[i], starts_ns[i]))
         - 1
     )
-    if row < 0 or spans["lane"][row] != lane:
+    if row < 0 or lanes[row] != lane:
         return NO_SPAN
     while row != NO_SPAN:
-        start_ns = spans["start_ns"][row]
-        end_ns = start_ns + spans["duration_ns"][row]
-        if min(end_ns, gap.end_ns) - max(start_ns, gap.start_ns) >= middle_ns - gap.start_ns:
+        end_ns = min(starts_ns[row] + spans["duration_ns"][row], gap.end_ns)
+        if end_ns - max(starts_ns[row], gap.start_ns) >= middle_ns - gap.start_ns:
             break
         row = int(spans["parent"][row])
     return row

@@ -1,5 +1,6 @@
 """Each span and each allocation of a trace, as arrays. Ops, timeline and memory come from these."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ CALL = "(profiled call)"  # the span around all that `labkit.profile` ran
 ONLY_A_SUMMARY = "it had too many events to store whole, so its store kept only a summary"
 # Kineto's categories today. The reader gives older ones these names.
 OP, ANNOTATION, LAUNCH, PYTHON = "cpu_op", "user_annotation", "cuda_runtime", "python_function"
+_ROWS_AT_ONCE = 2**14
 _MAX_LIST_DEPTH = 4  # a detail, its arguments, a list of tensors, and a shape
 
 # Times count from the first event. As floats they are exact for 104 days, and cannot overflow.
@@ -74,6 +76,12 @@ class Recording(NamedTuple):
     def on_streams(self) -> np.ndarray:
         """For each span, whether it ran on a GPU."""
         return np.array([lane.is_stream for lane in self.lanes], bool)[self.spans["lane"]]
+
+
+def rows_of(table: np.ndarray) -> Iterator[tuple[Any, ...]]:
+    """As Python's numbers, which are quicker than NumPy's but too large to make all at once."""
+    for first in range(0, len(table), _ROWS_AT_ONCE):
+        yield from table[first : first + _ROWS_AT_ONCE].tolist()
 
 
 def _shape_text(shape: Any) -> str:

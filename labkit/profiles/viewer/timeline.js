@@ -2,6 +2,8 @@
 // frame's cost in drawing depends on the canvas's width and not on the number of boxes.
 const timeline = (() => {
   const HEAD_PX = 22, CHAR_PX = 6, FAINTEST = 0.3;
+  // What a narrow box can do without.
+  const PREFIXES = /^(idle |nn\.Module: |aten::|autograd::engine::evaluate_function: |void (at::native::)?)/;
   let data, lanes, matches;
 
   function decode([steps, widths, labels, counts, covered]) {
@@ -30,12 +32,22 @@ const timeline = (() => {
     row.reached[i - 1] ?? data.start_us, row.starts[i] ?? data.start_us + data.duration_us,
   ];
 
+  function stripeTile() {
+    const tile = element("canvas", "", { width: 6, height: 6 }), pen = tile.getContext("2d");
+    pen.fillStyle = themed("page");
+    pen.fillRect(0, 0, 6, 6);
+    pen.fillStyle = themed("idle");
+    for (let i = 0; i < 6; i++) pen.fillRect(i, 5 - i, 1, 1);
+    return tile;
+  }
+
   function paint(pen, scrolledPx) {
     const { clientWidth: width, clientHeight: height } = pen.canvas;
     const colours = Object.fromEntries(
-      ["text", "plain", "dim", "match", "idle", "rule", "on-thread", "on-stream", "found"].map((name) => [name, themed(name)]),
+      ["text", "plain", "dim", "match", "rule", "on-thread", "on-stream", "found"].map((name) => [name, themed(name)]),
     );
-    const scale = plot.x(1) - plot.x(0), from = plot.us(0), to = plot.us(width);
+    const from = plot.us(0), to = plot.us(width), scale = width / (to - from);
+    const stripes = pen.createPattern(stripeTile(), "repeat");
 
     function box(start, end, top, colour, text) {
       const left = Math.max(plot.x(start), 0), wide = Math.min(plot.x(end), width) - left;
@@ -43,13 +55,14 @@ const timeline = (() => {
       pen.fillStyle = colour;
       pen.fillRect(left, top, wide > 2 * SLIVER_PX ? wide - 1 : wide, ROW_PX - 1);
       if (wide < LABEL_PX) return;
+      if (text.length * CHAR_PX > wide - 14) text = text.replace(PREFIXES, "");
       let shown = text.slice(0, wide / CHAR_PX + 20);
       while (shown && pen.measureText(shown).width > wide - 14) shown = shown.slice(0, shown.length * 0.9);
       pen.fillStyle = colours.text;
       pen.fillText(shown === text ? text : `${shown}…`, left + 3, top + ROW_PX / 2);
     }
 
-    const idle = ([start, end], top) => box(start, end, top, colours.idle, `idle ${time(end - start)}`);
+    const idle = ([start, end], top) => box(start, end, top, stripes, `idle ${time(end - start)}`);
 
     function paintRow(row, top, isStream) {
       const cover = new Float32Array(width), matched = new Uint8Array(width);
@@ -178,7 +191,7 @@ const timeline = (() => {
     });
     const busy = `${time(data.busy_us)} of ${time(data.duration_us)} (${percent(data.busy_us, data.duration_us)})`;
     $("summary").textContent = `The ${data.of} is busy for ${busy}`;
-    $("legend").replaceChildren(`${plot.help} Click a span or a gap to zoom to it.`, swatch("var(--idle)"), "idle");
+    $("legend").replaceChildren(`${plot.help} Click a span or a gap to zoom to it.`, swatch("repeating-linear-gradient(135deg, var(--idle) 0 1px, var(--page) 0 3px)"), "idle");
     $("notes").textContent = data.notes.join(" ");
     tabulate();
     plot.open({ heightPx: bottomPx, paint, at }, data.start_us, data.duration_us);
