@@ -85,7 +85,8 @@ const timeline = (() => {
         const [name] = data.labels[label], isMerged = row.counts[i] > 1;
         const own = isMerged ? colours.plain : nameColour(name, isStream);
         const colour = !matches ? own : matches[label] ? colours.match : colours.dim;
-        box(row.starts[i], row.ends[i], top, colour, isMerged ? `${row.counts[i]} merged` : name);
+        const text = isMerged ? `${row.counts[i]} merged, ${row.covered[i]}% busy` : name;
+        box(row.starts[i], row.ends[i], top, colour, text);
       }
       const usual = matches ? colours.plain : colours[isStream ? "on-stream" : "on-thread"];
       cover.forEach((share, px) => {
