@@ -15,7 +15,7 @@ from labkit.offline_html import document
 from labkit.profiles.packed_json import pack
 from labkit.profiles.tree import ROOT, UNITS, Tree, rounded
 
-# Of a timeline: about 1 MB for a profile on its own, and 60 KB for one of a report's many.
+# Of a timeline: for a profile on its own, and for one of a report's many.
 MAX_BOXES, MAX_BOXES_IN_TABS = 200_000, 10_000
 
 # A browser draws and searches this many at once.
@@ -87,7 +87,9 @@ def _page(data: list[dict[str, Any]]) -> str:
 
 @functools.cache
 def _file(name: str) -> str:
-    return (resources.files("labkit.profiles.viewer") / name).read_text("utf-8")
+    """Without indents and lines of comment, since a report holds a copy for each of its cases."""
+    lines = (resources.files("labkit.profiles.viewer") / name).read_text("utf-8").splitlines()
+    return "".join(f"{line}\n" for line in map(str.strip, lines) if line and line[:2] != "//")
 
 
 def _data(view: View) -> dict[str, Any]:

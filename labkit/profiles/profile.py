@@ -75,6 +75,7 @@ class Profile:
             )
         other = copy.copy(self)
         other.weight, other._source = weight, self._source
+        other.warnings = list(self.warnings)
         return other
 
     @property

@@ -21,7 +21,7 @@ from labkit.profiles.packed_json import pack, unpack
 from labkit.profiles.profile import Profile
 from labkit.profiles.tree import Tree
 
-_MAX_EVENTS = 10_000  # about 80 KB
+_MAX_EVENTS = 10_000  # about 110 KB
 _MAX_OP_CALLS = 2000
 # These columns mostly rise, so their differences are short.
 _RISING = {"start_ns", "at_ns", "parent"}

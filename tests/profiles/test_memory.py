@@ -62,6 +62,14 @@ def test_a_gpus_memory_from_before_the_profile_is_shown_as_such(tmp_path):
         memory.on("cuda:1")
 
 
+@pytest.mark.parametrize("spelled", [str, float])
+def test_numbers_may_be_text_or_have_a_point(tmp_path, spelled):
+    event = allocation(0, 8, 1, 24, gpu=1)
+    event["args"] = {key: spelled(value) for key, value in event["args"].items()}
+    memory = from_events(tmp_path, [event]).memory
+    assert (memory.device, memory.before_bytes, memory.peak_bytes) == ("cuda:1", 16, 24)
+
+
 def test_totals_that_the_events_do_not_explain_are_said(tmp_path):
     more = from_events(tmp_path, [allocation(0, 8, 1, 8), allocation(1, 8, 2, 100)]).memory
     assert more.at_peak[["bytes", "op"]].values.tolist()[0] == [84, "(allocation not recorded)"]

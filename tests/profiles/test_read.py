@@ -279,6 +279,8 @@ def test_the_size_limit_counts_what_gzip_unpacks_to(read, tmp_path, monkeypatch)
 ODD = st.sampled_from(
     [None, True, -1, 0, 3, 2.5, 1e308, 10**400, float("nan"), "", "7", "x", [], [1], {}, {"a": 1}]
 )
+ARGS = ["Bytes", "Addr", "Total Allocated", "Device Type", "correlation", "External id", "name"]
+ARGS += ["Input Dims", "Input type"]
 
 
 @given(
@@ -291,16 +293,15 @@ ODD = st.sampled_from(
             optional={
                 "name": st.sampled_from(["f", "[memory]", "thread_name"]) | ODD,
                 "cat": st.sampled_from(["kernel", "cpu_op", "cuda_runtime"]) | ODD,
-                "args": st.dictionaries(
-                    st.sampled_from(["Bytes", "correlation", "External id", "name"]), ODD
-                )
-                | ODD,
+                "args": st.dictionaries(st.sampled_from(ARGS), ODD) | ODD,
                 **dict.fromkeys(["dur", "pid", "tid"], st.integers(0, 2) | ODD),
             },
         )
     )
 )
-def test_no_field_of_any_type_crashes_the_reader(read, events):
+def test_no_field_of_any_type_crashes_the_reader(read, tmp_path, events):
     profile = read([span("sound", 0, 5, tid="own"), *events])
     assert profile.by("host").frames.set_index("name")["total"]["sound"] == 5
-    assert "sound" in profile._repr_html_()
+    assert "sound" in profile._repr_html_() and all(each.calls for each in profile._calls)
+    profile.save(tmp_path / "again.trace")
+    assert labkit.read_profile(tmp_path / "again.trace").weights == profile.weights

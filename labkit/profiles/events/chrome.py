@@ -134,7 +134,11 @@ class _Reader:
             self._add_memory(self._time_ns(event), args, where, place)
         elif phase == "M" and event.get("name") == "thread_name" and args.get("name"):
             self._thread_names[where] = self._name(str(args["name"]))
-        elif phase == "M" and event.get("name") == WARNINGS_EVENT:
+        elif (
+            phase == "M"
+            and event.get("name") == WARNINGS_EVENT
+            and type(args.get("warnings")) is list
+        ):
             self.warnings += [_clean(str(text)) for text in args["warnings"]]
 
     def _time_ns(self, event: Event) -> int:
@@ -362,7 +366,10 @@ def _id(value: Any) -> int | str:
 
 
 def _whole(value: Any, limit: float, otherwise: int) -> int:
-    return value if type(value) is int and 0 <= value < limit else otherwise
+    try:
+        return int(number) if 0 <= (number := float(value)) < limit else otherwise
+    except (OverflowError, TypeError, ValueError):
+        return otherwise
 
 
 def _ns(time_us: Any) -> int:
