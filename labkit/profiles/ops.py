@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from labkit.profiles.events.recording import NO_SPAN, OP, Recording
+from labkit.profiles.events.recording import NO_SPAN, OP, Detail, Recording
 from labkit.profiles.tree import UNITS, rounded
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_FLOATS = {"float", "c10::Half", "c10::BFloat16"}
 _COLUMNS = ["name", "shapes", "dtypes", "strides", "calls", "self", "total"]
 
 
@@ -71,6 +72,10 @@ def _owners(recording: Recording) -> tuple[np.ndarray, np.ndarray]:
     parents, is_op = recording.spans["parent"].tolist(), recording.in_categories(OP).tolist()
     owners = [NO_SPAN] * (len(parents) + 1)  # the last is that of NO_SPAN
     names = [recording.tree.names[node] for node in recording.spans["node"].tolist()]
+    details = [recording.details[index] for index in recording.spans["detail"].tolist()]
+    for row, parent in enumerate(parents):
+        if parent != NO_SPAN and names[row] == names[parent]:
+            is_op[parent] &= not _is_autocast(details[parent], details[row])
     open_rows: list[int] = []
     open_ops: dict[str, int] = {}
     for row, parent in enumerate(parents):
@@ -81,6 +86,12 @@ def _owners(recording: Recording) -> tuple[np.ndarray, np.ndarray]:
         owners[row] = open_ops.setdefault(names[row], row) if is_op[row] else owners[parent]
     found = np.array(owners[:-1], int)
     return found, np.flatnonzero(found == np.arange(len(found)))
+
+
+def _is_autocast(outer: Detail, inner: Detail) -> bool:
+    """Autocast casts the inputs and calls the op again. Only that inner call is what it costs."""
+    changes = {pair for pair in zip(outer.dtypes, inner.dtypes, strict=False) if pair[0] != pair[1]}
+    return outer.shapes == inner.shapes and any(_FLOATS.issuperset(pair) for pair in changes)
 
 
 def _amounts(recording: Recording) -> dict[str, np.ndarray]:

@@ -94,7 +94,9 @@ class Profile:
         """A row for each op and its inputs' shapes, with the largest `self` first."""
         if reason := self._why_no_shapes():
             warnings.warn(reason, stacklevel=2)
-        return op_table(self._calls, self.weight)
+        from labkit.profiles.op_frame import OpFrame  # here, as pandas is
+
+        return OpFrame.of(self.by(self.weight), op_table(self._calls, self.weight))
 
     @property
     def timeline(self) -> Timeline:

@@ -122,6 +122,13 @@ def test_a_model_with_variants_right_and_wrong():
     assert set(results.loc["no bias", "status"]) == {"wrong"}
 
 
+def test_under_autocast_the_cases_have_the_dtype_that_the_op_ran_in():
+    model, x = nn.Linear(8, 16), torch.randn(4, 8)
+    profile = profiled(torch.autocast("cpu")(lambda: model(x)))
+    assert [case["dtype"] for case in profile.suite("linear").cases] == ["bf16"]
+    assert profile.ops.query("name == 'aten::linear'")["calls"].tolist() == [1]
+
+
 def test_variants_take_as_many_defaults_as_they_ask_for():
     x, w = torch.randn(1, 2, 5, 5), torch.randn(2, 2, 3, 3)
     profile = profiled(lambda: F.conv2d(x, w, None, 2))
