@@ -46,7 +46,7 @@ def static(board: Board) -> None:
             display(HTML(board_html.details(board, entry)))
             display(plotting.bundle(figure), raw=True)
         if graph := flames(board, entry):
-            title = f"Flame graphs of {label(entry.case)}" if crowded else "Flame graphs"
+            title = f"Profiles of {label(entry.case)}" if crowded else "Profiles"
             display({"text/html": markup.collapsible(title, graph, opened=opened)}, raw=True)
             opened = False
 

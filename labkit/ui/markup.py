@@ -8,6 +8,8 @@ from importlib import resources
 # Apart for colour-blind readers too. The first is grey, since it is usually the baseline.
 _COLOURS = ("#8a93a3", "#2a78d6", "#1baf7a", "#9461d9", "#c98500", "#d55181", "#0e9aa7", "#8c6d31")
 _MOST_WARNINGS = 4
+# The classes of an output's outermost element. JupyterLab would typeset a name like `$x$` as TeX.
+ROOT = "lk mathjax_ignore"
 
 
 def colour(index: int) -> str:
@@ -63,7 +65,7 @@ def warnings(texts: Sequence[str]) -> str:
 def collapsible(summary: str, inner: str, *, opened: bool = False) -> str:
     """`summary` is text, and `inner` is HTML."""
     top = f"<summary>{escape(summary)}</summary>"
-    return f'<details class="lk lk-folded"{" open" if opened else ""}>{top}{inner}</details>'
+    return f'<details class="{ROOT} lk-folded"{" open" if opened else ""}>{top}{inner}</details>'
 
 
 def tag(text: str, kind: str) -> str:

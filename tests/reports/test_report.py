@@ -37,7 +37,7 @@ def test_the_matmul_report_draws_offline(tmp_path, page):
     for plot in plots.all():
         expect(plot.locator(".point").first).to_be_attached()
     assert page.locator(".lk-time").count() == 2 * (3 + recorded_cases)
-    page.get_by_text("Flame graphs").nth(1).click()  # only the first is open at the start
+    page.get_by_text("Profiles", exact=True).nth(1).click()  # only the first is open at the start
     for flame in page.locator("iframe.lk-flame").all()[:2]:
         flame.scroll_into_view_if_needed()
         expect(flame.content_frame.locator(".frame", has_text="aten::matmul")).to_be_visible()

@@ -230,6 +230,7 @@ def _print_json(rows: list[Row]) -> None:
 def _print_device(results: pd.DataFrame, outline: Outline) -> None:
     print_rows([row for row in results.to_dict("records") if row["status"] != "skipped"])
     others = [name for name in outline.code_hashes if name != outline.baseline]
-    for name in others if results["case"].nunique() > 1 else []:
+    # One case's row says all that a summary would, unless there is a model's gain to estimate.
+    for name in others if results["case"].nunique() > 1 or "calls" in results else []:
         if (comparison := compare(results, outline.baseline, name)).worst_case:
             print_summary(comparison, [])

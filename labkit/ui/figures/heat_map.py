@@ -10,7 +10,7 @@ from labkit import units
 from labkit.results.compare.case_size import RANGES
 from labkit.results.compare.comparison import Comparison
 from labkit.results.compare.summary import JudgedCase, geomean, with_ratio
-from labkit.ui.markup import muted, style
+from labkit.ui.markup import ROOT, muted, style
 
 _Key = tuple[str, ...]
 
@@ -56,7 +56,7 @@ def heat_map(comparison: Comparison) -> str:
     legend += "A cell of several cases has their geometric mean. ✕ failed. "
     if any(map(_is_delegated, cases)):
         legend += "† is the baseline's own code."
-    return f'{style()}<div class="lk lk-heat">{muted(legend)}<table>{body}</table></div>'
+    return f'{style()}<div class="{ROOT} lk-heat">{muted(legend)}<table>{body}</table></div>'
 
 
 def _settings(case: JudgedCase) -> dict[str, str]:

@@ -176,4 +176,4 @@ def _titled(board: Board, title: str, notes: Sequence[str], figure: go.Figure) -
 
 def _html(inner: str) -> dict[str, Any]:
     """The second class keeps JupyterLab from reading dollar signs in a name as TeX."""
-    return {"text/html": f'{markup.style()}<div class="lk mathjax_ignore">{inner}</div>'}
+    return {"text/html": f'{markup.style()}<div class="{markup.ROOT}">{inner}</div>'}

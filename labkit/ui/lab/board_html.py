@@ -11,6 +11,7 @@ from labkit.results.result_rows import Row
 from labkit.ui.lab.board import Board, Entry
 from labkit.ui.lab.summary import tables, verdict
 from labkit.ui.markup import (
+    ROOT,
     collapsible,
     colour,
     dot,
@@ -79,14 +80,16 @@ def table(board: Board) -> str:
         )
     below = solver_table.skipped(board) + tables.static(board)
     top = verdict.line(board) + about(board)
-    return f'{style()}<div class="lk lk-board">{top}{body}{below}</div>'
+    return f'{style()}<div class="{ROOT} lk-board">{top}{body}{below}</div>'
 
 
 def details(board: Board, entry: Entry) -> str:
     rows = board.timed(entry)
     title = escape(label(entry.case))
     if not rows:
-        return f'<div class="lk"><div class="lk-title">{title}</div>{muted("No samples.")}</div>'
+        return (
+            f'<div class="{ROOT}"><div class="lk-title">{title}</div>{muted("No samples.")}</div>'
+        )
     times: tuple[str, ...] = ("median", "mean", "min", "max", "std", "wall", "first_call")
     more: tuple[str, ...] = ()
     if board.is_solver_table:  # its cells have no room for these
@@ -110,7 +113,7 @@ def details(board: Board, entry: Entry) -> str:
     )
     remarks = warnings(formatting.remarks(rows))
     when = muted(f"measured {formatting.timestamp(rows[0]['measured_at'])} UTC")
-    return f'<div class="lk"><div class="lk-title">{title} {when}</div>{figures}{remarks}</div>'
+    return f'<div class="{ROOT}"><div class="lk-title">{title} {when}</div>{figures}{remarks}</div>'
 
 
 def steadiness(summary: pd.DataFrame, heading: str, *, recorded: bool) -> str:
@@ -131,7 +134,7 @@ def steadiness(summary: pd.DataFrame, heading: str, *, recorded: bool) -> str:
     badge = recorded_badge(recorded)
     legend = muted("Each cell: the median, and the range of the reruns as a share of it.")
     top = f'<div class="lk-about">{badge}<b>{escape(heading)}</b><br>{legend}</div>'
-    return f'{style()}<div class="lk">{top}{figures}</div>'
+    return f'{style()}<div class="{ROOT}">{top}{figures}</div>'
 
 
 def _is_wrapped(board: Board) -> bool:

@@ -13,6 +13,7 @@ from labkit.bench.studies import steadiness
 from labkit.bench.studies.replay import Replay
 from labkit.bench.suite import Suite
 from labkit.errors import InputError, switch
+from labkit.profiles.profile import Profile
 from labkit.results.history.series import History
 from labkit.results.store.store import StoreLike, as_store
 from labkit.suites import lookup, suite_options
@@ -79,10 +80,9 @@ class Lab(Overviews):
             self._board.add_results(suite.run(store=store, profile=profile))
 
     @staticmethod
-    def recorded(name: str) -> recorded.Recorded | HTML:
-        """A shipped suite's run on a GPU, or the "scorecard" or "replays", to browse anywhere."""
-        studies = {"scorecard": recorded.scorecard, "replays": recorded.replays}
-        return studies[str(name)]() if str(name) in studies else recorded.Recorded(name)
+    def recorded(name: str) -> recorded.Recorded | HTML | Profile:
+        """A suite's run on a GPU, or the "scorecard", the "replays" or a "model"'s profile."""
+        return recorded.STUDIES.get(str(name), lambda: recorded.Recorded(name))()
 
     @staticmethod
     def replay(
@@ -236,6 +236,9 @@ class Lab(Overviews):
             if self._headless:
                 cell_output.static(self._board)
             else:
-                self._live = self._live or LiveBrowser(self._board, self._suite, self._edits)
-                display(self._live.widget)
+                display(self._browser().widget)
                 self._show_unasked()
+
+    def _browser(self) -> LiveBrowser:
+        self._live = self._live or LiveBrowser(self._board, self._suite, self._edits)
+        return self._live

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -11,6 +12,8 @@ from labkit import package_data, suites
 from labkit.bench import reproduce
 from labkit.bench.studies.replay import Outcome
 from labkit.errors import InputError
+from labkit.profiles.profile import Profile
+from labkit.profiles.read import read_profile
 from labkit.results.store.store import Store
 from labkit.timing.timer import QUIET
 from labkit.ui import cell_output
@@ -65,6 +68,17 @@ def scorecard() -> HTML:
     card = pd.DataFrame(recorded.pop("rows"))
     card.attrs = recorded
     return HTML(scorecard_view.tables(card, recorded=True))
+
+
+def model() -> Profile:
+    return read_profile(package_data.RECORDED / "model.json.gz")
+
+
+STUDIES: dict[str, Callable[[], HTML | Profile]] = {
+    "scorecard": scorecard,
+    "replays": replays,
+    "model": model,
+}
 
 
 def _read(name: str) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def outputs(history: History, by: str, plots: int | None = None) -> Iterator[dic
         return
     heading = formatting.count_heading("case", len(found), _MOST_TRENDS, "first")
     yield {
-        "text/html": f'{markup.style()}<div class="lk">{about(history)}'
+        "text/html": f'{markup.style()}<div class="{markup.ROOT}">{about(history)}'
         f'{steps(history)}<div class="lk-title">{heading}</div>'
         f"{trends(history, found[:_MOST_TRENDS])}</div>"
     }

@@ -89,7 +89,7 @@ def precisions(study: pd.DataFrame, weights: str) -> str:
     header = ["precision", "time, 95%", "over fp32", "peak memory", "PSNR", "largest error"]
     remarks = markup.warnings(formatting.remarks(rows))
     return (
-        f'{markup.style()}<div class="lk"><div class="lk-about">'
+        f'{markup.style()}<div class="{markup.ROOT}"><div class="lk-about">'
         f"<b>{escape(formatting.conditions(rows[0]))}</b><br>{about}</div>"
         f"{markup.grid(header, map(_precision, rows))}{remarks}</div>"
     )
@@ -114,7 +114,7 @@ def _format_quality(measured: Quality) -> tuple[str, str]:
 
 
 def _gallery(cells: list[str]) -> str:
-    return f'{markup.style()}<div class="lk lk-pictures">{"".join(cells)}</div>'
+    return f'{markup.style()}<div class="{markup.ROOT} lk-pictures">{"".join(cells)}</div>'
 
 
 def _difference(image: Tensor, reference: Tensor, title: str, caption: str) -> str:

@@ -32,7 +32,8 @@ def table(study: pd.DataFrame, device: str) -> str:
             "The skip changed an answer: a solver's may_need_workspace is wrong."
         )
     top = f'<div class="lk-about"><b>{escape(summary)}</b> {markup.muted(device)}<br>{check}</div>'
-    return f'{markup.style()}<div class="lk">{top}{markup.grid(_HEADER, map(_cells, rows))}</div>'
+    figures = markup.grid(_HEADER, map(_cells, rows))
+    return f'{markup.style()}<div class="{markup.ROOT}">{top}{figures}</div>'
 
 
 def _cells(row: Row) -> list[str]:

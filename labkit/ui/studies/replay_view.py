@@ -44,7 +44,7 @@ def table(replay: Outcome, *, recorded: bool = False) -> str:
     remarks = "".join(f"<li>{escape(remark)}</li>" for remark in replay.remarks())
     warnings = "".join(map(markup.warning, replay.facts["warnings"]))
     return (
-        f'{markup.style()}<div class="lk"><div class="lk-title">{title}</div>'
+        f'{markup.style()}<div class="{markup.ROOT}"><div class="lk-title">{title}</div>'
         f"{markup.muted(replay.heading())}{grid}"
         f'<ul class="lk-remarks">{remarks}</ul>{warnings}</div>'
     )

@@ -54,7 +54,7 @@ def tables(card: pd.DataFrame, *, recorded: bool = False) -> str:
     reasons = [{"variant": _name(row), "reason": row["reason"], "warnings": []} for row in rows]
     html += "".join(map(markup.warning, formatting.remarks(reasons)))
     html += markup.warnings(attrs["warnings"])
-    return f'{markup.style()}<div class="lk lk-card">{html}</div>'
+    return f'{markup.style()}<div class="{markup.ROOT} lk-card">{html}</div>'
 
 
 def _timed(row: Row, baselines: int) -> list[str]:
