@@ -12,7 +12,7 @@ if _TYPE_CHECKING:
     from labkit.memory.pool import Pool
     from labkit.ops.interpolate.functional import interpolate
     from labkit.profiles.capture import profile
-    from labkit.profiles.read import read_profile
+    from labkit.profiles.formats.read import read_profile
     from labkit.results.compare.comparison import compare
     from labkit.results.store.store import Store
     from labkit.timing.timer import measure
@@ -52,7 +52,7 @@ _HOMES = {
     "interpolate": "ops.interpolate.functional",
     "measure": "timing.timer",
     "profile": "profiles.capture",
-    "read_profile": "profiles.read",
+    "read_profile": "profiles.formats.read",
 }
 
 

@@ -12,12 +12,13 @@ from torch.profiler import ProfilerActivity
 
 from labkit import devices, text_files
 from labkit.errors import InputError
-from labkit.profiles import kineto, trace_events
+from labkit.profiles import kineto
 from labkit.profiles.events import blocks
 from labkit.profiles.events.chrome import read_events
 from labkit.profiles.events.recording import CALL, UNKNOWN, Recording
+from labkit.profiles.formats import trace_events
+from labkit.profiles.formats.trace_events import Event
 from labkit.profiles.profile import Profile, Source
-from labkit.profiles.trace_events import Event
 from labkit.timing.timer import QUIET
 
 # The first call compiles and loads, and the second may capture a graph.

@@ -12,7 +12,7 @@ import numpy as np
 
 from labkit.errors import shortened
 from labkit.offline_html import document
-from labkit.profiles.packed_json import pack
+from labkit.profiles.formats.packed_json import pack
 from labkit.profiles.tree import ROOT, UNITS, Tree, rounded
 
 # Of a timeline: for a profile on its own, and for one of a report's many.

@@ -17,9 +17,9 @@ from labkit.profiles.events.chrome_export import write_trace
 from labkit.profiles.events.memory import Memory
 from labkit.profiles.events.recording import ONLY_A_SUMMARY, Recording
 from labkit.profiles.events.timeline import Timeline
-from labkit.profiles.folded import folded
+from labkit.profiles.formats.folded import folded
+from labkit.profiles.formats.speedscope import speedscope
 from labkit.profiles.ops import OpCalls, op_calls, op_table
-from labkit.profiles.speedscope import speedscope
 from labkit.profiles.tree import UNITS, Tree, rounded
 
 if TYPE_CHECKING:

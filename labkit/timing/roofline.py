@@ -1,9 +1,9 @@
 """The least time that a job could take on this device, from ceilings measured on it."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
-from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -32,12 +32,14 @@ class Ceilings(NamedTuple):
 
 
 def checked_work(given: Any) -> Work:
-    if isinstance(given, tuple | list) and len(given) in (3, 4):
+    with contextlib.suppress(TypeError, ValueError):
         flops, moved_bytes, dtype, least_flops = Work(*given)
-        counts = flops, moved_bytes, flops if least_flops is None else least_flops
+        counts = [
+            float(n) for n in (flops, moved_bytes, flops if least_flops is None else least_flops)
+        ]
         is_dtype = isinstance(dtype, torch.dtype) or dtype == TF32
-        if is_dtype and all(isinstance(n, Real) and 0 <= float(n) < math.inf for n in counts):
-            return Work(float(flops), float(moved_bytes), dtype, float(counts[2]))
+        if is_dtype and all(0 <= count < math.inf for count in counts):
+            return Work(counts[0], counts[1], dtype, counts[2])
     raise InputError(f"work gives (flops, bytes, a torch.dtype), not {given!r}")
 
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import labkit
-from labkit.profiles import trace_events
-from labkit.profiles.folded import folded
+from labkit.profiles.formats import trace_events
+from labkit.profiles.formats.folded import folded
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from hypothesis import given
 from trace_builders import allocation, from_events, small_step, span, traces
 
 import labkit
-from labkit.profiles import stored
-from labkit.profiles.folded import folded
-from labkit.profiles.packed_json import pack, unpack
+from labkit.profiles.formats import stored
+from labkit.profiles.formats.folded import folded
+from labkit.profiles.formats.packed_json import pack, unpack
 
 
 def contents(profile):

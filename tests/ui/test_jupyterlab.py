@@ -99,7 +99,7 @@ def test_from_the_start_to_an_edited_variant_and_its_history(tmp_path, page):
         page.keyboard.press("Control+End")
         page.keyboard.type(" * 1")
         page.keyboard.press("Control+Enter")
-        expect(page.locator(".jp-Cell", has_text="def mine")).to_contain_text("[6]:")
+        expect(page.locator(".jp-Cell", has_text="def mine")).to_contain_text("[7]:")
         live.get_by_role("button", name="Rerun").first.click()
         expect(live).to_contain_text("code changed")
         hashes = store.results()[8:].groupby("variant")["code_hash"].nunique()

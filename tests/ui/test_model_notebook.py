@@ -22,8 +22,8 @@ def test_from_a_models_profile_to_a_measured_suite_of_its_hottest_op(tmp_path, p
     from playwright.sync_api import expect
 
     source = (ROOT / "notebooks/model.ipynb").read_text().replace("quick = False", "quick = True")
-    # At its full size, so that no stall of the machine can make a trivial op the hottest.
-    notebook = json.loads(source.replace("(128, 64) if quick else ", ""))
+    # So large that no stall of the machine makes a trivial op the hottest.
+    notebook = json.loads(source.replace("(128, 64)", "(512, 128)"))
     notebook["cells"].append(notebook["cells"][2] | {"id": "odd", "source": ODD})
     (tmp_path / "labkit-notebooks").mkdir()
     (tmp_path / "labkit-notebooks/model.ipynb").write_text(json.dumps(notebook))

@@ -30,6 +30,7 @@ from labkit.results.formatting import plural
 
 BASELINE = "pytorch"
 _OVERLOAD = "overload"  # a case's key, where it is not the suite's usual one
+_TRANSFER_SHARE = 0.1
 _META = torch.device("meta")
 _FROM_THE_PROFILE = ("name", "cases", "inputs")
 
@@ -113,7 +114,7 @@ def _calls(profile: Profile, name: str, weight: str) -> tuple[list[Call], str]:
     unknown: list[tuple[OpCalls, str]] = []
     for traced in (each for each in profile._calls if each.name == name):
         try:
-            if name == "aten::copy_" and "device" in profile.weights:
+            if name == "aten::copy_" and _may_involve_the_host(profile, traced):
                 raise Unknown("a trace does not say which of its tensors are on the GPU")
             calls.append(traced_call(overloads, traced, weight))
         except Unknown as reason:
@@ -133,6 +134,15 @@ def _calls(profile: Profile, name: str, weight: str) -> tuple[list[Call], str]:
     count = sum(traced.calls for traced, _ in unknown)
     calls.sort(key=lambda call: -call.time_us)
     return calls, f"Left out, {plural(count, 'more call')}: {why}." if unknown else ""
+
+
+def _may_involve_the_host(profile: Profile, copies: OpCalls) -> bool:
+    """Not if they took far longer on the GPU than all of the profile's transfers together."""
+    if "device" not in profile.weights:
+        return False
+    frames = profile.by("device")._frames()
+    transfers_us = sum(own for name, own, _ in frames if re.match("Memcpy (HtoD|DtoH)", name))
+    return _TRANSFER_SHARE * copies.total["device"] <= transfers_us
 
 
 def _with_times(

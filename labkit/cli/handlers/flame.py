@@ -7,8 +7,8 @@ from pathlib import Path
 from labkit import units
 from labkit.cli.console import new_table, open_console, say
 from labkit.errors import InputError, shortened
+from labkit.profiles.formats.read import read_profile
 from labkit.profiles.profile import Profile, check_ending
-from labkit.profiles.read import read_profile
 
 _TOP_FRAMES = 15
 _MAX_NAME_CHARS = 90

@@ -19,13 +19,16 @@ from labkit.vae.families.lookup import Lowered
 from labkit.vae.families.stock import Unsupported
 from labkit.vae.graph.network import Graph
 from labkit.vae.plan.budget import Room, Tile
+from labkit.vae.plan.memory import GPU_FIXED_BYTES
 from labkit.vae.plan.tiles import Box
 from labkit.vae.run.clip_source import ClipSource
 from labkit.vae.run.engine import Engine
 from labkit.vae.run.interpreter import within
 
 _TICKS = 100
-_SMALL_SHARE = 0.02  # of the working memory: an input within it fits in the margin that plans leave
+# An input within this share of the working memory goes to the GPU whole. A small plan is mostly
+# room for the allocator, which does not count.
+_SMALL_SHARE, _ALLOCATOR_BYTES = 0.01, 2 * GPU_FIXED_BYTES
 
 
 class Call(ABC):
@@ -46,7 +49,7 @@ class Call(ABC):
             wanted_bytes = engine.wanted_bytes(x)
             memory.make_room(vae, runner, wanted_bytes)
             # Each copy from the host waits for the GPU, which would then idle before every chunk.
-            if x.nbytes <= _SMALL_SHARE * wanted_bytes:
+            if x.nbytes <= _SMALL_SHARE * (wanted_bytes - _ALLOCATOR_BYTES):
                 x = self._moved(x, engine.identity.device)
             bar, axis = _Bar(), 2 if engine.identity.takes_clips else 0
             with contextlib.closing(self._pieces(graph, engine, x, bar)) as pieces:

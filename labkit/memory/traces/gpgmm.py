@@ -6,7 +6,7 @@ from typing import Any
 from labkit.errors import InputError, one_line
 from labkit.memory.planner import Buffer, peak_live_bytes
 from labkit.memory.traces.trace import Trace, check_count, check_size
-from labkit.profiles.trace_events import Event
+from labkit.profiles.formats.trace_events import Event
 
 _REQUEST = "ResourceAllocator.CreateResource"  # log messages have this name too
 _ALLOCATIONS = ("ResourceAllocation", "GPUMemoryAllocation")

@@ -8,7 +8,7 @@ from labkit.errors import InputError
 from labkit.memory.traces.gpgmm import read_gpgmm
 from labkit.memory.traces.minimalloc import read_minimalloc
 from labkit.memory.traces.trace import Trace
-from labkit.profiles import trace_events
+from labkit.profiles.formats import trace_events
 
 
 def find_trace(name: text_files.PathLike) -> Path:

@@ -26,7 +26,7 @@ from labkit.profiles.events.recording import (
     frozen,
     rows_of,
 )
-from labkit.profiles.trace_events import Event
+from labkit.profiles.formats.trace_events import Event
 from labkit.profiles.tree import ROOT, Tree
 
 INPUT_KEYS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")  # as in `Detail`

@@ -12,7 +12,7 @@ import platformdirs
 
 from labkit import text_files
 from labkit.errors import InputError, one_line
-from labkit.profiles import stored
+from labkit.profiles.formats import stored
 from labkit.profiles.profile import Profile
 from labkit.results import result_rows
 from labkit.results.compare.verdict import with_speedups

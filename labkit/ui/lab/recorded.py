@@ -12,8 +12,8 @@ from labkit import package_data, suites
 from labkit.bench import reproduce
 from labkit.bench.studies.replay import Outcome
 from labkit.errors import InputError
+from labkit.profiles.formats.read import read_profile
 from labkit.profiles.profile import Profile
-from labkit.profiles.read import read_profile
 from labkit.results.store.store import Store
 from labkit.timing.timer import QUIET
 from labkit.ui import cell_output

@@ -219,6 +219,18 @@ def test_a_typed_case_is_checked(change, reason):
         suite.inputs(**suite.cases[0] | change)
 
 
+def test_the_recorded_models_copies_on_the_gpu_need_no_capture():
+    suite = labkit.Lab.recorded("model").suite("copy_", device="cpu")
+    assert "8x1024x50257" in {case["src"] for case in suite.cases}
+
+
+@pytest.mark.gpu
+def test_a_copy_from_the_host_stays_one():
+    source, target = torch.randn(2**20), torch.empty(2**20, device="cuda")
+    suite = profiled(lambda: target.copy_(source), "cuda").suite("copy_", **QUICK)
+    assert suite.cases[0]["src_device"] == "cpu" and list(suite.run()["status"]) == ["ok"]
+
+
 def test_every_op_of_a_real_gpus_trace_gives_cases_or_a_reason():
     if not (folder := os.environ.get("LABKIT_TEST_DATA")):
         pytest.skip("needs LABKIT_TEST_DATA")

@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, result, small_suite
 
 import labkit
-from labkit.profiles.folded import folded
+from labkit.profiles.formats.folded import folded
 from labkit.profiles.tree import Tree
 from labkit.results.store import run_index
 

@@ -106,6 +106,6 @@ def test_a_solver_tables_verdict_counts_clear_wins():
 
 def test_a_report_has_the_verdict_then_the_table_then_the_folded_summary():
     page = board_html.table(board_of(plain=[0.7, 0.7], mine=[1, 1])).partition("</style>")[2]
-    marks = "lk-verdict", "lk-row", ">1.43× slower<", '"lk lk-folded"><summary>Summary', "geometric"
+    marks = "lk-verdict", "lk-row", ">1.43× slower<", 'lk-folded"><summary>Summary', "geometric"
     places = [page.index(mark) for mark in marks]
     assert places == sorted(places)

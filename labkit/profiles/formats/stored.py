@@ -16,8 +16,8 @@ from labkit.profiles.events.recording import (
 )
 from labkit.profiles.events.timeline import Timeline
 from labkit.profiles.flame_page import MAX_BOXES_IN_TABS
+from labkit.profiles.formats.packed_json import pack, unpack
 from labkit.profiles.ops import OpCalls
-from labkit.profiles.packed_json import pack, unpack
 from labkit.profiles.profile import Profile
 from labkit.profiles.tree import Tree
 

@@ -6,6 +6,7 @@ import zlib
 from typing import Any
 
 _LEVEL = 4  # the default takes three times as long, for a tenth less
+_MAX_BYTES = 2**27  # far more than a store ever holds of one profile
 
 
 def pack(value: Any) -> str:
@@ -14,7 +15,11 @@ def pack(value: Any) -> str:
 
 
 def unpack(packed: str) -> Any:
+    inflater = zlib.decompressobj()
     try:
-        return json.loads(zlib.decompress(base64.b64decode(packed)))
+        text = inflater.decompress(base64.b64decode(packed), _MAX_BYTES)
     except zlib.error as error:
         raise ValueError(error) from None
+    if not inflater.eof:
+        raise ValueError(f"it is truncated, or holds over {_MAX_BYTES >> 20} MiB")
+    return json.loads(text)

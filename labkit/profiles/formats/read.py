@@ -3,11 +3,11 @@
 from labkit import text_files
 from labkit.errors import InputError
 from labkit.gc_pause import in_bulk
-from labkit.profiles import trace_events
 from labkit.profiles.events.chrome import read_events
-from labkit.profiles.folded import read_folded
+from labkit.profiles.formats import trace_events
+from labkit.profiles.formats.folded import read_folded
+from labkit.profiles.formats.speedscope import read_speedscope
 from labkit.profiles.profile import Profile
-from labkit.profiles.speedscope import read_speedscope
 
 _CUT_OFF = "The file is cut off. What came before the cut is shown."
 

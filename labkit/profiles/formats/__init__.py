@@ -1,0 +1,1 @@
+"""Profiles in files and in a store: traces, speedscope and folded stacks."""
