@@ -46,8 +46,10 @@ def capture_result(output: object, arguments: Arguments, *, whole: bool = False)
         if not node.is_leaf or (node.owner is not None and not isinstance(node.value, Tensor)):
             continue
         tensor = shared_tensor(node.value)
-        memory = state.memory_of(tensor) if tensor is not None and tensor.numel() else None
-        before = memory.before(tensor) if memory and tensor is not None else None
+        memory = state.memory_of(tensor) if tensor is not None else None
+        before = None
+        if memory and tensor is not None and memory.held(tensor):
+            before = memory.before(tensor)
         outputs[node.name] = part = ResultPart(_copied(node.value), before)
         if isinstance(node.value, Tensor):
             copies[id(node.value)] = part.value

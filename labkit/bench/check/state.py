@@ -18,6 +18,7 @@ from labkit.memory.free import free_bytes
 _Key = tuple[torch.device, int, int]
 _SPARE_ROOM = 4  # a copy stays on the GPU while that has so many times its size free
 _LARGE_BYTES = 2**22
+_NAN_BYTE = 0xFF
 
 
 class Memory:
@@ -37,6 +38,20 @@ class Memory:
 
     def restore(self) -> None:
         self.live.copy_(self.wanted)
+
+    def spoil_growth(self) -> None:
+        """`resize_` and `out=` grow a storage, where the next call would find this one's result.
+
+        It is not cut back, since a view of the new part may live on.
+        """
+        if (storage := self.live.untyped_storage()).nbytes() > len(self.live):
+            self.live.new_empty(0).set_(storage)[len(self.live) :] = _NAN_BYTE
+
+    def held(self, tensor: Tensor) -> bool:
+        """Whether all of a tensor on this storage lies in the part that was there at first."""
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        last = tensor.storage_offset() + sum((side - 1) * stride for side, stride in axes)
+        return bool(tensor.numel()) and last * tensor.element_size() < len(self.live)
 
     def before(self, tensor: Tensor) -> Tensor:
         """What a tensor on this storage held before the call."""
@@ -63,7 +78,9 @@ class State:
         self._roots: Mapping[str, object] = {**within._roots, **roots} if within else roots
         self._switches = read_torch_settings()
         self.leaves: dict[str, _Leaf] = {}
-        self.memories: dict[_Key, Memory] = dict(within.memories) if within else {}
+        # By the storage's identity, which outlasts a resize. An array has only its address.
+        self.memories: dict[int, Memory] = dict(within.memories) if within else {}
+        self._by_address: dict[_Key, Memory] = dict(within._by_address) if within else {}
         self.opaque: list[Node] = []  # such as a closure or a CUDA graph, which hides what it holds
         self._tables: list[tuple[Any, Any, bool]] = []
         self._gradients: list[tuple[Tensor, bool, Tensor | None]] = []
@@ -82,8 +99,10 @@ class State:
         is_array = isinstance(value, Tensor | np.ndarray)
         if isinstance(value, Tensor) and value.is_leaf and not is_gradient:
             self._gradients.append((value, value.requires_grad, value.grad))
-        if tensor is not None and _key(tensor) not in self.memories:
-            self.memories[_key(tensor)] = Memory(tensor)
+        if tensor is not None and self.memory_of(tensor) is None:
+            memory = self.memories[tensor.untyped_storage()._cdata] = Memory(tensor)
+            if len(memory.live):  # all that are empty have the same address
+                self._by_address[_key(tensor)] = memory
         is_seen = tensor is not None if is_array else is_data(value)
         if not is_seen or (isinstance(value, Tensor) and _holds_more(value)):
             self.opaque.append(node)
@@ -99,7 +118,10 @@ class State:
                 yield node._replace(name=f"the gradient of {node.name}", value=value.grad), True
 
     def memory_of(self, tensor: Tensor) -> Memory | None:
-        return self.memories.get(_key(tensor))
+        if memory := self.memories.get(tensor.untyped_storage()._cdata):
+            return memory
+        memory = self._by_address.get(_key(tensor))
+        return memory if memory and _key(memory.live) == _key(tensor) else None  # or it has moved
 
     def changed_memories(self) -> list[Memory]:
         return [memory for memory in self.memories.values() if memory.is_changed()]
@@ -119,7 +141,8 @@ class State:
             old, new = self.leaves.get(node.name), shared_tensor(node.value)
             before = old and old.value
             if old is not None and old.tensor is not None:
-                memory = self.memories[_key(old.tensor)]
+                memory = self.memory_of(old.tensor)
+                assert memory is not None
                 if new is not None and _is_same_view(new, old.tensor) and memory not in changed:
                     continue
                 before = memory.before(old.tensor)
@@ -163,6 +186,8 @@ class State:
             rewind()
         for memory in self.changed_memories():
             memory.restore()
+        for memory in self.memories.values():
+            memory.spoil_growth()
         return any(undone)
 
     def _restore_table(self, table: Any, saved: Any, is_strict: bool) -> bool:

@@ -101,3 +101,17 @@ def test_a_suite_runs_in_inference_mode(judged):
     with torch.inference_mode():
         table = judged({"new": torch.sin, "in place": torch.sin_})
     assert set(table["status"]) == {"ok"}
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize("size", [0, 3])
+def test_a_variant_may_resize_an_argument(judged, size):
+    variants = {
+        "new": lambda x, out, spare: x.sin(),
+        "out": lambda x, out, spare: torch.sin(x, out=out),
+        "unwritten": lambda x, out, spare: out.resize_(8),
+        "scratch": lambda x, out, spare: spare.resize_(8).copy_(x).sin(),
+        "wrong": lambda x, out, spare: torch.cos(x, out=out),
+    }
+    table = judged(variants, lambda: (torch.randn(8), torch.ones(size), torch.ones(size)))
+    assert list(table["status"]) == ["ok", "ok", "wrong", "ok", "wrong"], list(table["reason"])
