@@ -24,14 +24,14 @@ _NAN_BYTE = 0xFF
 class Memory:
     """One storage, by its bytes: that holds for every dtype and stride, and NaN equals itself."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, on_host: bool) -> None:
         self.dtype = tensor.dtype
         self.live = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         self.live.set_(tensor.untyped_storage())
         size = len(self.live)
         is_tight = size > _LARGE_BYTES and free_bytes(tensor.device) < _SPARE_ROOM * size
         # What `restore` puts back. It is replaced, and never written to.
-        self.wanted = self.live.to("cpu" if is_tight else tensor.device, copy=True)
+        self.wanted = self.live.to("cpu" if on_host or is_tight else tensor.device, copy=True)
 
     def is_changed(self) -> bool:
         return not torch.equal(self.live, self.wanted.to(self.live.device))
@@ -73,10 +73,12 @@ class _Leaf(NamedTuple):
 
 
 class State:
-    def __init__(self, roots: Mapping[str, object], within: "State | None" = None) -> None:
+    def __init__(
+        self, roots: Mapping[str, object], within: "State | None" = None, *, on_host: bool = False
+    ) -> None:
         """One that is made `within` another covers that too, and shares its copies."""
         self._roots: Mapping[str, object] = {**within._roots, **roots} if within else roots
-        self._switches = read_torch_settings()
+        self._on_host, self._switches = on_host, read_torch_settings()
         self.leaves: dict[str, _Leaf] = {}
         # By the storage's identity, which outlasts a resize. An array has only its address.
         self.memories: dict[int, Memory] = dict(within.memories) if within else {}
@@ -100,7 +102,7 @@ class State:
         if isinstance(value, Tensor) and value.is_leaf and not is_gradient:
             self._gradients.append((value, value.requires_grad, value.grad))
         if tensor is not None and self.memory_of(tensor) is None:
-            memory = self.memories[tensor.untyped_storage()._cdata] = Memory(tensor)
+            memory = self.memories[tensor.untyped_storage()._cdata] = Memory(tensor, self._on_host)
             if len(memory.live):  # all that are empty have the same address
                 self._by_address[_key(tensor)] = memory
         is_seen = tensor is not None if is_array else is_data(value)

@@ -1,7 +1,7 @@
 """An op's calls, caught by running the model once more, for what a trace does not hold."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from labkit import devices
+from labkit.bench.check.arguments import seeded
+from labkit.bench.check.state import State
+from labkit.bench.check.walk import walk
 from labkit.bench.op_suite.calls import (
     Call,
     Overload,
@@ -20,6 +23,7 @@ from labkit.bench.op_suite.calls import (
     parameters,
     without_defaults,
 )
+from labkit.bench.source.code_hash import captured
 from labkit.errors import FAILURES, one_line
 from labkit.timing.timer import QUIET
 
@@ -36,7 +40,7 @@ def captured_calls(
     )
     below = torch._C._AutoDispatchBelowAutograd if is_composite else contextlib.nullcontext
     try:
-        with QUIET, devices.current(device), below(), catcher:
+        with QUIET, devices.current(device), _leaving_no_trace(fn, device), below(), catcher:
             fn()
     except Unknown:
         raise
@@ -48,6 +52,26 @@ def captured_calls(
     if not catcher.calls:
         raise Unknown("it cannot be captured inside another op or compiled code")
     return list(catcher.calls.values())
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(fn: Callable[[], object], device: torch.device) -> Iterator[None]:
+    """The user asked for no further step of training, and still less for half of one.
+
+    A module in eval mode is not copied, since it stays as it is and may be very large.
+    """
+    trained = {
+        node.name: node.value
+        for node in walk(captured(fn))
+        if node.value is node.owner and getattr(node.value, "training", True)
+    }
+    state = State(trained, on_host=True)  # the model needs all the room that it had
+    try:
+        # Compiled code that meets a dispatch mode is marked to run uncompiled for good.
+        with seeded(0, device), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        state.restore()
 
 
 class _Catcher(TorchDispatchMode):

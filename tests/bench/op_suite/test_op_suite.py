@@ -1,5 +1,6 @@
 """`profile.suite`: the model's own calls come back as cases."""
 
+import copy
 import math
 import os
 from pathlib import Path
@@ -244,3 +245,34 @@ def test_every_op_of_a_real_gpus_trace_gives_cases_or_a_reason():
         assert all(suite.inputs(**case).positional for case in suite.cases)
         made.add(name)
     assert {"aten::addmm", "aten::mm", "aten::relu"} <= made
+
+
+def test_capturing_leaves_a_training_step_as_it_was():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.GELU()), torch.randn(8, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        F.pad(model(x), (1, 1)).square().sum().backward()
+        optimizer.step()
+
+    def state():
+        gradients = [each.grad for each in model.parameters()]
+        moments = optimizer.state_dict()["state"]
+        return copy.deepcopy([model.state_dict(), gradients, moments, torch.get_rng_state()])
+
+    profile = profiled(step)
+    before = state()
+    for op in ("gelu", "pad"):  # the second stops at the backward pass
+        profile.suite(op)
+        torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
+
+def test_capturing_leaves_compiled_code_compiled():
+    x = torch.randn(4)
+    model = torch.compile(
+        lambda x: F.gelu(x) + torch.compiler.is_compiling(), backend="eager", fullgraph=True
+    )
+    before = model(x)
+    assert len(profiled(lambda: model(x)).suite("gelu").cases) == 1
+    assert torch.equal(model(x), before)
