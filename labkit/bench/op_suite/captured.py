@@ -32,12 +32,27 @@ def captured_calls(
     overloads: list[Overload], fn: Callable[[], object], device: torch.device
 ) -> list[Call]:
     """Each distinct call, without its time. Of indices, the first call's are kept."""
+    calls, reason = list[Call](), "no overload of the op takes those arguments"
+    # Autograd takes a composite op apart before any mode could see it, and the others may need it.
+    for is_composite in (True, False):
+        if alike := [op for op in overloads if _is_composite(op) == is_composite]:
+            try:
+                calls += _caught(alike, fn, device, is_composite)
+            except Unknown as unknown:
+                reason = str(unknown)
+    if not calls:
+        raise Unknown(reason)
+    return calls
+
+
+def _is_composite(op: Overload) -> bool:
+    return bool(op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd))
+
+
+def _caught(
+    overloads: list[Overload], fn: Callable[[], object], device: torch.device, is_composite: bool
+) -> list[Call]:
     catcher = _Catcher(overloads, device)
-    # Autograd takes a composite op apart before any mode could see it.
-    is_composite = all(
-        op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
-        for op in overloads
-    )
     below = torch._C._AutoDispatchBelowAutograd if is_composite else contextlib.nullcontext
     try:
         with QUIET, devices.current(device), _leaving_no_trace(fn, device), below(), catcher:
@@ -48,9 +63,12 @@ def captured_calls(
         # Without autograd a backward pass fails, but only after the calls that are wanted.
         if not catcher.calls:
             how = " without autograd" if is_composite else ""
-            raise Unknown(f"running the model again{how} failed with {one_line(error)}") from None
+            raise Unknown(
+                f"running the model again{how} made no such call outside other ops, "
+                f"before it failed with {one_line(error)}"
+            ) from None
     if not catcher.calls:
-        raise Unknown("it cannot be captured inside another op or compiled code")
+        raise Unknown("it cannot be captured inside another op")
     return list(catcher.calls.values())
 
 

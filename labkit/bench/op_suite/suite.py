@@ -19,7 +19,7 @@ from labkit.bench.op_suite import signature
 from labkit.bench.op_suite.calls import Call, Overload, Unknown
 from labkit.bench.op_suite.captured import captured_calls
 from labkit.bench.op_suite.cases import Kept, arguments_of, case_of
-from labkit.bench.op_suite.traced import may_be, traced_call
+from labkit.bench.op_suite.traced import fits, may_be, traced_call
 from labkit.bench.suite import Suite
 from labkit.bench.variants.variant import VariantLike
 from labkit.errors import InputError
@@ -121,8 +121,9 @@ def _calls(profile: Profile, name: str, weight: str) -> tuple[list[Call], str]:
             unknown.append((traced, str(reason)))
     more = "Only a profile from labkit.profile can capture it"
     if unknown and profile._source is not None:
+        wanted = [op for op in overloads if any(fits(op, traced) for traced, _ in unknown)]
         try:
-            captured = captured_calls(overloads, *profile._source)
+            captured = captured_calls(wanted, *profile._source)
         except Unknown as reason:
             more = f"And {reason}"
         else:

@@ -34,6 +34,7 @@ _NUMBERED: dict[str, list[Any]] = {
 }  # fmt: skip
 _DTYPES |= {"long": torch.int64, "short": torch.int16}  # as clang spells them
 _DTYPES |= {"c10::Float8_e4m3fn": torch.float8_e4m3fn, "c10::Float8_e5m2": torch.float8_e5m2}
+_LONGEST_LIST = 30  # of tensors whose shapes Kineto writes
 _NUMBERS = {"int", "SymInt", "float", "bool", "number"}
 _PYTHON_NUMBERS = torch.float64, torch.int64  # `x * 0.5` makes a tensor of one, on the CPU
 
@@ -41,7 +42,7 @@ _PYTHON_NUMBERS = torch.float64, torch.int64  # `x * 0.5` makes a tensor of one,
 def traced_call(overloads: list[Overload], calls: OpCalls, weight: str) -> Call:
     if not calls.dtypes:
         raise Unknown("the trace does not have its arguments")
-    if (op := next((op for op in overloads if _fits(op, calls)), None)) is None:
+    if (op := next((op for op in overloads if fits(op, calls)), None)) is None:
         raise Unknown("this version of PyTorch has no overload that takes the trace's arguments")
     arguments = {
         name: _argument(op, name, kind_of(parameter), calls, index)
@@ -52,15 +53,19 @@ def traced_call(overloads: list[Overload], calls: OpCalls, weight: str) -> Call:
 
 def may_be(call: Call, calls: OpCalls) -> bool:
     """Whether a captured call agrees with all that the trace says of these."""
-    if not _fits(call.op, calls):
+    if not fits(call.op, calls):
         return False
     for index, (name, parameter) in enumerate(parameters(call.op).items()):
         value, shape = call.arguments.get(name, parameter.default_value), calls.shapes[index]
         if isinstance(value, TensorLike):
             strides = calls.strides[index] if calls.strides else value.strides
             is_same = value[:3] == (shape, _DTYPES.get(calls.dtypes[index]), strides)
-        elif calls.dtypes[index] == "TensorList":  # of a long list, no shapes are written
-            is_same = shape in ((), tuple(each.shape for each in value))
+        elif calls.dtypes[index] == "TensorList":
+            written = value if len(value) <= _LONGEST_LIST else []
+            strides = tuple(each.strides for each in written)
+            is_same = shape == tuple(each.shape for each in written) and (
+                not calls.strides or calls.strides[index] == strides
+            )
         else:
             try:
                 is_same = value == _argument(call.op, name, kind_of(parameter), calls, index)
@@ -71,7 +76,7 @@ def may_be(call: Call, calls: OpCalls) -> bool:
     return True
 
 
-def _fits(op: Overload, calls: OpCalls) -> bool:
+def fits(op: Overload, calls: OpCalls) -> bool:
     def takes(parameter: Any, written: str) -> bool:
         kind = kind_of(parameter)
         if written == "Scalar":

@@ -81,6 +81,7 @@ def zoo(device):
         "embedding": lambda: F.embedding(ids.expand(2, 3), table),
         "index": lambda: x[:, ids],
         "cat": lambda: torch.cat([x, last.half()], 1),
+        "where": lambda: (torch.where(x > 0, x, 0.0), torch.where(x > 0, x, last)),
         "einsum": lambda: torch.einsum("abcd,ed->abce", x, table),
         "cross_entropy_loss": lambda: F.cross_entropy(table[:3], ids),
     }
@@ -276,3 +277,11 @@ def test_capturing_leaves_compiled_code_compiled():
     before = model(x)
     assert len(profiled(lambda: model(x)).suite("gelu").cases) == 1
     assert torch.equal(model(x), before)
+
+
+def test_each_captured_list_counts_once():
+    x = torch.randn(4, 4)
+    lists = [x, x], [x, x], [x, x.T], [x] * 30, [x] * 31
+    profile = profiled(lambda: [torch.cat(each) for each in lists])
+    calls = [count for count, _ in profile.suite("cat")._weights.values()]
+    assert sorted(calls) == [1, 1, 1, 2]
