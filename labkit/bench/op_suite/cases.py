@@ -29,6 +29,7 @@ _SCALAR = "scalar"  # the shape of a tensor with no axes
 _EXTRAS = ("dtype", "order", "strides", "device")
 _NAMED = {"ScalarType": torch.dtype, "MemoryFormat": torch.memory_format, "Layout": torch.layout}
 _SHORT_NAMES: dict[object, str] = {dtype: name for name, dtype in devices.DTYPES.items()}
+_RIGHT_FACTORS = ("mat2", "batch2", "vec")
 _LARGEST_INTEGER = 8  # that is made up: small enough for a shift or a power
 
 
@@ -69,6 +70,8 @@ def arguments_of(
         strides = fields["strides"] or _strides(shape, fields["order"])
         count = 1 + sum((side - 1) * stride for side, stride in zip(shape, strides, strict=True))
         memory = _made_up(count if math.prod(shape) else 0, dtype, where, positive)
+        if dtype.is_floating_point and dtype.itemsize > 1:  # float8 has too little range
+            memory /= math.sqrt(_terms(name, shape) or 1)
         made = memory.as_strided(shape, strides)
         if not can_be_made_up(op, dtype) and where.type != "meta":
             if name not in kept:
@@ -131,6 +134,17 @@ def _shape(name: str, text: object) -> tuple[int, ...]:
     if text != _SCALAR and not re.fullmatch(r"\d+(x\d+)*", str(text)):
         raise InputError(f"{name} is a shape, such as 8x64, not {text!r}")
     return () if text == _SCALAR else tuple(map(int, str(text).split("x")))
+
+
+def _terms(name: str, shape: tuple[int, ...]) -> int:
+    """How many products of this tensor's an output sums, if it is a layer's weights.
+
+    They are scaled as a model's are. Beside a sum of thousands of normal numbers a missing bias
+    is within bf16's tolerance, and a recurrent layer magnifies every rounding.
+    """
+    if name in _RIGHT_FACTORS:
+        return math.prod(shape[-2:][:1])
+    return math.prod(shape[1:]) if "weight" in name or name == "params" else 1
 
 
 def _made_up(count: int, dtype: torch.dtype, device: torch.device, positive: bool) -> Tensor:

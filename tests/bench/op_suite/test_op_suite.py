@@ -285,3 +285,25 @@ def test_each_captured_list_counts_once():
     profile = profiled(lambda: [torch.cat(each) for each in lists])
     calls = [count for count, _ in profile.suite("cat")._weights.values()]
     assert sorted(calls) == [1, 1, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("op", "no_bias"), [("linear", lambda x, w, b: x @ w.T), ("addmm", lambda b, x, w: x @ w)]
+)
+def test_a_missing_bias_shows_in_a_wide_bf16_layer(op, no_bias):
+    model, x = nn.Linear(8192, 16).bfloat16(), torch.randn(4, 8192).bfloat16()
+    suite = profiled(lambda: model(x)).suite(op, {"no bias": no_bias}, **QUICK)
+    assert list(suite.run()["status"]) == ["ok", "wrong"]
+
+
+def test_a_recurrent_layer_does_not_magnify_rounding():
+    def by_steps(x, state, weights, *others):
+        state, outputs = [each[0] for each in state], []
+        for step in x:
+            state = torch.lstm_cell(step, state, *weights)
+            outputs.append(state[0])
+        return torch.stack(outputs), state[0][None], state[1][None]
+
+    model, x = nn.LSTM(64, 128), torch.randn(50, 2, 64)
+    suite = profiled(lambda: model(x)).suite("lstm", {"mine": by_steps}, **QUICK)
+    assert list(suite.run()["status"]) == ["ok", "ok"]
