@@ -37,10 +37,15 @@ class NoSuite(InputError):
 
 
 class Mixed(NamedTuple):
-    """What `inputs` gives where variants take both kinds of argument."""
+    """What `inputs` gives where variants take both kinds of argument.
+
+    An op's arguments that have their defaults are apart, and only for functions that ask for them.
+    """
 
     positional: tuple[Any, ...]
     keywords: dict[str, Any]
+    trailing: dict[str, Any] = {}  # noqa: RUF012  # those that would follow `positional`
+    optional: dict[str, Any] = {}  # noqa: RUF012  # those that are keyword-only
 
 
 class Origin(NamedTuple):

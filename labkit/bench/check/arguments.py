@@ -19,6 +19,7 @@ from labkit.bench.check.walk import Node, keeps_state, shared_tensor, walk
 from labkit.bench.definition import Definition, Mixed
 from labkit.bench.source.code_hash import captured
 from labkit.bench.torch_settings import read_torch_settings
+from labkit.bench.variants.defaults import with_defaults
 from labkit.bench.variants.variant import Variant
 from labkit.results.cases import Case
 
@@ -35,9 +36,9 @@ class Arguments:
         """Those that come `after` others are drawn from another seed."""
         self._case, self._device = case, suite._device
         with seeded(0 if after is None else suite._fresh_seed, suite._device):
-            self._positional, self._keywords = _spread(suite.inputs(**copy.deepcopy(case)))
-        self._given = {f"argument {index}": value for index, value in enumerate(self._positional)}
-        self._given |= {f"argument {name}": value for name, value in self._keywords.items()}
+            given = self._values = _spread(suite.inputs(**copy.deepcopy(case)))
+        self._given = {f"argument {index}": value for index, value in enumerate(given.positional)}
+        self._given |= {f"argument {name}": value for name, value in given.keywords.items()}
         self._backward = suite._backward
         tensors = [node for node in walk(self._given) if isinstance(node.value, Tensor)]
         # If `inputs` asks for no gradient at all, every floating-point argument gets one.
@@ -56,14 +57,16 @@ class Arguments:
         """
         if variant.setup is None:
             return self
-        keywords = variant.setup_keywords(self._case, len(self._positional))
+        given = with_defaults(variant.setup, self._values, [*self._case, *variant.tuned_names()])
+        keywords = variant.setup_keywords(self._case, len(given.positional))
+        setup = functools.partial(variant.setup, *given.positional, **keywords | given.keywords)
         if anew:
-            return self._after(variant.setup, keywords)
+            return self._after(setup)
         if (key := (id(variant.setup), repr(keywords))) not in self._by_setup:
-            self._by_setup[key] = self._after(variant.setup, keywords)
+            self._by_setup[key] = self._after(setup)
         return self._by_setup[key]
 
-    def _after(self, setup: Callable[..., Any], keywords: dict[str, Any]) -> "Arguments":
+    def _after(self, setup: Callable[[], Any]) -> "Arguments":
         self.state.restore()
         switches = read_torch_settings()
         with (
@@ -71,22 +74,24 @@ class Arguments:
             poisoned(self._device),  # for buffers that it leaves empty
             torch.set_grad_enabled(self._backward or torch.is_grad_enabled()),
         ):
-            made = setup(*self._positional, **keywords | self._keywords)
+            made = setup()
         devices.synchronize_gpus()
         own = copy.copy(self)
         # Not `is_changed`: what torch.compile adds to a module stays there, and is no loss.
         is_written = bool(self.state.changed_memories()) or read_torch_settings() != switches
         own.setup_changed_state = self.state.restore() or is_written
         if made is not None:
-            own._positional, own._keywords = _spread(made)
-        own.state = State({_MADE: (*own._positional, *own._keywords.values())}, within=self.state)
+            own._values = _spread(made)
+        values = (*own._values.positional, *own._values.keywords.values())
+        own.state = State({_MADE: values}, within=self.state)
         own._by_setup = {}
         return own
 
     def bind(self, variant: Variant) -> Callable[[], Any]:
         """Of arguments that are `prepared` for it."""
-        keywords = self._keywords | variant.fn_keywords(len(self._positional))
-        call = functools.partial(variant.fn, *self._positional, **keywords)
+        given = with_defaults(variant.fn, self._values, variant.tuned_names())
+        keywords = given.keywords | variant.fn_keywords(len(given.positional))
+        call = functools.partial(variant.fn, *given.positional, **keywords)
         if not self._backward:
             return call
         values = (leaf.node.value for leaf in self.state.leaves.values())
@@ -227,13 +232,13 @@ class _WithBackward:
         return self._gradients[key]
 
 
-def _spread(built: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _spread(built: object) -> Mixed:
     """A tuple, a dict of keywords or one value, as the arguments of a call."""
     if isinstance(built, Mixed):
         return built
     if isinstance(built, dict):
-        return (), built
-    return built if isinstance(built, tuple) else (built,), {}
+        return Mixed((), built)
+    return Mixed(built if isinstance(built, tuple) else (built,), {})
 
 
 def _require_gradients(nodes: list[Node]) -> list[Tensor]:

@@ -4,60 +4,54 @@ import functools
 import inspect
 import math
 import types
+import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from labkit.bench.definition import Mixed
 from labkit.bench.op_suite.calls import Overload, parameters
-from labkit.bench.variants.variant import Variant, VariantLike
+from labkit.bench.variants.defaults import POSITIONAL
+from labkit.bench.variants.variant import Variant, VariantLike, parameters_of
 
-_POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 _BUILT_IN = types.BuiltinFunctionType, types.MethodDescriptorType
 
 
-class Takes(NamedTuple):
-    """What a function asks for. A built-in one, which does not say, takes the whole schema."""
-
-    wanted: float = math.inf  # positional arguments
-    most: float = math.inf
-    names: frozenset[str] = frozenset()
-
-
-def takes(variant: VariantLike) -> Takes:
-    """A Variant's setup gets the op's arguments in place of its function."""
+def most_arguments(variant: VariantLike) -> float:
+    """By position. A Variant's setup gets the op's arguments in place of its function."""
     fn, settings = variant, list[str]()
     if isinstance(variant, Variant):
         fn, settings = variant.setup or variant.fn, variant.tuned_names()
-    try:
-        named = dict(inspect.signature(fn).parameters)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        return Takes()
-    every = [each for name, each in named.items() if name not in settings]
-    if any(each.kind == each.VAR_POSITIONAL for each in every):
-        return Takes(names=frozenset(named))
-    positional = [each for each in every if each.kind in _POSITIONAL]
-    required = sum(each.default is each.empty for each in positional)
-    return Takes(required, len(positional), frozenset(named))
+    every = parameters_of(fn)  # type: ignore[arg-type]
+    if every is None or any(each.kind == each.VAR_POSITIONAL for each in every):
+        return math.inf
+    return sum(each.kind in POSITIONAL and each.name not in settings for each in every)
 
 
-def passed(op: Overload, arguments: dict[str, Any], variants: list[Takes]) -> Mixed:
-    """In the schema's order. Trailing defaults are left out, unless the variants ask for them."""
+def passed(op: Overload, arguments: dict[str, Any]) -> Mixed:
+    """In the schema's order, with the defaults at the end apart."""
     known = parameters(op)
     values = {name: arguments.get(name, each.default_value) for name, each in known.items()}
     positional = [name for name, each in known.items() if not each.kwarg_only]
-    needed = max((at + 1 for at, name in enumerate(positional) if name in arguments), default=0)
-    wanted = max((each.wanted for each in variants), default=0)
-    count = max(needed, int(min(len(positional), wanted, *(each.most for each in variants))))
-    keywords = {
-        name: value
-        for name, value in values.items()
-        if name not in positional
-        and (name in arguments or (variants and all(name in each.names for each in variants)))
-    }
-    return Mixed(tuple(values[name] for name in positional[:count]), keywords)
+    count = max((at + 1 for at, name in enumerate(positional) if name in arguments), default=0)
+    keywords = {name: value for name, value in values.items() if name not in positional}
+    return Mixed(
+        tuple(values[name] for name in positional[:count]),
+        {name: value for name, value in keywords.items() if name in arguments},
+        trailing={name: values[name] for name in positional[count:]},
+        optional={name: value for name, value in keywords.items() if name not in arguments},
+    )
+
+
+def widest(examples: list[tuple[Overload, Mixed]]) -> tuple[Overload, Mixed]:
+    """The call with the most arguments, and the keywords of all calls of its overload."""
+    op, given = max(examples, key=lambda each: (len(each[1].positional), len(each[1].keywords)))
+    for other, each in examples:
+        if other is op:
+            given = given._replace(keywords=given.keywords | each.keywords)
+    return op, given
 
 
 def in_words(op: Overload, given: Mixed) -> str:
@@ -89,6 +83,8 @@ def op_named(name: str) -> Any:
 class _Packet:
     """An op of `torch.ops` that can be sent to another process."""
 
+    __signature__ = inspect.Signature()  # so that it is not handed the defaults, which it has
+
     def __init__(self, name: str) -> None:
         self._name, self._op = name, op_named(name).op
 
@@ -107,7 +103,12 @@ class _FirstOp(TorchDispatchMode):
 def _dispatched(fn: Callable[..., Any], given: Mixed) -> str:
     """The op that it reaches and its arguments, or else its error. Nothing is run."""
     try:
-        with torch._C._AutoDispatchBelowAutograd(), _FirstOp():
+        # A function of the same name may take these as an old form of call, and warn.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch._C._AutoDispatchBelowAutograd(),
+            _FirstOp(),
+        ):
             fn(*given.positional, **given.keywords)
     except (RuntimeError, TypeError) as reached:
         return repr(reached)

@@ -55,14 +55,14 @@ def of_profile(
     calls, left_out = _calls(profile, name, weight)
     device = devices.resolve(options.pop("device", profile._source and profile._source.device))
     cases, kept, weights = _cases(calls, profile.by(weight).total)
-    usual, takes = calls[0].op, {key: signature.takes(fn) for key, fn in variants.items()}
-    inputs = functools.partial(_inputs, str(usual), kept, device, list(takes.values()))
+    usual = calls[0].op
+    inputs = functools.partial(_inputs, str(usual), kept, device)
 
-    examples = [_arguments(usual, case, {}, _META, list(takes.values())) for case in cases]
-    op, widest = max(examples, key=lambda each: len(each[1].positional) + len(each[1].keywords))
+    examples = [_arguments(usual, case, {}, _META) for case in cases]
+    op, widest = signature.widest(examples)
     parameters = signature.in_words(op, widest)
-    for key, each in takes.items():
-        if each.most < len(widest.positional):
+    for key, each in variants.items():
+        if signature.most_arguments(each) < len(widest.positional):
             raise InputError(f"the model calls {name}({parameters}), and {key!r} takes fewer")
     count, share = (sum(column) for column in zip(*weights.values(), strict=True))
     note = (
@@ -178,17 +178,10 @@ def _cases(
     return list(cases.values()), kept, dict(weights)
 
 
-def _inputs(
-    usual: str,
-    kept: dict[str, Kept],
-    device: torch.device,
-    variants: list[signature.Takes],
-    /,
-    **case: Any,
-) -> Mixed:
+def _inputs(usual: str, kept: dict[str, Kept], device: torch.device, /, **case: Any) -> Mixed:
     """Positive numbers where normal ones leave the op's domain, as a variance or a root does."""
     op = signature.op_named(usual)
-    draw = functools.partial(_arguments, op, case, kept.get(case_id(case), {}), device, variants)
+    draw = functools.partial(_arguments, op, case, kept.get(case_id(case), {}), device)
     op, given = draw()
     results = tree_leaves(op(*given.positional, **given.keywords))
     floats = (each for each in results if isinstance(each, Tensor) and each.is_floating_point())
@@ -198,15 +191,9 @@ def _inputs(
 
 
 def _arguments(
-    usual: Any,
-    case: Case,
-    kept: Kept,
-    device: torch.device,
-    variants: list[signature.Takes],
-    *,
-    positive: bool = False,
+    usual: Any, case: Case, kept: Kept, device: torch.device, *, positive: bool = False
 ) -> tuple[Overload, Mixed]:
     case = dict(case)
     op = getattr(usual.overloadpacket, case.pop(_OVERLOAD, usual._overloadname))
     arguments = arguments_of(op, case, kept, device, positive=positive)
-    return op, signature.passed(op, arguments, variants)
+    return op, signature.passed(op, arguments)

@@ -41,8 +41,10 @@ class Variant:
         self.fn, self.setup = fn, setup
         self.settings = [] if tune is None else _checked_settings(tune)
         for name in self.tuned_names():
-            is_for_setup = setup and (name in _keywords(setup) or _takes_any(setup, unknown=False))
-            if not (is_for_setup or name in _keywords(fn) or _takes_any(fn)):
+            is_for_setup = setup and (
+                name in keywords_of(setup) or _takes_any(setup, unknown=False)
+            )
+            if not (is_for_setup or name in keywords_of(fn) or _takes_any(fn)):
                 who = "neither the function nor setup has a" if setup else "the function has no"
                 raise InputError(f"tune has {name!r}, but {who} parameter of that name")
 
@@ -65,16 +67,16 @@ class Variant:
         return {
             name: value
             for name, value in self._setting().items()
-            if name in _keywords(self.fn, after=positional)
-            or (_takes_any(self.fn) and name not in _keywords(self.setup))
+            if name in keywords_of(self.fn, after=positional)
+            or (_takes_any(self.fn) and name not in keywords_of(self.setup))
         }
 
     def setup_keywords(self, case: Case, positional: int) -> dict[str, Any]:
         """What it asks for, of the case and of its first setting."""
         assert self.setup is not None
-        named = _keywords(self.setup)
+        named = keywords_of(self.setup)
         takes_any = _takes_any(self.setup, unknown=False)
-        filled = named - _keywords(self.setup, after=positional)
+        filled = named - keywords_of(self.setup, after=positional)
         return {
             name: value
             for name, value in (copy.deepcopy(case) | self._setting()).items()
@@ -139,18 +141,18 @@ def _checked_settings(tune: object) -> list[Setting]:
     return list(by_label.values())
 
 
-def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
+def parameters_of(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
     try:
         return list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):
         return None
 
 
-def _keywords(fn: Callable[..., Any], after: int = 0) -> set[str]:
+def keywords_of(fn: Callable[..., Any], after: int = 0) -> set[str]:
     """The parameters that can be given by name, once so many arguments have filled the first."""
     return {
         each.name
-        for at, each in enumerate(_parameters(fn) or ())
+        for at, each in enumerate(parameters_of(fn) or ())
         if each.kind == each.KEYWORD_ONLY
         or (each.kind == each.POSITIONAL_OR_KEYWORD and at >= after)
     }
@@ -158,7 +160,7 @@ def _keywords(fn: Callable[..., Any], after: int = 0) -> set[str]:
 
 def _takes_any(fn: Callable[..., Any], *, unknown: bool = True) -> bool:
     """Whether it has `**keywords`. `unknown` is the answer for a builtin, which does not say."""
-    if (parameters := _parameters(fn)) is None:
+    if (parameters := parameters_of(fn)) is None:
         return unknown
     return any(each.kind == each.VAR_KEYWORD for each in parameters)
 

@@ -1,6 +1,7 @@
 """`profile.suite`: the model's own calls come back as cases."""
 
 import copy
+import functools
 import math
 import os
 from pathlib import Path
@@ -134,20 +135,35 @@ def test_under_autocast_the_cases_have_the_dtype_that_the_op_ran_in():
 def test_variants_take_as_many_defaults_as_they_ask_for():
     x, w = torch.randn(1, 2, 5, 5), torch.randn(2, 2, 3, 3)
     profile = profiled(lambda: F.conv2d(x, w, None, 2))
-    for fn in (
+    functions = (
         F.conv2d,
+        functools.partial(F.conv2d, groups=1),
+        lambda x, w, bias, stride, padding=1: F.conv2d(x, w, bias, stride, padding),
+        labkit.Variant(F.conv2d, setup=lambda x, w, b, s, dtype: {"fp32": None}[dtype]),
         lambda x, w, bias, stride: F.conv2d(x, w, bias, stride),
         lambda x, w, bias, stride, scale=1: F.conv2d(x, w, bias, stride) * scale,
         lambda x, w, bias, stride, padding, dilation, groups: F.conv2d(x, w, bias, stride),
         lambda *given: F.conv2d(*given[:6], groups=given[6]),
         labkit.Variant(lambda x, w, b, stride, n: F.conv2d(x, w, b, stride), tune={"n": [1, 2]}),
         labkit.Variant(F.conv2d, setup=lambda x, w, b, stride: (x, w.clone(), b, stride)),
-    ):
-        assert set(profile.suite("conv2d", {"mine": fn}, **QUICK).run()["status"]) == {"ok"}
+    )
+    variants = {str(at): fn for at, fn in enumerate(functions)}
+    results = profile.suite("conv2d", variants, reference=functions[4], **QUICK).run()
+    assert set(results["status"]) == {"ok"}, list(results["reason"])
+    # Or a new variant would part the baseline from its history.
+    alone = profile.suite("conv2d", reference=functions[4], **QUICK).run()
+    assert alone["settings"][0] == results["settings"][0]
     with pytest.raises(
         InputError, match=r"conv2d\(input, weight, bias, stride\), and 'mine' takes"
     ):
         profile.suite("conv2d", {"mine": lambda x, w: x})
+
+
+def test_the_parameters_that_are_offered_fit_every_case():
+    x, attend = torch.randn(1, 2, 3, 4), F.scaled_dot_product_attention
+    profile = profiled(lambda: (attend(x, x, x, is_causal=True), attend(x, x, x, scale=0.3)))
+    words = "query, key, value, attn_mask, dropout_p, is_causal, *, scale"
+    assert profile.suite("scaled_dot_product_attention")._parameters == words
 
 
 def test_captured_strings_and_indices_are_the_models():
