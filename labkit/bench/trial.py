@@ -174,10 +174,11 @@ class _Trial:
         if suite._work is None:
             return {}
         work = roofline.checked_work(suite._work(**self._case))
+        counts = {"flops": work.flops, "moved_bytes": work.moved_bytes}
+        if not roofline.has_ceilings(work):
+            return counts
         ceilings = roofline.ceilings(work, suite._device, suite._settings.cache)
-        return {
-            "flops": work.flops,
-            "moved_bytes": work.moved_bytes,
+        return counts | {
             "floor_s": roofline.floor_s(work, ceilings),
             "ceilings": ceilings._asdict(),
         }

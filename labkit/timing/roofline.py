@@ -43,6 +43,13 @@ def checked_work(given: Any) -> Work:
     raise InputError(f"work gives (flops, bytes, a torch.dtype), not {given!r}")
 
 
+def has_ceilings(work: Work) -> bool:
+    """`torch.mm`, which measures them, has no fast path for integers and 8-bit floats, or none."""
+    if not isinstance(dtype := work.dtype, torch.dtype):
+        return True
+    return (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1
+
+
 def ceilings(work: Work, device: torch.device, cache: str) -> Ceilings:
     uncached_bytes = _UNCACHED_BYTES[device.type]
     bytes_per_s = memory_bytes_per_s = _bytes_per_s(device, uncached_bytes)

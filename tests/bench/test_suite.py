@@ -169,3 +169,11 @@ def test_a_dict_of_lists_is_a_grid():
     ]:
         with pytest.raises(ValueError, match=words):
             small_suite(cases=axes)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_work_in_a_dtype_without_a_ceiling_still_gives_throughput(dtype):
+    suite = small_suite({"a": torch.sin}, work=lambda **case: (2e6, 1e3, dtype), max_time_s=0.002)
+    row = suite.run().iloc[0]
+    assert row["status"] == "ok" and math.isnan(row["floor_s"])
+    assert row["tflop_per_s"] == pytest.approx(2e-6 / row["median_s"])
