@@ -114,7 +114,11 @@ def _fields(tensor: TensorLike, usual: torch.dtype | None) -> dict[str, Any]:
         pairs = zip(shape, strides, tensor.strides, strict=True)
         return all(side <= 1 or one == other for side, one, other in pairs)
 
-    if not lies_as(_strides(shape, None)):
+    channels_last = [0, *range(2, len(shape)), 1] if len(shape) in (4, 5) else None
+    # A 1×1 kernel lies alike either way, but PyTorch picks its layout by the strides of 1s too.
+    if list(tensor.strides) == _strides(shape, channels_last) != _strides(shape, None):
+        fields = {"order": channels_last}
+    elif not lies_as(_strides(shape, None)):
         is_dense = lies_as(_strides(shape, order))
         fields = {"order": order} if is_dense else {"strides": list(tensor.strides)}
     return fields | {

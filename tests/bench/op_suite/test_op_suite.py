@@ -323,3 +323,9 @@ def test_a_recurrent_layer_does_not_magnify_rounding():
     model, x = nn.LSTM(64, 128), torch.randn(50, 2, 64)
     suite = profiled(lambda: model(x)).suite("lstm", {"mine": by_steps}, **QUICK)
     assert list(suite.run()["status"]) == ["ok", "ok"]
+
+
+def test_a_pointwise_kernel_stays_channels_last():
+    model, x = nn.Conv2d(4, 8, 1).to(memory_format=torch.channels_last), torch.randn(1, 4, 5, 5)
+    suite = profiled(lambda: model(x)).suite("conv2d")
+    assert F.conv2d(*suite.inputs(**suite.cases[0]).positional).stride() == model(x).stride()
