@@ -124,3 +124,16 @@ def test_the_button_that_fills_a_range_names_the_size_and_its_likely_time():
     offer = LiveBrowser(lab._board, suite)._panel._fill.children[-1]
     # 612 times the pixels, and about 1,100 times the work, since attention is quadratic.
     assert offer.description == "Add 3168×3168 · fp32 (over 5M, about 3 h)"
+
+
+def test_a_models_op_is_offered_no_scaled_shapes():
+    bias, x = torch.randn(8), torch.randn(8, 8)
+    suite = labkit.profile(lambda: torch.addmm(bias, x, x)).suite("addmm", {"mine": torch.addmm})
+    lab = labkit.Lab(suite, headless=False)
+    rows = [
+        result(0.5, case=suite.cases[0], variant=name, baseline=suite.baseline)
+        for name in suite.variants
+    ]
+    lab._board.add_results(table(rows))
+    panel = LiveBrowser(lab._board, suite)._panel
+    assert "all cases" in panel._figures.value and not panel._fill.children

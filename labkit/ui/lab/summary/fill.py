@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from labkit import units
 from labkit.bench.definition import Definition
+from labkit.bench.op_suite.suite import OpSuite
 from labkit.errors import FAILURES
 from labkit.results.cases import Case, label
 from labkit.results.compare.case_size import cases_to_fill, kind_of, range_of, size_of
@@ -24,7 +25,9 @@ def offer(board: Board, suite: Definition, wanted: str) -> Offer | None:
     """Cases that are listed but not yet measured come before new ones."""
     every = [entry.case for entry in board.entries.values()]
     listed = [case for case in every if range_of(size_of(case).elements) == wanted]
-    if not (cases := listed or cases_to_fill(every, wanted)):
+    # A model's op is judged at the model's shapes. Scaled, its tensors may not even fit together.
+    cases = listed if listed or isinstance(suite, OpSuite) else cases_to_fill(every, wanted)
+    if not cases:
         return None
     largest = label(max(cases, key=lambda case: size_of(case).elements))
     what = largest if len(cases) == 1 else f"{plural(len(cases), 'case')}, up to {largest}"
