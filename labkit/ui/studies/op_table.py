@@ -42,6 +42,7 @@ class _OpTable:
 
     def __init__(self, profile: Profile, ops: pd.DataFrame) -> None:
         self._profile, self._ops, self._clicks = profile, ops, controls.Clicks()
+        self._has_shapes = not profile._why_no_shapes()  # or no suite can be made
         self._heading, self._table = widgets.HTML(), widgets.VBox()
         self._more = controls.button("More ops", self._add_rows, self._clicks)
         self._rows: list[widgets.HBox] = []
@@ -64,6 +65,7 @@ class _OpTable:
         cells = widgets.HTML(_cells(self._profile, row)).add_class("lk-grow")
         job = functools.partial(self._toggle, index, row, cells)
         button = controls.button(_OPEN, job, self._clicks, layout={"width": "96px"})
+        controls.show(button, self._has_shapes)
         return widgets.HBox([widgets.HTML(_name(row)), cells, button]).add_class("lk-row")
 
     def _toggle(self, index: int, row: dict[str, Any], cells: widgets.HTML) -> None:
