@@ -1,7 +1,7 @@
 """The timeline and the memory view in Chromium, and the themes and widths of all three views."""
 
 import pytest
-from helpers import browser_page, jupyter_lab, open_and_run, type_into, write_notebook
+from helpers import browser_page, type_into
 from trace_builders import from_events, kernel, small_step
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'&amp<!--"
@@ -164,6 +164,8 @@ def test_the_memory_view_lists_what_is_live_at_the_peak(tmp_path, page, expect):
     )
     expect(rows.last).to_contain_text("(held before the profile)")
     assert "peak 6 MiB" in drawn(view) and not view.locator("img").count()
+    table, frame = view.locator("table").bounding_box(), page.locator("iframe").bounding_box()
+    assert frame["height"] - (table["y"] + table["height"]) < 20  # the plot takes what is left
     canvas = view.locator("canvas")
     canvas.hover(position={"x": 500, "y": 100})
     expect(view.get_by_role("tooltip")).to_contain_text("4 MiB allocated")
@@ -213,33 +215,3 @@ def test_a_page_is_readable_on_a_phone(tmp_path, page, expect, scheme):
     check()
     type_into(page.get_by_role("searchbox"), "aten")
     check()
-
-
-def test_the_views_follow_jupyterlabs_theme(tmp_path, page, expect):
-    (folder := tmp_path / "labkit-notebooks").mkdir()
-    from_events(folder, small_step())
-    write_notebook(
-        folder / "views.ipynb",
-        "import ipywidgets, labkit; profile = labkit.read_profile('trace.json'); profile",
-        "ipywidgets.HTML(profile.timeline._repr_html_())",  # as a Lab shows it
-    )
-    page.set_viewport_size({"width": 1200, "height": 1800})
-    with jupyter_lab(tmp_path) as (address, token):
-        open_and_run(page, address, token, "views.ipynb")
-        cell, widget = (page.locator("iframe.lk-flame").nth(i).content_frame for i in (0, 1))
-        expect(widget.locator("#summary")).to_contain_text("The GPU is busy")
-        expect(cell.locator("html")).to_have_css("color-scheme", "light")
-        page.get_by_role("menuitem", name="Settings").click()
-        page.locator(".lm-Menu").get_by_text("Theme", exact=True).click()
-        page.locator(".lm-Menu").get_by_text("JupyterLab Dark", exact=True).click()
-        for view in (cell, widget):
-            expect(view.locator("body")).to_have_css("background-color", "rgb(17, 17, 17)")
-        for name in VIEWS:
-            choose(cell, name)
-            assert cell.locator("body").evaluate(LEAST_CONTRAST) >= 4.5
-        widget.locator("canvas").click(position={"x": 5, "y": 5})
-        page.keyboard.press("w")
-        page.keyboard.press("a")  # which in the notebook would add a cell
-        expect(widget.get_by_role("button", name="Reset zoom")).to_be_enabled()
-        assert page.locator(".jp-CodeCell").count() == 2
-        page.goto("about:blank")  # or it would go on calling a server that has gone

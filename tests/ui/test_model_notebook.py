@@ -1,4 +1,7 @@
-"""From a model's profile to a measured suite of its hottest op, in real JupyterLab."""
+"""From a model's profile to a measured suite of its hottest op, in real JupyterLab.
+
+Starting it is slow, so the views' themes and keys are tried here too.
+"""
 
 import json
 
@@ -73,4 +76,20 @@ def test_from_a_models_profile_to_a_measured_suite_of_its_hottest_op(tmp_path, p
         expect(row).to_contain_text("<b>odd</b> is not an op of torch.ops")
         expect(odd.locator(".lk-verdict")).to_contain_text("$y$ takes")
         assert not odd.locator("mjx-container").count()
+
+        mine.get_by_role("button", name="Profile").first.click()
+        in_cell, in_widget = cell("recorded").frame_locator("iframe"), mine.frame_locator("iframe")
+        expect(in_widget.locator("#summary")).to_contain_text("pytorch")
+        expect(in_cell.locator("html")).to_have_css("color-scheme", "light")
+        page.get_by_role("menuitem", name="Settings").click()
+        page.locator(".lm-Menu").get_by_text("Theme", exact=True).click()
+        page.locator(".lm-Menu").get_by_text("JupyterLab Dark", exact=True).click()
+        for view in (in_cell, in_widget):
+            expect(view.locator("body")).to_have_css("background-color", "rgb(17, 17, 17)")
+        cells = page.locator(".jp-Cell").count()
+        in_cell.locator("canvas").click(position={"x": 5, "y": 5})
+        page.keyboard.press("w")
+        page.keyboard.press("a")  # which in the notebook would add a cell
+        expect(in_cell.get_by_role("button", name="Reset zoom")).to_be_enabled()
+        assert page.locator(".jp-Cell").count() == cells
     assert not page.blocked

@@ -11,4 +11,7 @@ const send = () => {
 this.themeWatcher?.disconnect();
 this.themeWatcher = new MutationObserver(send);
 this.themeWatcher.observe(document.body, { attributes: true });
+// A report follows the system, which changes no attribute.
+this.systemTheme ??= matchMedia("(prefers-color-scheme: dark)");
+this.systemTheme.onchange = send;
 send();
