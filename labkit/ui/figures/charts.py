@@ -13,7 +13,15 @@ from labkit.results.cases import label
 from labkit.results.compare.case_size import RANGES
 from labkit.results.compare.comparison import Comparison
 from labkit.results.compare.summary import JudgedCase, geomean, with_ratio
-from labkit.ui.figures.plotting import GRID, LOG_AXIS_RATIO, TEXT, escaped, heading, styled
+from labkit.ui.figures.plotting import (
+    GRID,
+    LOG_AXIS_RATIO,
+    TEXT,
+    escaped,
+    heading,
+    legend_on_top,
+    styled,
+)
 from labkit.ui.lab.board import Board, Entry
 from labkit.ui.markup import colour
 
@@ -96,7 +104,7 @@ def steadiness(table: pd.DataFrame) -> go.Figure:
             marker={"color": shade, "size": 7, "opacity": 0.7},
         )
     figure.update_yaxes(title_text="rerun against the median", tickformat="+.1~%")
-    legend = {"orientation": "h", "y": 1.12}
+    legend = legend_on_top(1.02)
     return styled(figure, height=320, scattermode="group", scattergap=0.45, legend=legend)
 
 

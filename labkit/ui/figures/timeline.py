@@ -14,6 +14,7 @@ from labkit.ui.figures import plotting
 
 _SPREAD_POINTS, _LATEST_POINTS, _POINTS_AT_A_STEP = 600, 100, 3
 _MOST_TICKS = 12
+_AROUND_ONE_RUN = pd.Timedelta(hours=1)
 _LEAST_LEVEL_RUNS = 4  # fewer cannot hold a step, and a line would claim that they are level
 _SLOWER, _FASTER = "#d1392e", "#0b8a52"
 
@@ -32,6 +33,9 @@ def timeline(history: History, group: list[Series], title: str, by: str) -> dict
         figure.update_xaxes(ticks, type="category", title_text="commit")
     else:
         figure.update_xaxes(type="date", title_text="UTC")
+        if every["measured_at"].nunique() == 1:  # or plotly would mark fractions of a millisecond
+            moment = pd.Timestamp(every["measured_at"].iloc[0]).tz_localize(None)
+            figure.update_xaxes(range=[moment - _AROUND_ONE_RUN, moment + _AROUND_ONE_RUN])
     if times_s.max() > plotting.LOG_AXIS_RATIO * times_s.min():
         figure.update_yaxes(type="log", dtick="D2", minorloglabels="complete")
     figure.update_yaxes(

@@ -35,7 +35,7 @@ def tuning(rows: Sequence[Row]) -> go.Figure:
         text=[[cell[1] for cell in line] for line in cells],
         hovertext=[[cell[2] for cell in line] for line in cells],
         texttemplate="%{text}",
-        textfont={"color": "white", "size": 11},
+        textfont={"color": "white"},  # without a size, a figure shrinks to fit its cell
         hovertemplate="%{hovertext}<extra></extra>",
         hoverongaps=False,
         colorscale=scale,
