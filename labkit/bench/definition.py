@@ -46,6 +46,7 @@ class Mixed(NamedTuple):
     keywords: dict[str, Any]
     trailing: dict[str, Any] = {}  # noqa: RUF012  # those that would follow `positional`
     optional: dict[str, Any] = {}  # noqa: RUF012  # those that are keyword-only
+    data_at: int = 0  # the place of the tensor that a setup must hand on
 
 
 class Origin(NamedTuple):

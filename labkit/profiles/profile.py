@@ -31,7 +31,7 @@ _CHROME = (".json.gz", ".trace.gz", ".trace")
 _NO_TIMES = (
     "folded stacks, speedscope's files and profiles stored by an earlier labkit have only sums"
 )
-_NO_OPS = "This profile has no ops. They come from a new labkit.profile, or from PyTorch's traces."
+_NO_OPS = "This profile has no ops. It ran none of PyTorch's, or its source does not record them."
 _NO_SHAPES = "This trace has no shapes. Record it with torch.profiler.profile(record_shapes=True)."
 
 

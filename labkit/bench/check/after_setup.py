@@ -98,7 +98,7 @@ class AfterSetup:
 
     def _find_data(self) -> _Data | None:
         """The first tensor that matters to the result, which an output buffer does not."""
-        for name, tensor, memory in self._arguments.data_tensors():
+        for name, tensor, memory in self._arguments.candidates_for_data():
             if memory in self._fresh:
                 expected = self._expect({memory: self._fresh[memory]})
                 if expected and not self._checker.agrees("", self._old, expected.result):

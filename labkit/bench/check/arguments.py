@@ -108,6 +108,11 @@ class Arguments:
             if tensor is not None and is_data and (memory := self.state.memory_of(tensor)):
                 yield node.name, tensor, memory
 
+    def candidates_for_data(self) -> list[tuple[str, Tensor, Memory]]:
+        """For the tensor that a setup must hand on, the likeliest first."""
+        found, start = list(self.data_tensors()), self._values.data_at
+        return found[start:] + found[:start]
+
     def data(self) -> list[Memory]:
         return list(dict.fromkeys(memory for _, _, memory in self.data_tensors()))
 

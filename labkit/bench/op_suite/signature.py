@@ -16,6 +16,7 @@ from labkit.bench.op_suite.calls import Overload, parameters
 from labkit.bench.variants.defaults import POSITIONAL
 from labkit.bench.variants.variant import Variant, VariantLike, parameters_of
 
+_AFTER_A_BIAS = ("mat", "mat1", "batch1")  # the data of `addmm` and its kin, which is not first
 _BUILT_IN = types.BuiltinFunctionType, types.MethodDescriptorType
 
 
@@ -42,6 +43,7 @@ def passed(op: Overload, arguments: dict[str, Any]) -> Mixed:
         {name: value for name, value in keywords.items() if name in arguments},
         trailing={name: values[name] for name in positional[count:]},
         optional={name: value for name, value in keywords.items() if name not in arguments},
+        data_at=int(any(name in _AFTER_A_BIAS for name in positional[1:2])),
     )
 
 

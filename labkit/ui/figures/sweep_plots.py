@@ -158,6 +158,8 @@ def _limiting_rate(rows: Sequence[Row]) -> str:
 def _why_uncounted(rows: Sequence[Row], what: str) -> str:
     if any(row["ceilings"] for row in rows):
         return f"This suite's work counts no FLOP or no bytes, so it does not give {what}."
+    if any(units.known(row["flops"]) for row in rows):
+        return f"Integers and 8-bit floats have no measured ceilings, so they do not give {what}."
     if any(units.known(row["floor_s"]) for row in rows):
         return f"These results were stored without the FLOP, bytes and ceilings that give {what}."
     return f"A suite needs work=, which counts its FLOP and bytes, to give {what}."

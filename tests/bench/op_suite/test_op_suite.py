@@ -125,6 +125,18 @@ def test_a_model_with_variants_right_and_wrong():
     assert set(results.loc["no bias", "status"]) == {"wrong"}
 
 
+def test_a_setup_may_pack_addmms_weight_but_not_multiply():
+    bias, x, weight = torch.randn(5), torch.randn(3, 4), torch.randn(4, 5)
+    variants = {
+        "packs": labkit.Variant(
+            torch.addmm, setup=lambda b, x, w: (b * 1.0, x, w.T.contiguous().T)
+        ),
+        "multiplies": labkit.Variant(torch.add, setup=lambda b, x, w: (b, x @ w)),
+    }
+    results = profiled(lambda: bias.addmm(x, weight)).suite("addmm", variants, **QUICK).run()
+    assert [status == "ok" for status in results["status"]] == [True, True, False]
+
+
 def test_under_autocast_the_cases_have_the_dtype_that_the_op_ran_in():
     model, x = nn.Linear(8, 16), torch.randn(4, 8)
     profile = profiled(torch.autocast("cpu")(lambda: model(x)))
