@@ -105,9 +105,13 @@ def check_template(page):
         expect(page.locator("main")).to_contain_text(words)
     page.set_viewport_size({"width": 390, "height": 800})
     page.reload()
-    figures = page.locator(".heatmap-label text")
-    expect(figures).to_have_count(6 * 8)
-    boxes = figures.evaluate_all("all => all.slice(0, 8).map(e => e.getBoundingClientRect())")
+    # The grid is drawn at the page's width and then again at its own, which replaces the figures.
+    grid = page.locator(".js-plotly-plot", has=page.locator(".heatmap-label"))
+    expect(grid.locator(".main-svg").first).to_have_attribute("width", "560")
+    expect(grid.locator(".heatmap-label text")).to_have_count(6 * 8)
+    boxes = grid.evaluate(
+        "e => [...e.querySelectorAll('.heatmap-label text')].map(t => t.getBoundingClientRect())"
+    )[:8]
     assert all(left["right"] < right["left"] for left, right in itertools.pairwise(boxes))
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     page.set_viewport_size({"width": 1400, "height": 2400})
