@@ -47,6 +47,7 @@ class Mixed(NamedTuple):
     trailing: dict[str, Any] = {}  # noqa: RUF012  # those that would follow `positional`
     optional: dict[str, Any] = {}  # noqa: RUF012  # those that are keyword-only
     data_at: int = 0  # the place of the tensor that a setup must hand on
+    has_output: bool = True  # if not, only what a call changes is its result
 
 
 class Origin(NamedTuple):

@@ -39,7 +39,7 @@ class Arguments:
             given = self._values = _spread(suite.inputs(**copy.deepcopy(case)))
         self._given = {f"argument {index}": value for index, value in enumerate(given.positional)}
         self._given |= {f"argument {name}": value for name, value in given.keywords.items()}
-        self._backward = suite._backward
+        self._backward, self.has_output = suite._backward, given.has_output
         tensors = [node for node in walk(self._given) if isinstance(node.value, Tensor)]
         # If `inputs` asks for no gradient at all, every floating-point argument gets one.
         asks = any(node.value.requires_grad for node in tensors)

@@ -37,6 +37,7 @@ class CallResult(NamedTuple):
 def capture_result(output: object, arguments: Arguments, *, whole: bool = False) -> CallResult:
     """All are copies, since the next call may reuse the memory. So is the output, if `whole`."""
     state, outputs, copies = arguments.state, {}, {}
+    output = output if arguments.has_output else None
     nodes = list(walk({OUTPUT: output}, once=False))
     written = [tensor for node in nodes if (tensor := shared_tensor(node.value)) is not None]
     samples = [_sample(each) for each in (*written, *(m.live for m in state.memories.values()))]

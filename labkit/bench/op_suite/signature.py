@@ -44,6 +44,8 @@ def passed(op: Overload, arguments: dict[str, Any]) -> Mixed:
         trailing={name: values[name] for name in positional[count:]},
         optional={name: value for name, value in keywords.items() if name not in arguments},
         data_at=int(any(name in _AFTER_A_BIAS for name in positional[1:2])),
+        # `torch._foreach_add_` returns its list as a convenience, though the op returns nothing.
+        has_output=bool(op._schema.returns),
     )
 
 

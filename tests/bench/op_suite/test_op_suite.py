@@ -125,6 +125,21 @@ def test_a_model_with_variants_right_and_wrong():
     assert set(results.loc["no bias", "status"]) == {"wrong"}
 
 
+def test_an_op_that_returns_nothing_is_judged_by_what_it_changes():
+    weights, steps = ([torch.randn(4) for _ in range(3)] for _ in range(2))
+
+    def add_to_first(count, weights, steps):
+        for weight, step in zip(weights[:count], steps, strict=False):
+            weight.add_(step)
+
+    variants = {str(count): functools.partial(add_to_first, count) for count in (3, 2, 0)}
+    variants["returns its list"] = torch._foreach_add_
+    variants["not in place"] = torch._foreach_add
+    profile = profiled(lambda: torch._foreach_add_(weights, steps))
+    results = profile.suite("_foreach_add_", variants, **QUICK).run()
+    assert list(results["status"]) == ["ok", "ok", "wrong", "wrong", "ok", "wrong"]
+
+
 def test_a_setup_may_pack_addmms_weight_but_not_multiply():
     bias, x, weight = torch.randn(5), torch.randn(3, 4), torch.randn(4, 5)
     variants = {
