@@ -19,7 +19,7 @@ def install(work_tree: Path, checkout: Path, scratch: Path) -> None:
     redirect.install()
     startup = _startup(scratch)
     startup.mkdir(exist_ok=True)
-    places = str(startup), str(work_tree)
+    places = str(startup), str(work_tree), str(checkout)
     watch.Watch(*places, redirect.is_todays).install()
     sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (imports, watch))
     calls = (

@@ -5,9 +5,10 @@ Like `imports`, it is copied into every child's start, so it imports nothing of 
 
 import os
 import re
+import string
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 STRAYS = "strays"  # the file of reasons, a line each
@@ -16,6 +17,7 @@ CODE_SUFFIXES = {
     ".cuh", ".hip", ".ptx", ".cubin", ".sh",
 }  # fmt: skip
 _SHELL_WORD = r"""(?:"[^"]*"|'[^']*'|[^\s;&|()<>])+"""
+_SHEBANG_BYTES = 256  # as much of a first line as Linux reads
 # Python's options before the script, up to one of those that make it skip `sitecustomize`.
 _DEAF_PYTHON = r"(?:-[WX] ?\S+ |-[bBdiOPqsuvx]+ )*-[bBdiOPqsuvx]*[IES]"
 
@@ -23,8 +25,11 @@ _DEAF_PYTHON = r"(?:-[WX] ?\S+ |-[bBdiOPqsuvx]+ )*-[bBdiOPqsuvx]*[IES]"
 class Watch:
     """`folder` is the one on PYTHONPATH that redirects children."""
 
-    def __init__(self, folder: str, work_tree: str, is_todays: Callable[[str], bool]) -> None:
+    def __init__(
+        self, folder: str, work_tree: str, checkout: str, is_todays: Callable[[str], bool]
+    ) -> None:
         self._folder, self._work_tree, self._is_todays = folder, work_tree, is_todays
+        self._checkout = os.path.join(checkout, "")
 
     def install(self) -> None:
         handlers: dict[str, Callable[..., None]] = {
@@ -56,14 +61,19 @@ class Watch:
         given = [arguments] if isinstance(arguments, str | bytes) else arguments
         words = [os.fsdecode(word) for word in given]
         if words[1:2] == ["-c"] and words[0].endswith("sh"):
-            words = [re.sub("[\"']", "", w) for w in re.findall(_SHELL_WORD, " ".join(words[2:3]))]
+            words = _shell_words(" ".join(words[2:3]))
         folder = os.path.abspath(os.fsdecode(cwd or "."))
-        for path in (os.path.join(folder, word) for word in (str(program), *words)):
-            is_code = os.path.splitext(path)[1] in CODE_SUFFIXES or os.access(path, os.X_OK)
-            if is_code and os.path.isfile(path):
+        environment = os.environ if env is None else env
+        homes = [folder, *(e for e in os.get_exec_path(env) if self._is_the_commits(e))]
+        words = list(self._with_scripts(words, homes, set()))
+        for word in (str(program), *words):
+            # A shell sets PWD anew, and the inherited one still names the work tree.
+            expanded = string.Template(word).safe_substitute(environment, PWD=folder)
+            if os.path.isfile(path := os.path.join(folder, expanded)) and (
+                os.path.splitext(path)[1] in CODE_SUFFIXES or os.access(path, os.X_OK)
+            ):
                 self._loaded(path, "runs")
 
-        environment = os.environ if env is None else env
         paths = os.fsdecode(environment.get("PYTHONPATH") or "")
         for index, word in enumerate(words):
             if word.startswith("PYTHONPATH=") and not re.search(r"\$\{?PYTHONPATH", word):
@@ -74,6 +84,33 @@ class Watch:
                 elif re.match(_DEAF_PYTHON, " ".join(words[index + 1 :])):
                     self._note("it starts a Python with -I, -E or -S, which may run today's code")
 
+    def _with_scripts(self, words: list[str], homes: list[str], seen: set[str]) -> Iterator[str]:
+        """A shell has no audit hook, so the commit's scripts are read in where they are named."""
+        for word in words:
+            yield word
+            for path in (os.path.normpath(os.path.join(home, word)) for home in homes):
+                if self._is_the_commits(path) and path not in seen and os.path.isfile(path):
+                    seen.add(path)
+                    yield from self._with_scripts(_script_words(path), homes, seen)
+
+    def _is_the_commits(self, path: str) -> bool:
+        return os.path.join(path, "").startswith(self._checkout)
+
     def _note(self, reason: str) -> None:
         with open(os.path.join(self._folder, STRAYS), "ab") as record:
             record.write(os.fsencode(reason) + b"\n")
+
+
+def _shell_words(text: str) -> list[str]:
+    words = re.findall(f"#.*|{_SHELL_WORD}", text)
+    return [re.sub("[\"']", "", word) for word in words if not word.startswith("#")]
+
+
+def _script_words(path: str) -> list[str]:
+    """None, unless it is a shell script."""
+    if not (path.endswith(".sh") or os.access(path, os.X_OK)):
+        return []
+    with open(path, "rb") as file:
+        first = file.readline(_SHEBANG_BYTES)
+        is_script = path.endswith(".sh") or re.match(rb"#!.*[/ ](ba|da|k|z)?sh\b", first)
+        return _shell_words(os.fsdecode(first + file.read())) if is_script else []

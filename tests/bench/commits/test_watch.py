@@ -12,13 +12,19 @@ from labkit.bench.commits import redirection, watch
 work, copy, scratch = (Path(each).resolve() for each in ("work", "copies/checkout", "copies"))
 os.chdir(copy)
 redirection.install(work, copy, scratch)
-python = sys.executable
+python, on_path = sys.executable, {"PATH": f"{copy}:{os.defpath}"}
 
 def until_killed(code):
     command = [python, "-c", f"{code}; print(flush=True); input()"]
     with subprocess.Popen(command, stdin=-1, stdout=-1) as child:
         child.stdout.readline()
         child.kill()
+
+def script(text, name="outer.sh"):
+    path = copy / name
+    path.write_text(f"#!/usr/bin/env sh\\n{text}")
+    path.chmod(0o755)
+    return path
 
 found = {}
 for line in json.loads(sys.argv[1]):
@@ -43,10 +49,22 @@ LINES = {
     "os.waitpid(os.posix_spawn(work / 'my tool', ['x'], {}), 0)": "it runs today's my tool",
     "runpy.run_path(str(work / 'part.py'))": "it loads today's part.py",
     "until_killed(f'import runpy; runpy.run_path(\"{work}/part.py\")')": "it loads today's part.py",
+    "run([script(f'true\\n\"{work}/my tool\"')])": "it runs today's my tool",
+    "run(['sh', script(f'{python} -I -c pass')])": IGNORED,
+    "run([script(f'export PYTHONPATH=src\\n{python} -c pass')])": REPLACED,
+    "run([script('sh $W/job.sh')], env={'W': str(work)})": "it runs today's job.sh",
+    "script(f'sh {work}/job.sh', 'inner'); run([script('./inner')])": "it runs today's job.sh",
+    "script(f'/bin/sh {work}/job.sh', 'mine'); run(['mine'], cwd='/', env=on_path)": (
+        "it runs today's job.sh"
+    ),
     # These run the commit's code, or nobody's.
     "run([python, '-u', 'part.py', '-I'])": "",
     "run(f'PYTHONPATH=src:$PYTHONPATH {python} -c pass', shell=True)": "",
     "run(['./my tool', work / 'weights.bin', work])": "",
+    "run([script(f'# not {work}/job.sh\\n{python} part.py  # or python -I')])": "",
+    "run([script('true || ./outer.sh')])": "",
+    "run([script('sh $PWD/job.sh')], env={'PWD': str(work)})": "",
+    "run([script('exit\\n' + chr(0))])": "",
     "run(['/bin/true'], env={})": "",
     "until_killed('import part')": "",
 }
