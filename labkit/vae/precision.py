@@ -18,6 +18,8 @@ class Precision(NamedTuple):
     latent_dtype: torch.dtype  # of the ops at the latent's resolution
     fp32: str | None = None  # "ieee" or "tf32"; None leaves it to PyTorch's switches
     half_sums: bool = False
+    # Winograd in fp16 about doubles the error of fp16, and adds next to nothing to that of bf16.
+    allows_winograd: bool = True
 
     def switches(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.fp32 is None else devices.fp32_as(device, self.fp32)
@@ -32,7 +34,7 @@ def resolve(name: str, device: torch.device, host_dtype: torch.dtype) -> Precisi
         case "fp32" | "tf32":
             return Precision("fp32", wide, wide, "ieee")
         case "mixed":
-            return Precision(name, half, wide)
+            return Precision(name, half, wide, allows_winograd=False)
         case "fp16-accumulate" if devices.gains_by_half_sums(device):
             return Precision(name, half, half, half_sums=True)
         case "fp16-accumulate":
