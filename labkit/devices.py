@@ -20,6 +20,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 DeviceLike = torch.device | str | int | None
 
+_ACHIEVED_BANDWIDTH = 0.85  # of the nominal
+_H100_FLOPS_PER_BYTE = 230.0  # few cards have more, so it is a careful guess for an unknown one
+
 _TRITON_IS_ON = contextvars.ContextVar("triton", default=True)
 # PyTorch's switches belong to the process. The second lock is held only around a launch.
 _SWITCHING, _SUMMING = fork.lock(), fork.lock()
@@ -127,6 +130,24 @@ def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
         return 2
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@functools.cache
+def flops_per_byte(device: torch.device) -> float:
+    """About how many half-precision FLOPs of a matmul take as long as moving one byte."""
+    card: Any = torch.cuda.get_device_properties(device) if runs_ptx(device) else None
+    if not (card and getattr(card, "memory_clock_rate", 0) and card.memory_bus_width):
+        return _H100_FLOPS_PER_BYTE
+    # For each multiprocessor and clock tick. The largest chips get about 60% of their nominal rate,
+    # since power limits their clock. GeForce cards sum in fp32 at half the rate of their siblings.
+    usual = 512 if "GeForce" in card.name else 800
+    flops = {(8, 0): 1600, (9, 0): 2500, (10, 0): 5000, (10, 3): 5000}.get(
+        (card.major, card.minor), usual
+    )
+    bytes_per_tick = 2 * card.memory_bus_width / 8 * _ACHIEVED_BANDWIDTH
+    return (flops * card.multi_processor_count * card.clock_rate) / (
+        bytes_per_tick * card.memory_clock_rate
+    )
 
 
 @contextlib.contextmanager

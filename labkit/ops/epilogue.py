@@ -1,4 +1,4 @@
-"""The work that follows a convolution, which a solver may fuse into it."""
+"""The work before and after a convolution, which a solver may fuse into it."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,19 @@ import torch
 from torch import Tensor
 
 LEAST_SQUARES = 1e-24  # under an RMS norm's root, as in F.normalize
+LEAST_RMS = 1e-15  # a floor for what scales divide by. Two of them still multiply in fp32
+
+
+class Prologue(NamedTuple):
+    """The norm and SiLU before a convolution."""
+
+    most_rms: Tensor  # one number in fp32, which no item's root mean square exceeds after them
+    affine: Tensor | None = None  # a GroupNorm's, if the input has yet to pass it and SiLU
+    workspace: Tensor | None = None  # as much as a solver that fuses them states, if it is planned
+
+    @staticmethod
+    def of(most_rms: Tensor) -> "Prologue":
+        return Prologue(most_rms.float().clamp(LEAST_RMS))
 
 
 class Moments(NamedTuple):

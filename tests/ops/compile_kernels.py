@@ -41,6 +41,10 @@ LAYERS = [
     {"inputs": 128, "outputs": 128, "epilogue": "residual"},
     {"inputs": 32, "outputs": 32, "epilogue": "norm", "upsample": True},
 ]
+WINOGRAD_LAYERS = [
+    {"inputs": 32, "outputs": 80, "prologue": "norm", "epilogue": "residual"},
+    {"inputs": 16, "outputs": 384, "prologue": "normed", "epilogue": "rms", "taps": 3},
+]
 LARGE_TILES = ("triton, tall", "triton, wide")  # which not every card has the memory for
 HOPPER_LAYERS = [
     {"inputs": 128, "outputs": 128, "epilogue": "norm", "upsample": True},
@@ -137,6 +141,8 @@ def main(target, *dtypes):
                 for layer in HOPPER_LAYERS:
                     convolve("triton, TMA", dtype, shape, **layer)
             if dtype == dtypes[0]:
+                for layer in WINOGRAD_LAYERS:
+                    convolve("winograd, fp16", dtype, shape, **layer)
                 sides = [2 * side + 1 for side in shape[2:]]
                 labkit.Encoder(vae)(torch.randn(shape[0], 3, *sides))
                 for frames in (1, 2):

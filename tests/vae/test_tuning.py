@@ -43,8 +43,8 @@ def ran(monkeypatch):
         return real(problem, *arguments)
 
     for solver in SOLVERS.values():
-        counted = functools.partial(count, solver.name, solver.run_fused)
-        monkeypatch.setattr(solver, "run_fused", counted)
+        counted = functools.partial(count, solver.name, solver.run_all)
+        monkeypatch.setattr(solver, "run_all", counted)
     return calls
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import Solver
-from labkit.ops.epilogue import Epilogue, Sum
+from labkit.ops.epilogue import Epilogue, Prologue, Sum
 
 _MAX_PROBLEMS = 1024  # about 64 image sizes
 
@@ -34,12 +34,13 @@ class Convolver:
         past: Tensor | None,
         x: Tensor,
         weight: Tensor,
+        prologue: Prologue | None,
         epilogue: Epilogue,
         out: Tensor | None,
     ) -> Sum:
         solver, packed = self.prepare(problem, weight)
         with named(solver.name):
-            return solver.run_fused(problem, past, x, packed, epilogue, out)
+            return solver.run_all(problem, past, x, packed, prologue, epilogue, out)
 
     def prepare(self, problem: Problem, weight: Tensor) -> tuple[Solver, Any]:
         """The problem's solver, and the weight as that wants it."""

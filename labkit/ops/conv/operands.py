@@ -1,5 +1,6 @@
 """Random data for a problem, and the whole job that a solver is timed on."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -11,11 +12,12 @@ from labkit.ops import group_norm
 from labkit.ops.causal import PAST_FRAMES
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import Solver
-from labkit.ops.epilogue import Epilogue, Shortcut
+from labkit.ops.epilogue import Epilogue, Prologue, Shortcut
 
 Result = tuple[Tensor, Tensor | None]  # the output, and the next norm's affine or RMS result
 
 EPS = 1e-6
+_MOST_RMS = 16.0  # about as far above the input's own as a trained norm's bound is
 
 
 class Operands:
@@ -45,6 +47,12 @@ class Operands:
             self.addend = Shortcut(skip, random(weight, problem.shortcut**-0.5))
         elif problem.epilogue.startswith("residual"):
             self.addend = random(problem.output())
+        self.prologue = None
+        if problem.prologue != "none":
+            affine = None
+            if problem.prologue == "norm":
+                affine = random(self.bias.new_empty((problem.batch, 2, problem.inputs)))
+            self.prologue = Prologue(self.bias.new_full((), _MOST_RMS), affine)
         self.groups = math.gcd(32, problem.outputs)
         self.out = problem.output() if problem.into else None
 
@@ -54,15 +62,17 @@ class Operands:
     def bind(self, solver: Solver) -> Callable[[], Result]:
         """With the epilogue, fused or not, so that all solvers are timed to the same point."""
         problem, packed = self.problem, solver.pack(self.problem, self.weight)
-        if problem.epilogue == "none":
+        if problem.epilogue == problem.prologue == "none":
             return lambda: (self.run_bare(solver, packed), None)
+        run = functools.partial(solver.run_all, problem, self.past, self.x, packed, self.prologue)
         if problem.finishes:
-            return self._finishing(solver, packed)
+            return self._finishing(run)
+        if problem.epilogue == "none":
+            return lambda: (run(Epilogue(), self.out).x, None)
         ones, zeros = torch.ones_like(self.bias), torch.zeros_like(self.bias)
 
         def call() -> Result:
-            epilogue = Epilogue(self.bias, self.addend)
-            value = solver.run_fused(problem, None, self.x, packed, epilogue, self.out)
+            value = run(Epilogue(self.bias, self.addend), self.out)
             value, affine = group_norm.gather(value, ones, zeros, self.groups, EPS)
             return value.x, affine
 
@@ -75,7 +85,7 @@ class Operands:
         solver.run_after(self.problem, self.past, self.x, packed, out)
         return out
 
-    def _finishing(self, solver: Solver, packed: object) -> Callable[[], Result]:
+    def _finishing(self, run: Callable[[Epilogue, Tensor], object]) -> Callable[[], Result]:
         """The sum is made in place, so only the first call's is the one to check."""
         problem, out = self.problem, self.problem.output(self.out)
         total = self.addend.clone() if isinstance(self.addend, Tensor) else problem.output()
@@ -83,13 +93,16 @@ class Operands:
         epilogue = Epilogue(self.bias, None if self.addend is None else total, gain, total)
 
         def call() -> Result:
-            solver.run_fused(problem, self.past, self.x, packed, epilogue, out)
+            run(epilogue, out)
             return total, out
 
         return call
 
     def taps_of_x(self) -> list[Tensor]:
         """What each of the filter's frames reads."""
+        if self.prologue is not None and self.prologue.affine is not None:
+            scale, shift = self.prologue.affine[:, :, None, None].unbind(1)
+            return [F.silu(torch.addcmul(shift, self.x, scale), inplace=True)]
         if self.past is None:
             return [self.x]
         frames = torch.cat([self.past, self.x])

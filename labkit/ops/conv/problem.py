@@ -17,6 +17,10 @@ Pair = tuple[int, int]  # down, across
 EPILOGUES = ("none", "norm", "residual")
 # Those of a network with RMS norms, as in `rms_norm.finish`: without a residual, and with one.
 FINISHES = ("rms", "residual rms")
+# What is known of the input: nothing; that it has passed a norm and SiLU; or that it has yet to
+# pass a GroupNorm and SiLU, which a solver may apply on the way.
+PROLOGUES = ("none", "normed", "norm")
+_LATER_FIELDS = {"shortcut": 0, "taps": 1, "half_sums": False, "prologue": "none"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +46,7 @@ class Problem:
     upsample: bool = False
     channels_first: bool = False  # in memory, for the input and the output alike
     into: bool = False  # whether the caller provides the output
+    prologue: str = "none"
     epilogue: str = "none"
     shortcut: int = 0  # the residual's channels, if it has yet to pass a 1×1 convolution
     taps: int = 1  # the frames that an output reads: 3 if causal, which is plain and finishes
@@ -64,6 +69,7 @@ class Problem:
             "upsampling": self.upsample,
             "rows unpadded": self.padding == (0, 1),
             f"{self.batch} frames" if self.taps > 1 else f"batch {self.batch}": self.batch > 1,
+            "after norm": self.prologue == "norm",
             f"then {self.epilogue}": self.epilogue != "none",
             f"shortcut from {self.shortcut}": self.shortcut,
         }
@@ -73,7 +79,7 @@ class Problem:
     def key(self) -> str:
         """Its name in the database, which is kept by device."""
         values = {part.name: getattr(self, part.name) for part in fields(self)[1:]}
-        for name, usual in (("shortcut", 0), ("taps", 1), ("half_sums", False)):
+        for name, usual in _LATER_FIELDS.items():
             if values[name] == usual:  # stored keys do not have it
                 del values[name]
         return json.dumps(values, default=str, separators=(",", ":"))

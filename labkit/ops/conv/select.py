@@ -48,6 +48,12 @@ def candidates(problem: Problem, limit_bytes: float, *, prefer_dynamic: bool) ->
     return [solver for solver in fitting if solver.dynamic or not prefer_dynamic] or fitting
 
 
+def fusing_bytes(problem: Problem) -> int:
+    """The most workspace of the solvers that fuse its prologue, or 0 if none can."""
+    fusing = (each for each in SOLVERS.values() if each.fuses_prologue)
+    return max((s.workspace_bytes(problem) for s in fusing if s.is_applicable(problem)), default=0)
+
+
 def workspace_bytes(problem: Problem, database: Database, mode: str, *, skip: bool = True) -> int:
     """The most that a solver open to this mode needs.
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from labkit.ops import rms_norm
+from labkit.ops import group_norm, rms_norm
 from labkit.ops.conv.problem import Problem
-from labkit.ops.epilogue import Epilogue, Shortcut, Sum
+from labkit.ops.epilogue import Epilogue, Prologue, Shortcut, Sum
 from labkit.ops.pointwise import add_conv
 
 
@@ -16,6 +16,7 @@ class Solver(ABC):
     dynamic: bool  # whether it needs no compilation for a new size
     may_need_workspace: bool  # False promises that no problem needs any; a test holds it to that
     weight_growth = 0.0  # what packing adds, in fp32 copies of the weight, where that is several
+    fuses_prologue = False  # whether `run_all` makes no normalized copy of the input
 
     @abstractmethod
     def is_applicable(self, problem: Problem) -> bool: ...
@@ -26,6 +27,9 @@ class Solver(ABC):
         Scratch memory inside a vendor's library is not known ahead. Find measures that.
         """
         return 0
+
+    def added_weight_bytes(self, problem: Problem) -> int:
+        return int(4 * problem.depth * problem.outputs * self.weight_growth)
 
     @abstractmethod
     def cost(self, problem: Problem) -> float:
@@ -62,6 +66,21 @@ class Solver(ABC):
         if isinstance(epilogue.addend, Shortcut):
             return Sum(add_conv(y, *epilogue.addend), epilogue.bias)
         return Sum(y, epilogue.bias, epilogue.addend)
+
+    def run_all(
+        self,
+        problem: Problem,
+        past: Tensor | None,
+        x: Tensor,
+        packed: Any,
+        prologue: Prologue | None,
+        epilogue: Epilogue,
+        out: Tensor | None,
+    ) -> Sum:
+        """`run_fused`, after the prologue, which is given if and only if the problem has one."""
+        if prologue is not None and prologue.affine is not None:
+            x = group_norm.apply(x, prologue.affine, silu=True)
+        return self.run_fused(problem, past, x, packed, epilogue, out)
 
     def __repr__(self) -> str:
         return f"<solver {self.name!r}>"

@@ -1,5 +1,7 @@
 """The `conv` suite: every solver on the decoder's own shapes, or on those of MIOpenDriver lines."""
 
+import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -16,7 +18,7 @@ from labkit.errors import InputError, switch
 from labkit.ops.conv.database import Database
 from labkit.ops.conv.operands import Operands, Result
 from labkit.ops.conv.registry import SOLVERS
-from labkit.ops.conv.select import immediate
+from labkit.ops.conv.select import fusing_bytes, immediate
 from labkit.ops.conv.solver import Solver
 from labkit.results.cases import Case, case_id
 from labkit.suites import suite_options
@@ -26,6 +28,7 @@ from labkit.suites.convolution.work import conv_work
 from labkit.vae.families.diffusers_vae import graph_of
 from labkit.vae.files.models import seeded_vae
 from labkit.vae.graph.op import Mode
+from labkit.vae.graph.ops.norm import GroupNorm
 from labkit.vae.plan.memory import convolutions
 from labkit.vae.sizes import input_size, plain_program
 
@@ -85,7 +88,12 @@ class ConvSuite(Suite):
         self._changes = changes
         cases = self._changed(listing.cases)
         # Shapes may be added later, so each kind stands in. What none can use gets no column.
-        kinds: list[Case] = [{"outputs": 512}, {"filter": 1}, {"upsample": True}]
+        kinds: list[Case] = [
+            {"outputs": 512},
+            {"filter": 1},
+            {"upsample": True},
+            {"prologue": "norm"},
+        ]
         samples = [problem_of(case, device) for case in [*cases, *(like | kind for kind in kinds)]]
         solvers = [solver for solver in SOLVERS.values() if any(map(solver.is_applicable, samples))]
         solvers.sort(key=lambda solver: not solver.name.startswith(_BASELINE))
@@ -136,7 +144,9 @@ class ConvSuite(Suite):
         outputs = problem.out_elements // problem.outputs * (problem.outputs + added)
         elements = problem.in_elements + outputs + problem.outputs * problem.depth
         flops = 2 * problem.out_elements * depth
-        winograd = SOLVERS["winograd"].is_applicable(problem)
+        winograd = SOLVERS["winograd, fp16" if problem.on_gpu else "winograd"].is_applicable(
+            problem
+        )
         return conv_work(flops, elements, problem.dtype, self._device, winograd=winograd)
 
 
@@ -180,7 +190,12 @@ def _decoder_cases(size: str | Sequence[int], dtype: str, device: torch.device) 
             graph, 1, height, width, Mode(device), suite_options.torch_dtype(dtype)
         )
         # On a GPU the decoder has kernels of its own for the last. Here it is studied all the same.
-        cases += (case_of(problem) for problem, _ in convolutions(steps))
+        for before, step in itertools.pairwise(steps):
+            for problem, _ in convolutions([step]):
+                normed = dataclasses.replace(problem, prologue="norm")
+                # The norm is timed too if some solver could fuse it.
+                has_norm = isinstance(before.op, GroupNorm) and fusing_bytes(normed)
+                cases.append(case_of(normed if has_norm else problem))
     return cases
 
 

@@ -6,7 +6,7 @@ import torch
 
 from labkit import devices
 from labkit.errors import InputError, require_choice, switch
-from labkit.ops.conv.problem import EPILOGUES, Pair, Problem
+from labkit.ops.conv.problem import EPILOGUES, PROLOGUES, Pair, Problem
 from labkit.results.cases import Case
 from labkit.suites import suite_options
 
@@ -20,9 +20,11 @@ _DEFAULTS: Case = {
     "dilation": 1,
     "groups": 1,
     "upsample": False,
+    "prologue": "none",
     "epilogue": "none",
     "shortcut": 0,
 }
+_PLAIN_OPTIONS = ("groups", "upsample", "prologue", "epilogue", "shortcut")
 
 
 def problem_of(case: Case, device: torch.device) -> Problem:
@@ -32,6 +34,7 @@ def problem_of(case: Case, device: torch.device) -> Problem:
         raise InputError(f"a convolution has no {unknown[0]!r}; it has {', '.join(known)}")
     case = {**_DEFAULTS, **case}
     require_choice("layout", case["layout"], ("nhwc", "nchw"))
+    require_choice("prologue", case["prologue"], PROLOGUES)
     require_choice("epilogue", case["epilogue"], EPILOGUES)
     taps = _pair("filter", case["filter"])
     padding = [side // 2 for side in taps] if case["padding"] is None else case["padding"]
@@ -48,6 +51,7 @@ def problem_of(case: Case, device: torch.device) -> Problem:
         dilation=_pair("dilation", case["dilation"]),
         upsample=switch("upsample", case["upsample"]),
         channels_first=case["layout"] == "nchw",
+        prologue=case["prologue"],
         epilogue=case["epilogue"],
         shortcut=_whole("shortcut", case["shortcut"], least=0),
     )
@@ -63,7 +67,7 @@ def case_of(problem: Problem) -> Case:
         "layout": "nchw" if problem.channels_first else "nhwc",
         "batch": problem.batch,
         **{name: a if a == b else [a, b] for name, (a, b) in pairs.items()},
-        **{name: getattr(problem, name) for name in ("groups", "upsample", "epilogue", "shortcut")},
+        **{name: getattr(problem, name) for name in _PLAIN_OPTIONS},
     }
     return {
         **{name: getattr(problem, name) for name in _SIZES},
@@ -87,8 +91,9 @@ def _check(problem: Problem) -> None:
     geometry = problem.filter, problem.padding, problem.stride, problem.dilation, problem.groups
     if problem.upsample and geometry != ((3, 3), (1, 1), (1, 1), (1, 1), 1):
         raise InputError("upsample goes only with a plain 3×3 convolution")
-    if problem.channels_first and problem.epilogue != "none":
-        raise InputError("an epilogue goes only with the layout nhwc")
+    for name, kind in (("a prologue", problem.prologue), ("an epilogue", problem.epilogue)):
+        if problem.channels_first and kind != "none":
+            raise InputError(f"{name} goes only with the layout nhwc")
     if problem.shortcut and (problem.epilogue != "residual" or problem.upsample):
         raise InputError("a shortcut goes only with epilogue=residual, and without upsample")
 

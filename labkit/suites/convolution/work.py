@@ -12,11 +12,11 @@ _WINOGRAD_SHARE = 36 / 144
 def conv_work(
     flops: float, elements: int, dtype: torch.dtype, device: torch.device, *, winograd: bool
 ) -> Work:
-    """`winograd` says whether the filters are of the kind that it takes: 3×3, at a stride of 1."""
-    moved_bytes = elements * dtype.itemsize
-    if device.type == "cuda":  # Winograd would leave its matrix units idle
-        is_tf32 = dtype == torch.float32 and not devices.is_rocm()
-        return Work(flops, moved_bytes, TF32 if is_tf32 else dtype)
-    # A CPU without half-precision units is fastest in fp32, whatever the tensors hold.
-    computed_in = dtype if devices.cpu_has_arithmetic(dtype) else torch.float32
-    return Work(flops, moved_bytes, computed_in, flops * _WINOGRAD_SHARE if winograd else None)
+    """`winograd` says whether a solver of that kind applies."""
+    computed_in: torch.dtype | str = dtype
+    if device.type == "cuda":
+        computed_in = TF32 if dtype == torch.float32 and not devices.is_rocm() else dtype
+    elif not devices.cpu_has_arithmetic(dtype):  # then it is fastest in fp32
+        computed_in = torch.float32
+    least_flops = flops * _WINOGRAD_SHARE if winograd else None
+    return Work(flops, elements * dtype.itemsize, computed_in, least_flops)

@@ -156,13 +156,16 @@ class Packing(Protocol):
 class Op(ABC):
     """By default an op is pointwise, has one output like its first input, and needs no memory."""
 
-    # The inputs that it reduces over in space, and so needs whole. That makes it a barrier.
-    whole_inputs: ClassVar[tuple[int, ...]] = ()
     allocates: ClassVar[bool] = False  # whether it makes its own output, as part of its scratch
 
     @abstractmethod
     def run(self, call: Call) -> Sequence[Tensor]:
         """The outputs, and then the summary if it is wanted. Only `overwrites` may be changed."""
+
+    @property
+    def whole_inputs(self) -> tuple[int, ...]:
+        """Those that it reduces over in space, and so needs whole. That makes it a barrier."""
+        return ()
 
     @property
     def windows(self) -> Windows:

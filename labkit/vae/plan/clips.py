@@ -4,12 +4,12 @@ import bisect
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from labkit import units
+from labkit import devices, units
 from labkit.memory.planner import aligned
 from labkit.memory.pool import ALIGNMENT_BYTES
 from labkit.vae.graph import fuse
@@ -29,6 +29,8 @@ _RULE_CHUNK = 4  # at most, so that working memory is the same from five latent 
 _LEAST_SIDE = 4
 # Building a cache up again costs six to ten latent frames, and a segment is held until it is whole.
 _SEGMENT, _SEGMENT_SHARE = 16, 0.2
+# Of the memory. If Winograd took more, the halos of the smaller tiles would cost all that it saves.
+_LARGE_WEIGHTS_SHARE = 0.25
 _SCRATCH_SHARE = 1 / 8  # of the largest tensor's elements, as attention holds several bytes of each
 
 
@@ -42,6 +44,7 @@ class ClipPlanner(Planner):
         super().__init__(*arguments)
         self._chunk, self._streams = chunk, streams
         self._whole = self._policy.fuse(self.graph, fuse.FOR_STRIPS)
+        self._graphs: dict[tuple[bool, bool], list[Graph]] = {}
         self._sized: dict[object, tuple[Chunks, int]] = {}
 
     def by_rule(self, size: torch.Size, allowed_bytes: float) -> Plan | None:
@@ -85,20 +88,29 @@ class ClipPlanner(Planner):
             for length in lengths:
                 plan = self._chunked(size, length, None, large_weights, side_by_side=True)
                 if plan.size_bytes <= allowed_bytes:
-                    return plan._replace(why="whole frames fit")
+                    return self._replayed(plan, allowed_bytes)._replace(why="whole frames fit")
         why = f"whole frames would take {units.size(plan.size_bytes)}"
+        sides = range(_LEAST_SIDE, max(size[3:]) // self.graph.scales[INPUT])
         for spare_bytes in (_SEGMENT_SHARE * allowed_bytes, 0):
-            sized = functools.partial(
-                self._chunked, size, lengths[-1], large_weights=False, spare_bytes=spare_bytes
-            )
-            if sized(None).size_bytes <= allowed_bytes:
-                return sized(None)._replace(why=why)
-            sides = range(_LEAST_SIDE, max(size[3:]) // self.graph.scales[INPUT])
-            if sides and sized(sides[0]).size_bytes <= allowed_bytes:
-                # The side that this finds has been seen to fit, even if sizes rise unevenly.
-                end = bisect.bisect(sides, allowed_bytes, 1, key=lambda n: sized(n).size_bytes)
-                return sized(sides[end - 1])._replace(why=why)
+            sized = functools.partial(self._chunked, size, lengths[-1], spare_bytes=spare_bytes)
+            if (whole := sized(None, False)).size_bytes <= allowed_bytes:
+                return whole._replace(why=why)
+            added_bytes = sized(None, True).size_bytes - whole.size_bytes
+            is_small = 0 < added_bytes <= _LARGE_WEIGHTS_SHARE * allowed_bytes
+            for large_weights in (True, False) if is_small else (False,):
+                tiled = functools.partial(sized, large_weights=large_weights)
+                if found := _largest_fit(tiled, sides, allowed_bytes):
+                    return found._replace(why=why)
         return None
+
+    def _replayed(self, plan: Plan, allowed_bytes: float) -> Plan:
+        """If it may be. A CUDA graph has temporaries of its own, which it keeps between calls."""
+        assert plan.chunks is not None
+        size_bytes = plan.size_bytes + plan.chunks.temporary_bytes
+        has_room = self._budget_bytes is None and size_bytes <= allowed_bytes
+        if has_room and devices.has_native_allocator(self.device):
+            return plan._replace(graph=True, size_bytes=size_bytes)
+        return plan
 
     def _chunked(
         self,
@@ -140,12 +152,17 @@ class ClipPlanner(Planner):
         tile = side and side * max(graph.scales.values())
         return Plan(1, size_bytes + found.block_bytes, large_weights, chunks=found, tile=tile)
 
-    @functools.cached_property
-    def _in_stages(self) -> list[Graph]:
-        """For tiles. Only the first stage is tiled."""
-        if (parts := tiles.split_before_barrier(self.graph)) is None:
-            return [self._whole]
-        return [self._policy.fuse(part, fuse.FOR_STRIPS) for part in parts]
+    def _stage_graphs(self, is_tiled: bool, large_weights: bool) -> list[Graph]:
+        """Only the first stage is tiled."""
+        if (key := (is_tiled, large_weights)) not in self._graphs:
+            if large_weights:
+                found = list(map(self.with_prologues, self._stage_graphs(is_tiled, False)))
+            elif is_tiled and (parts := tiles.split_before_barrier(self.graph)):
+                found = [self._policy.fuse(part, fuse.FOR_STRIPS) for part in parts]
+            else:
+                found = [self._whole]
+            self._graphs[key] = found
+        return self._graphs[key]
 
     def _size(
         self, length: int, sides: torch.Size, side: int | None, large_weights: bool
@@ -154,7 +171,7 @@ class ClipPlanner(Planner):
         footprint, x = self._footprints[large_weights], self.shape(1, *sides)
         stages: list[Stage] = []
         scratch_bytes, weight_bytes, between_bytes = 0.0, 0, 0
-        for graph in [self._whole] if side is None else self._in_stages:
+        for graph in self._stage_graphs(side is not None, large_weights):
             between_bytes = x.size_bytes if stages else 0
             tile = tiles.Grid(graph, x, None if stages else side).largest()
             chunk = x._replace(frames=graph.stretches[INPUT], **_sides(tile))
@@ -172,6 +189,14 @@ class ClipPlanner(Planner):
         temporary_bytes = memory.reserved_bytes(scratch_bytes, self.device)
         found = Chunks(length, tuple(stages), temporary_bytes, None, between_bytes)
         return found, weight_bytes + temporary_bytes
+
+
+def _largest_fit(tiled: Callable[[int], Plan], sides: range, allowed_bytes: float) -> Plan | None:
+    if not sides or tiled(sides[0]).size_bytes > allowed_bytes:
+        return None
+    # The side that this finds has been seen to fit, even if sizes rise unevenly.
+    end = bisect.bisect(sides, allowed_bytes, 1, key=lambda side: tiled(side).size_bytes)
+    return tiled(sides[end - 1])
 
 
 def chunk_program(stage: Stage, tile: tiles.Tile, x: Shape, span: range, mode: Mode) -> Program:

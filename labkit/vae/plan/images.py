@@ -39,7 +39,7 @@ class ImagePlanner(Planner):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.for_frames = self._policy.fuse(self.graph, fuse.FOR_FRAMES)
+        self.for_frames = self.with_prologues(self._policy.fuse(self.graph, fuse.FOR_FRAMES))
         self._programs: dict[tuple[int, ...], tuple[Program, memory.Buffers | None]] = {}
         self._scheduler: tuple[object, Scheduler] | None = None
         self._arguments = arguments

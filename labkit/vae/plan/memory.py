@@ -15,7 +15,7 @@ from labkit.ops import strips
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import Solver
 from labkit.ops.conv.solvers.stacked import largest_piece
-from labkit.vae.graph.op import Op, Shape, Site, Value
+from labkit.vae.graph.op import Op, Shape, Site, Value, elementwise_bytes
 from labkit.vae.plan.program import Program, Step
 
 # An allocator holds more than is live, since a freed block serves only requests that fit it.
@@ -90,8 +90,7 @@ class Footprint:
     def weight_bytes(self, steps: Program) -> int:
         """What packing adds beyond the one copy of the weights that a budget leaves out."""
         return sum(
-            int(4 * problem.depth * problem.outputs * self.choose(problem).weight_growth)
-            for problem, _ in convolutions(steps)
+            self.choose(problem).added_weight_bytes(problem) for problem, _ in convolutions(steps)
         )
 
 
@@ -134,7 +133,12 @@ def _scratch_bytes(choose: Callable[[Problem], Solver], op: Op, site: Site | Non
     if (convolution := op.convolution(site)) is None:
         return op.scratch_bytes(site)
     problem, _ = convolution
-    solving_bytes = choose(problem).workspace_bytes(problem) + _vendor_bytes(problem)
+    if (solver := choose(problem)).fuses_prologue:  # its workspace is the op's
+        return op.scratch_bytes(site)
+    solving_bytes = solver.workspace_bytes(problem) + _vendor_bytes(problem)
+    if problem.prologue == "norm":
+        x = site.inputs[0]
+        solving_bytes += x.size_bytes + elementwise_bytes(x, problem.device)
     return max(op.scratch_bytes(site), solving_bytes)
 
 

@@ -15,9 +15,10 @@ from labkit.ops.conv import select
 from labkit.ops.conv.database import Database
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import Solver
-from labkit.vae.graph import fuse
+from labkit.vae.graph import fuse, prologues
 from labkit.vae.graph.network import Graph
 from labkit.vae.graph.op import Mode, Shape
+from labkit.vae.graph.ops.conv import Conv
 from labkit.vae.plan import memory
 from labkit.vae.plan.program import Program
 from labkit.vae.plan.schedule import Schedule
@@ -170,6 +171,23 @@ class Planner(ABC):
     def subject(self, size: torch.Size) -> Subject:
         key = tuning_key(self.graph, self.precision.name, size, self._budget_bytes)
         return Subject(self.device, key)
+
+    def with_prologues(self, fused: Graph) -> Graph:
+        """For whole frames with large weights."""
+        if not self.precision.allows_winograd:
+            return fused
+        return prologues.with_prologues(fused, self._gains_by_prologue)
+
+    def _gains_by_prologue(self, conv: Conv, prologue: str) -> bool:
+        """Solvers that fuse one are chosen by the channels, so any size will do to ask."""
+        outputs, inputs, *_, size = conv.weight.shape
+        problem = Problem(
+            device=self.device, dtype=conv.weight.dtype, height=64, width=64, inputs=inputs,
+            outputs=outputs, filter=(size, size), stride=(conv.stride, conv.stride),
+            upsample=conv.upsample, into=True, prologue=prologue, taps=conv.taps,
+            epilogue="rms" if conv.finishes else "norm", half_sums=self.mode.half_sums,
+        )  # fmt: skip
+        return self._policy.solver(problem, True).fuses_prologue
 
     def shape(self, frames: int, height: int, width: int) -> Shape:
         """Of the graph's input."""

@@ -18,6 +18,7 @@ from labkit.vae.plan.clips import chunk_program, chunks
 from labkit.vae.plan.planner import Chunks, Stage
 from labkit.vae.plan.regions import leads
 from labkit.vae.plan.tiles import Box, Grid, Tile
+from labkit.vae.run.chunk_graphs import ChunkGraphs
 from labkit.vae.run.clip_source import ClipSource
 from labkit.vae.run.interpreter import Progress, execute
 from labkit.vae.run.workspace import Carve
@@ -31,20 +32,25 @@ class Piece(NamedTuple):
     frames: Tensor  # [items, channels, frames, height, width]
 
 
-class Clips:
-    """One run of a plan's chunks, in the block that `carve` cuts up."""
+class Means(NamedTuple):
+    """What a run works with."""
 
-    def __init__(
-        self, graph: Graph, plan: Chunks, x: Shape, mode: Mode, convolver: Convolver, carve: Carve
-    ) -> None:
-        self._graph, self._plan, self._carve = graph, plan, carve
+    mode: Mode
+    convolver: Convolver
+    carve: Carve  # cuts up its block
+    graphs: ChunkGraphs | None
+
+
+class Clips:
+    """One run of a plan's chunks."""
+
+    def __init__(self, graph: Graph, plan: Chunks, x: Shape, means: Means) -> None:
+        self._graph, self._plan, self._carve = graph, plan, means.carve
         self._offset = max(stage.working_bytes for stage in plan.stages)
         self._lanes: list[list[_Lane]] = []
         for stage in plan.stages:
             grid = Grid(stage.graph, x, stage.side)
-            self._lanes.append(
-                [_Lane(stage, tile, x, mode, convolver, carve, self._offset) for tile in grid]
-            )
+            self._lanes.append([_Lane(stage, tile, x, means, self._offset) for tile in grid])
             self._offset += stage.caches * stage.cache_bytes
             x = stage.graph.shapes(x)[stage.graph.output]
 
@@ -108,17 +114,10 @@ class _Lane:
     """One tile's programs and tensors, in the block that all tiles share."""
 
     def __init__(
-        self,
-        stage: Stage,
-        tile: Tile,
-        x: Shape,
-        mode: Mode,
-        convolver: Convolver,
-        carve: Carve,
-        caches_offset: int,
+        self, stage: Stage, tile: Tile, x: Shape, means: Means, caches_offset: int
     ) -> None:
-        self._stage, self._tile, self.x, self._mode = stage, tile, x, mode
-        self._convolver, self._carve, self._caches_offset = convolver, carve, caches_offset
+        self._stage, self._tile, self.x, self._caches_offset = stage, tile, x, caches_offset
+        self._mode, self._convolver, self._carve, self._graphs = means
         self._work: dict[tuple[bool, int], tuple[program.Program, list[Tensor]]] = {}
 
     def cache(self, index: int, is_cold: bool) -> dict[Value, Tensor]:
@@ -146,9 +145,28 @@ class _Lane:
             start, stop = (
                 graph.frames(graph.output, end) - before for end in (span.start, span.stop)
             )
-            result = self._execute(read, span, cache)[graph.output]
+            result = self._result(read, span, cache)
             cropped(into[start:stop], *target).copy_(cropped(result, *inner))
             yield (span.stop - segment.start) / len(segment)
+
+    def _result(self, read: _Read, span: range, cache: dict[Value, Tensor]) -> Tensor:
+        output = self._stage.graph.output
+        if self._graphs is None:
+            return self._execute(read, span, cache)[output]
+        # The caller's frames lie elsewhere each time, so the steps that read them stay outside.
+        steps, buffers = self._program(span)
+        depth = max(i for i, step in enumerate(steps, 1) if INPUT in dict(step.inputs))
+        values = self._execute(read, span, cache, depth)
+
+        def rest() -> int:
+            later = buffers[len(memory.buffer_specs(steps[:depth])) :]
+            held, device = dict(values), self._mode.device
+            execute(steps[depth:], held, self._convolver, device, buffers=later, pasts=cache)
+            return next(index for index, each in enumerate(buffers) if each is held[output])
+
+        addresses = buffers[0].data_ptr(), *(past.data_ptr() for past in cache.values())
+        name = self._stage, self.x, self._convolver, span.start == 0, len(span), addresses
+        return buffers[self._graphs.run(name, rest)]
 
     def _execute(
         self, read: _Read, span: range, cache: dict[Value, Tensor], depth: int | None = None

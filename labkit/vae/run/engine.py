@@ -22,8 +22,9 @@ from labkit.vae.plan.clips import CHUNKS, ClipPlanner
 from labkit.vae.plan.images import ImagePlanner
 from labkit.vae.plan.planner import Plan, Planner, Policy
 from labkit.vae.precision import Precision
+from labkit.vae.run.chunk_graphs import ChunkGraphs
 from labkit.vae.run.clip_source import ClipSource
-from labkit.vae.run.clips import Clips, Piece
+from labkit.vae.run.clips import Clips, Means, Piece
 from labkit.vae.run.cuda_graphs import Graphs
 from labkit.vae.run.interpreter import Progress, execute, unwatched, within
 from labkit.vae.run.monitor import Monitor
@@ -83,6 +84,7 @@ class Engine:
         self.fitter = self._fitter(self.planner)
         # Each CUDA graph keeps memory, so a budget has room for one.
         self._graphs = Graphs() if setting.budget_bytes is None else Graphs(1)
+        self._chunk_graphs: ChunkGraphs | None = None
         self._workspace = Workspace(self._pool, device)
         large = Convolver(functools.partial(setting.policy.solver, large_weights=True))
         small = large.choosing(functools.partial(setting.policy.solver, large_weights=False))
@@ -213,9 +215,16 @@ class Engine:
         planned = size if self.identity.takes_clips else torch.Size((*size[:2], *size[3:]))
         report = self._tidier(plan, planned, block_bytes, progress)
         x, convolver = self.planner.shape(1, *size[3:]), self._convolvers[plan.large_weights]
+        graphs = None
+        if plan.graph and self._setting.graphs:  # which are this run's alone until it ends
+            graphs, self._chunk_graphs = self._chunk_graphs, None
+            graphs = graphs or ChunkGraphs(self.identity.device, self._setting.monitor)
         with self._workspace.block(Layout([], block_bytes, block_bytes)) as carve:
-            clips = Clips(graph, plan.chunks, x, self.planner.mode, convolver, carve)
-            yield from clips.pieces(source, start, new, report, around)
+            clips = Clips(graph, plan.chunks, x, Means(self.planner.mode, convolver, carve, graphs))
+            try:
+                yield from clips.pieces(source, start, new, report, around)
+            finally:
+                self._chunk_graphs = graphs
 
     def forget_plans(self) -> None:
         """And the solvers that they counted on."""
@@ -303,6 +312,7 @@ class Engine:
     def _drop_graphs(self) -> None:
         """And with them the block whose addresses they hold."""
         self._graphs.clear()
+        self._chunk_graphs = None
         self._workspace.drop()
 
     def _hold_buffers(self, plan: Plan, size: torch.Size) -> None:

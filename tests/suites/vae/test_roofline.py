@@ -1,4 +1,4 @@
-"""On a CPU, labkit's decode takes Winograd's way, and does fewer products than are counted."""
+"""labkit's decode takes Winograd's way, and does fewer products than are counted."""
 
 import pytest
 import torch
@@ -29,12 +29,13 @@ def test_a_cpu_decodes_floor_allows_for_winograd_and_no_more(
     assert (work["floor_s"] > times_s["labkit"]) == is_flagged
 
 
-def test_a_gpus_floor_is_of_direct_convolutions_and_tf32_counts_each_flop_once(monkeypatch):
+def test_a_gpus_floor_allows_for_winograd_and_tf32_counts_each_flop_once(monkeypatch):
     monkeypatch.setattr(devices, "is_rocm", lambda: False)
     monkeypatch.setattr(roofline, "_bytes_per_s", lambda *_: 1e12)
     monkeypatch.setattr(roofline, "_flops_per_s", lambda _, dtype, __: {torch.float16: 8e3}[dtype])
     gpu = torch.device("cuda", 0)
-    for dtype, floor_s in [(torch.float16, 1), (torch.float32, 2)]:
-        work = conv_work(8e3, 1, dtype, gpu, winograd=True)
+    cases = (torch.float16, False, 1), (torch.float32, False, 2), (torch.float16, True, 0.25)
+    for dtype, winograd, floor_s in cases:
+        work = conv_work(8e3, 1, dtype, gpu, winograd=winograd)
         assert work.flops == 8e3
         assert roofline.floor_s(work, roofline.ceilings(work, gpu, "warm")) == floor_s

@@ -65,3 +65,32 @@ def test_a_still_is_replayed_as_a_graph_that_sees_new_latents_and_weights():
         exact = wide.decode(latent.float()).sample
         allowed = relative_error(vae.decode(latent).sample, exact)
         assert relative_error(decoder(latent), exact) < allowed
+
+
+@pytest.mark.parametrize("kind", [labkit.Decoder, labkit.Encoder])
+def test_replayed_chunks_give_the_same_frames_wherever_their_block_lies(kind):
+    _, vae = vaes("Wan 2.1")
+    coder, plain, others = kind(vae, chunk=1), kind(vae, chunk=1, graphs=False), []
+
+    def numbers(result):
+        return getattr(result, "parameters", result)
+
+    for call in range(5):
+        size = (2, 16, 4, 9, 10) if kind is labkit.Decoder else (2, 3, 13, 72, 80)
+        x = torch.randn(size, device="cuda", dtype=torch.bfloat16)
+        assert torch.equal(numbers(coder(x)), numbers(plain(x)))
+        if call == 2:  # this takes the block's place, and no replay may write there
+            size_bytes = coder._runner.engine.fitter.plan(x.shape).chunks.block_bytes
+            others = [torch.zeros(size_bytes, dtype=torch.uint8, device="cuda") for _ in range(4)]
+    assert not any(other.any() for other in others)
+    assert coder.stats()["caches"]["graphs"] > 0.5 and coder.stats()["graph_error"] is None
+    assert plain.stats()["caches"]["graphs"] is None
+
+
+def test_streams_that_take_turns_replay_their_own_chunks():
+    _, vae = vaes("Wan 2.1")
+    decoder, latents = labkit.Decoder(vae, chunk=1), clip_latent(vae, 5, 9, 10, items=2).split(1)
+    expected = [decoder(latent) for latent in latents]
+    pieces = zip(*zip(*map(decoder.stream, latents), strict=True), strict=True)
+    for clip, frames in zip(expected, pieces, strict=True):
+        assert torch.equal(torch.cat(frames, 2), clip)

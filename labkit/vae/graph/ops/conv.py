@@ -9,9 +9,10 @@ from torch import Tensor
 
 from labkit import devices
 from labkit.ops import causal, rms_norm
+from labkit.ops.conv import select
 from labkit.ops.conv.problem import FINISHES, Problem
-from labkit.ops.epilogue import Epilogue, Sum
-from labkit.vae.graph.op import Call, Op, Packing, Site, Value, Window, Windows, in_fp32
+from labkit.ops.epilogue import Epilogue, Prologue, Sum
+from labkit.vae.graph.op import Call, Op, Packing, Shape, Site, Value, Window, Windows, in_fp32
 from labkit.vae.graph.ops.frames import StackFrames, SumTaps
 from labkit.vae.graph.ops.pad import PadChannels
 from labkit.vae.graph.ops.product import Product
@@ -32,6 +33,8 @@ class Conv(Product):
     # grow it is repeated over them, and if they shrink its last ones are taken.
     skips_first_frame: bool = False
     upsample: bool = False  # nearest 2× comes first. Only fusion sets it
+    prologue: Prologue | None = None  # only `with_prologues` sets it
+    applies_norm: bool = False  # then its last input is a GroupNorm's summary, and SiLU follows
 
     @functools.cached_property
     def taps(self) -> int:
@@ -43,6 +46,10 @@ class Conv(Product):
         side = Window(size, self.stride, self.padding, self.padding, scale)
         return Windows(Window(self.taps, self.time_stride), side, side)
 
+    @property
+    def whole_inputs(self) -> tuple[int, ...]:
+        return (1 + self.fused.adds,) if self.applies_norm else ()
+
     @functools.cached_property
     def finishes(self) -> bool:
         return self.taps > 1 or super().finishes
@@ -50,6 +57,15 @@ class Conv(Product):
     @property
     def products_per_pixel(self) -> float:
         return self.weight.numel() * (4 / 9 if self.upsample else 1)  # solvers fold the two
+
+    def workspace(self, site: Site) -> Shape | None:
+        """That of the solver which the prologue is for. It is also a bare product's place."""
+        product = super().workspace(site)
+        if self.prologue is None or (convolution := self.convolution(site)) is None:
+            return product
+        size_bytes = max(select.fusing_bytes(convolution[0]), product.size_bytes if product else 0)
+        dtype = site.outputs[0].dtype
+        return Shape(1, 1, 1, size_bytes // dtype.itemsize, dtype)
 
     def convolution(self, site: Site) -> tuple[Problem, Tensor] | None:
         """Remembered, since describing a convolution takes about as long as launching it."""
@@ -91,6 +107,7 @@ class Conv(Product):
             stride=(self.stride, self.stride),
             upsample=self.upsample,
             into=site.into or self.finishes,
+            prologue="none" if self.prologue is None else "norm" if self.applies_norm else "normed",
             epilogue=epilogue,
             shortcut=shortcut,
             taps=self.taps,
@@ -101,7 +118,11 @@ class Conv(Product):
         x = call.inputs[0]
         if (convolution := self.convolution(call.site)) is None:
             return self._passed(x, epilogue, call.out() if out is None else out)
-        value = call.convolver(convolution[0], call.past, x, self.weight, epilogue, out)
+        prologue = self.prologue
+        if prologue is not None:
+            affine = call.inputs[-1] if self.applies_norm else None
+            prologue = Prologue(prologue.most_rms, affine, call.workspace)
+        value = call.convolver(convolution[0], call.past, x, self.weight, prologue, epilogue, out)
         if call.past is not None:
             causal.carry(call.past, x)
         return value

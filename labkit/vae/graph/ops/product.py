@@ -96,7 +96,10 @@ class Product(Op):
         fused, outs = self.fused, [call.out(index) for index in range(len(call.outs))]
         total = outs[0] if fused.adds or len(outs) == 2 else None
         addend = copy_unless_same(outs[0], call.inputs[1]) if fused.adds else None
-        out = outs[-1] if call.workspace is None else call.workspace
+        out = outs[-1]
+        if fused.adds and fused.gain is None:
+            assert call.workspace is not None
+            out = call.workspace.view(-1)[: out.numel()].view(out.shape)
         self.multiply(call, Epilogue(self.bias, addend, fused.gain, total), out)
         return outs
 

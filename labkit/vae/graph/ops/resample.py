@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from labkit.vae.graph.op import Call, Op, Shape, Site, Window, Windows
+from labkit.vae.graph.ops.elementwise import copy_pixels
 
 
 @dataclass(eq=False)
@@ -85,7 +86,15 @@ class Repeat(Op):
         places = x.unflatten(3, (self.channels, *[2] * varying, *[1] * (halves - varying)))
         places = places if self.frames == 2 else places.unsqueeze(4)
         places = places[:, :, :, :, -1:] if call.site.mode.is_first else places
-        _patches(out, 2).unflatten(0, (len(x), -1)).movedim(1, 4).copy_(places)
+        # Picking channels apart is slow, so only the first of places that are alike is filled so.
+        places = places.movedim(3, -1)
+        patches = _patches(out, 2).unflatten(0, (len(x), -1)).permute(0, 2, 3, 1, 5, 6, 4)
+        filled = [slice(count) for count in places.shape[3:6]]
+        copy_pixels(patches[:, :, :, *filled], places)
+        for axis in range(3):
+            source, filled[axis] = patches[:, :, :, *filled], slice(None)
+            if source.shape[3 + axis] < patches.shape[3 + axis]:
+                copy_pixels(patches[:, :, :, *filled].narrow(3 + axis, 1, 1), source)
         return [out]
 
 

@@ -1,0 +1,193 @@
+"""Winograd F(4×4, 3×3) on a GPU's matrix units: a transform, a matmul in fp16, and a transform.
+
+A causal convolution's three frames join the matmul's depth. The past is transformed again for each
+chunk, since keeping its transform would more than double the cache.
+
+fp16 has the digits for this, where bf16 has not, but little range. So the input must have passed a
+norm, which bounds it whatever the data.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from labkit import devices
+from labkit.ops import pointwise
+from labkit.ops.conv.problem import Problem
+from labkit.ops.conv.solver import CausalSolver
+from labkit.ops.epilogue import LEAST_RMS, Epilogue, Moments, Prologue, Shortcut, Sum
+from labkit.ops.kernels.frames_tile import tile_for
+
+_POINTS, _SIDE, _FP16_BYTES = 36, 4, 2
+_MOST_BYTES = 2**30  # for a piece. In smaller ones, each launch's start and end would show
+_MARGIN = 1.04  # where the two tie, a direct convolution is closer and needs less memory
+# Larger transformed weights are made anew for each call. Wan 2.2's would take 4 GiB, and its
+# convolutions last long enough to hide that.
+_MOST_KEPT_BYTES = 64 * 2**20
+_MOST_CHANNELS = 2048  # so that a program holds a whole pixel, and the weights have 32-bit indices
+_MAX_SIDE = 2**16  # so have a patch's rows, and a frame's tiles
+
+
+class _Packed(NamedTuple):
+    weight: Tensor  # [outputs, taps, 3, 3, inputs]
+    lengths: Tensor  # of each output's filter
+    transformed: Tensor | None
+
+
+class HalfWinograd(CausalSolver):
+    name = "winograd, fp16"
+    dynamic = True
+    may_need_workspace = True
+    weight_growth = 2.0
+    fuses_prologue = True
+
+    def is_applicable(self, problem: Problem) -> bool:
+        return (
+            problem.prologue != "none"
+            and problem.dtype.itemsize == 2
+            and devices.runs_triton(problem.device)
+            and problem.is_plain
+            and problem.filter == (3, 3)
+            and not problem.upsample
+            and problem.inputs % 16 == problem.outputs % 16 == 0
+            and max(problem.inputs, problem.outputs) <= _MOST_CHANNELS
+            and max(problem.out_height, problem.out_width) <= _MAX_SIDE
+            and _tile_bytes(problem) <= _MOST_BYTES
+        )
+
+    def workspace_bytes(self, problem: Problem) -> int:
+        weight_bytes = _weight_bytes(problem) - self.added_weight_bytes(problem)
+        return weight_bytes + len(_pieces(problem)[0]) * _tile_bytes(problem)
+
+    def added_weight_bytes(self, problem: Problem) -> int:
+        return size_bytes if (size_bytes := _weight_bytes(problem)) <= _MOST_KEPT_BYTES else 0
+
+    def cost(self, problem: Problem) -> float:
+        """By the bytes and FLOPs of a pixel. A new size must not change the choice."""
+        inputs, outputs, taps = problem.inputs, problem.outputs, problem.taps
+        flops_per_byte = devices.flops_per_byte(problem.device)
+        growth, reads = _POINTS / _SIDE**2, 1.5 if taps > 1 else 1  # for a chunk of four frames
+        transforms = _FP16_BYTES * (1 + growth) * (reads * inputs + outputs)
+        products = max(
+            2 * growth * taps * inputs * outputs / flops_per_byte,
+            _FP16_BYTES * growth * (taps * inputs + outputs),
+        )
+        direct = 2 * 9 * taps * math.prod(_padded_channels(problem)) / flops_per_byte
+        norm = 2 * _FP16_BYTES * inputs if problem.prologue == "norm" else 0
+        return _MARGIN * (transforms + products) / (direct / (1 + problem.half_sums) + norm)
+
+    def pack(self, problem: Problem, weight: Tensor) -> _Packed:
+        weight = (weight if weight.ndim == 5 else weight[:, :, None]).movedim(1, -1)
+        weight = weight.to(problem.dtype).contiguous()
+        lengths = torch.linalg.vector_norm(weight.flatten(1), dim=1, dtype=torch.float32)
+        packed = _Packed(weight, lengths.clamp_(LEAST_RMS), None)
+        if not (kept_bytes := self.added_weight_bytes(problem)):
+            return packed
+        kept = weight.new_empty(kept_bytes // _FP16_BYTES, dtype=torch.float16)
+        return packed._replace(transformed=_transformed(packed, kept))
+
+    def run_after(
+        self, problem: Problem, past: Tensor | None, x: Tensor, packed: _Packed, out: Tensor
+    ) -> None:
+        """Nothing is known of a bare convolution's input, so it is measured."""
+        peaks = [each.aminmax() for each in (x, past) if each is not None]
+        peak = torch.stack([bound for pair in peaks for bound in pair]).abs().max()
+        self.run_all(problem, past, x, packed, Prologue.of(peak), Epilogue(), out)
+
+    def run_all(
+        self,
+        problem: Problem,
+        past: Tensor | None,
+        x: Tensor,
+        packed: _Packed,
+        prologue: Prologue | None,
+        epilogue: Epilogue,
+        out: Tensor | None,
+    ) -> Sum:
+        from labkit.ops.kernels import winograd_transforms as transforms
+
+        assert prologue is not None
+        out, pieces, pending_bias = problem.output(out), _pieces(problem), None
+        if not problem.finishes and not isinstance(epilogue.addend, Tensor):
+            pending_bias, shortcut = epilogue[:2]
+            if isinstance(shortcut, Shortcut):
+                pointwise.linear(shortcut.x, shortcut.weight.flatten(1), None, out)
+            epilogue = Epilogue(addend=None if shortcut is None else out)
+        runs, moments = [transforms.runs(problem, len(piece)) for piece in pieces], None
+        if not problem.finishes:
+            moments = Moments.empty(problem.batch, problem.outputs, sum(runs), x.device)
+        if (spare := prologue.workspace) is None:
+            spare = x.new_empty(self.workspace_bytes(problem) // _FP16_BYTES)
+        spare = spare.view(-1).view(torch.float16)
+        if (weights := packed.transformed) is None:
+            weights = _transformed(packed, spare[-_weight_bytes(problem) // _FP16_BYTES :])
+        frames, first_run = problem.batch + problem.taps - 1, 0
+        for piece, count in zip(pieces, runs, strict=True):
+            patches = _view(spare, 0, len(piece), frames, problem.inputs)
+            products = _view(spare, patches.numel(), len(piece), problem.batch, problem.outputs)
+            transforms.inputs(problem, past, x, prologue, piece.start, patches)
+            _multiply(patches, weights, products)
+            transforms.outputs(
+                problem, products, packed.lengths, prologue, epilogue, piece.start, out, moments,
+                first_run,
+            )  # fmt: skip
+            first_run += count
+        return Sum(out, pending_bias, moments=moments)
+
+
+def _view(spare: Tensor, start: int, tiles: int, frames: int, channels: int) -> Tensor:
+    strides = tiles * frames * channels, frames * channels, channels, 1
+    return spare.as_strided(
+        (_POINTS, tiles, frames, channels), strides, spare.storage_offset() + start
+    )
+
+
+def _multiply(patches: Tensor, weights: Tensor, products: Tensor) -> None:
+    with devices.fp32_sums():
+        if patches.shape[2] == products.shape[2]:
+            torch.bmm(patches.flatten(1, 2), weights, out=products.flatten(1, 2))
+            return
+        # A tile's frames lie side by side, so any three of them are a row of the operand.
+        windows = patches.as_strided((*products.shape[:3], weights.shape[1]), patches.stride())
+        for window, into in zip(windows.unbind(2), products.unbind(2), strict=True):
+            torch.bmm(window, weights, out=into)
+
+
+def _transformed(packed: _Packed, out: Tensor) -> Tensor:
+    """[36, taps × inputs, outputs], in the memory of `out`."""
+    from labkit.ops.kernels import winograd_transforms
+
+    winograd_transforms.filters(packed.weight, packed.lengths, out)
+    return out.view(_POINTS, len(packed.weight), -1).mT
+
+
+def _padded_channels(problem: Problem) -> list[int]:
+    """Those that a direct convolution computes, since it takes them in whole blocks."""
+    blocks = 64, 64
+    if problem.finishes and devices.runs_tma(problem.device):
+        tile = tile_for(problem, 0)
+        blocks = tile.inputs, sum(tile.parts)
+    pairs = zip((problem.inputs, problem.outputs), blocks, strict=True)
+    return [count + -count % block if count > 64 else count for count, block in pairs]
+
+
+def _pieces(problem: Problem) -> list[range]:
+    """Runs of a frame's tiles, of about one length. Each is taken through all frames at once."""
+    tiles = -(-problem.out_height // _SIDE) * -(-problem.out_width // _SIDE)
+    length = min(tiles, max(1, _MOST_BYTES // _tile_bytes(problem)))
+    length = -(-tiles // -(-tiles // length))
+    return [range(first, min(first + length, tiles)) for first in range(0, tiles, length)]
+
+
+def _tile_bytes(problem: Problem) -> int:
+    frames = problem.batch + problem.taps - 1
+    return _POINTS * _FP16_BYTES * (frames * problem.inputs + problem.batch * problem.outputs)
+
+
+def _weight_bytes(problem: Problem) -> int:
+    return _POINTS * _FP16_BYTES * problem.taps * problem.inputs * problem.outputs
+
+
+SOLVERS = (HalfWinograd(),)

@@ -1,0 +1,55 @@
+"""A pass after fusion, which tells convolutions of the norm before them, or merges it into them.
+
+That pays only with a solver that makes use of it. For any other, a GroupNorm is better off as an op
+of its own, which can work in place.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor
+
+from labkit.ops.epilogue import Prologue
+from labkit.vae.graph.network import Graph, Node
+from labkit.vae.graph.op import Op, Value
+from labkit.vae.graph.ops.conv import Conv
+from labkit.vae.graph.ops.norm import GroupNorm, RmsNorm, Statistics
+from labkit.vae.graph.ops.product import Product
+
+
+def with_prologues(graph: Graph, gains: Callable[[Conv, str], bool]) -> Graph:
+    """For whole frames. `gains` says whether a convolution is to have that kind of prologue."""
+    makers: dict[Value | None, Node] = {node.outputs[-1]: node for node in graph.nodes}
+    makers |= {node.summary: node for node in graph.nodes}
+    changed: dict[Node, Node | None] = {}
+    for node in graph.nodes:
+        conv, maker = node.op, makers.get(node.inputs[0])
+        if not isinstance(conv, Conv) or maker is None:
+            continue
+        if isinstance(maker.op, GroupNorm):
+            is_alone = len(graph.readers[node.inputs[0]]) == 1
+            if maker.op.silu and is_alone and gains(conv, "norm"):
+                x, summary = maker.inputs
+                conv = replace(conv, prologue=_of_group_norm(makers[summary].op), applies_norm=True)
+                changed[node] = node._replace(op=conv, inputs=(x, *node.inputs[1:], summary))
+                changed[maker] = None
+        elif (gain := _rms_gain(maker.op)) is not None and gains(conv, "normed"):
+            prologue = Prologue.of(gain.abs().max() * len(gain) ** -0.5)
+            changed[node] = node._replace(op=replace(conv, prologue=prologue))
+    if not changed:
+        return graph
+    return graph.with_nodes([new for node in graph.nodes if (new := changed.get(node, node))])
+
+
+def _of_group_norm(op: Op) -> Prologue:
+    """A normalized item has a mean square of at most 1, and SiLU only shrinks what it is given."""
+    norm = op.fused.statistics if isinstance(op, Product) else op
+    assert isinstance(norm, Statistics)
+    return Prologue.of(norm.weight.abs().max() + norm.bias.abs().max())
+
+
+def _rms_gain(op: Op) -> Tensor | None:
+    """Of any RMS norm that gives the op's last output."""
+    if isinstance(op, Product):
+        return op.fused.gain
+    return op.gain if isinstance(op, RmsNorm) else None

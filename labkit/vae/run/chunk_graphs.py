@@ -1,0 +1,73 @@
+"""Replay a clip's chunks as CUDA graphs. A chunk's launches can take longer than its kernels."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from labkit.errors import one_line
+from labkit.vae.run import cuda_graphs
+from labkit.vae.run.monitor import Monitor
+
+_MAX_KINDS = 8
+
+_Captured = tuple[torch.cuda.CUDAGraph, int]  # with what its function returned
+
+
+class ChunkGraphs:
+    """For one run at a time. They hold none of its block, so their names must say where that is.
+
+    A later run that gets the same block from the allocator then replays them from its first chunk.
+    """
+
+    def __init__(self, device: torch.device, monitor: Monitor) -> None:
+        self._device, self._monitor, self._has_failed = device, monitor, False
+        self._captured: OrderedDict[Hashable, _Captured] = OrderedDict()
+        self._seen: OrderedDict[Hashable, None] = OrderedDict()
+
+    def run(self, name: Hashable, fn: Callable[[], int]) -> int:
+        """The kernels of `fn` run exactly once. Functions of one `name` do the same."""
+        key = name, cuda_graphs._library_settings()
+        captured = self._captured.get(key)
+        self._monitor.looked_up("graphs", captured is not None)
+        # A first run compiles kernels and makes this thread's handles, which no capture can hold.
+        if captured is None and (key, threading.current_thread()) in self._seen:
+            captured = self._capture(fn)
+        if captured is None:
+            result = fn()
+            _remember(self._seen, (key, threading.current_thread()), None)
+            return result
+        _remember(self._captured, key, captured)
+        captured[0].replay()
+        return captured[1]
+
+    def _capture(self, fn: Callable[[], int]) -> _Captured | None:
+        """It does not wait for the GPU, which meanwhile works on the chunks before."""
+        if self._has_failed:
+            return None
+        pool = next((graph.pool() for graph, _ in self._captured.values()), None)
+        pool, graph = pool or torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
+        with cuda_graphs._CAPTURING:
+            try:
+                with (
+                    cuda_graphs._own_matmul_workspace(),
+                    torch.cuda.stream(cuda_graphs._capture_stream(self._device)),
+                ):
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    try:
+                        return graph, fn()
+                    finally:
+                        graph.capture_end()
+            except Exception as error:
+                cuda_graphs._end_failed_capture(torch.zeros(1, device=self._device), pool)
+                self._has_failed, self._monitor.graph_error = True, one_line(error)
+                return None
+
+
+def _remember(recent: OrderedDict[Hashable, Any], key: Hashable, value: object) -> None:
+    recent[key] = value
+    recent.move_to_end(key)
+    if len(recent) > _MAX_KINDS:
+        recent.popitem(last=False)
