@@ -13,11 +13,12 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     lines: int = 1  # such boxes of pixels, one below another
+    slowness: float = 1.0  # its time for a product, over the usual
 
 
 WHOLE_PIXELS = (
     # With outputs on the left, 96 would be padded to 128. Two of these share a multiprocessor.
-    Tile((64, 32), 1, 64, inputs=32, warps=4, stages=5, lines=4),
+    Tile((64, 32), 1, 64, inputs=32, warps=4, stages=5, lines=4, slowness=1.45),
     Tile((128,), 16, 16, inputs=64, warps=8, stages=4),
     # Twice the pixels would not fit the registers. Two of these share a multiprocessor instead.
     Tile((64, 64, 64), 8, 16, inputs=64, warps=4, stages=2),

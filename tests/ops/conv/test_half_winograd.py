@@ -107,7 +107,7 @@ def test_the_worst_input_for_its_bound_does_not_overflow(device):
     assert relative_error(y, operands.exact_convolution()) < 10 * ERROR  # as it magnifies the most
 
 
-def test_nan_stays_within_its_item_and_out_of_earlier_frames(device):
+def test_nan_stays_within_its_item_or_its_pair_of_frames(device):
     for layer in ({"epilogue": "norm"}, {"taps": 3, "epilogue": "rms", "into": True}):
         operands = operands_of(device, batch=3, **layer)
         expected = operands.exact_output()
@@ -147,7 +147,7 @@ def test_wide_layers_in_bf16(device, outputs):
         (1024, 1024, 3, "H100 H200 portable GeForce"),
         (192, 192, 3, "H100 H200 portable GeForce"),
         (160, 160, 3, "H100 H200 portable GeForce"),
-        (96, 96, 3, "portable GeForce"),
+        (96, 96, 3, "H200 portable GeForce"),
         (384, 32, 3, ""),
         (512, 512, 1, "H100 H200 portable GeForce"),
         (256, 256, 1, "H200 portable GeForce"),

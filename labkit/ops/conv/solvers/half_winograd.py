@@ -11,6 +11,7 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from labkit import devices
@@ -21,7 +22,10 @@ from labkit.ops.epilogue import LEAST_RMS, Epilogue, Moments, Prologue, Shortcut
 from labkit.ops.kernels.frames_tile import tile_for
 
 _POINTS, _SIDE, _FP16_BYTES = 36, 4, 2
-_MOST_BYTES = 2**30  # for a piece. In smaller ones, each launch's start and end would show
+_GROWTH = _POINTS / _SIDE**2  # of a transformed activation
+# A layer goes whole up to this much workspace, since each piece's launches cost about 5%. A larger
+# one is near the peak of a network's memory, so its pieces take only a share of that.
+_MOST_BYTES, _PIECE_SHARE = 832 * 2**20, 0.75
 _MARGIN = 1.04  # where the two tie, a direct convolution is closer and needs less memory
 # Larger transformed weights are made anew for each call. Wan 2.2's would take 4 GiB, and its
 # convolutions last long enough to hide that.
@@ -58,35 +62,34 @@ class HalfWinograd(CausalSolver):
         )
 
     def workspace_bytes(self, problem: Problem) -> int:
-        weight_bytes = _weight_bytes(problem) - self.added_weight_bytes(problem)
+        weight_bytes = 0 if _keeps_weights(problem) else _weight_bytes(problem)
         return weight_bytes + len(_pieces(problem)[0]) * _tile_bytes(problem)
 
     def added_weight_bytes(self, problem: Problem) -> int:
-        return size_bytes if (size_bytes := _weight_bytes(problem)) <= _MOST_KEPT_BYTES else 0
+        if not _keeps_weights(problem):
+            return 0
+        return _weight_bytes(problem, _frames_at_once(problem))
 
     def cost(self, problem: Problem) -> float:
-        """By the bytes and FLOPs of a pixel. A new size must not change the choice."""
-        inputs, outputs, taps = problem.inputs, problem.outputs, problem.taps
-        flops_per_byte = devices.flops_per_byte(problem.device)
-        growth, reads = _POINTS / _SIDE**2, 1.5 if taps > 1 else 1  # for a chunk of four frames
-        transforms = _FP16_BYTES * (1 + growth) * (reads * inputs + outputs)
-        products = max(
-            2 * growth * taps * inputs * outputs / flops_per_byte,
-            _FP16_BYTES * growth * (taps * inputs + outputs),
-        )
-        direct = 2 * 9 * taps * math.prod(_padded_channels(problem)) / flops_per_byte
-        norm = 2 * _FP16_BYTES * inputs if problem.prologue == "norm" else 0
-        return _MARGIN * (transforms + products) / (direct / (1 + problem.half_sums) + norm)
+        """By a pixel's bytes, and its FLOPs as bytes. A new size must not change the choice."""
+        reads = 1.5 if problem.taps > 1 else 1  # for a chunk of four frames
+        transforms = _FP16_BYTES * (1 + _GROWTH) * (reads * problem.inputs + problem.outputs)
+        own = transforms + _matmul_cost(problem, _frames_at_once(problem))
+        return _MARGIN * own / _direct_cost(problem)
 
     def pack(self, problem: Problem, weight: Tensor) -> _Packed:
         weight = (weight if weight.ndim == 5 else weight[:, :, None]).movedim(1, -1)
         weight = weight.to(problem.dtype).contiguous()
         lengths = torch.linalg.vector_norm(weight.flatten(1), dim=1, dtype=torch.float32)
         packed = _Packed(weight, lengths.clamp_(LEAST_RMS), None)
-        if not (kept_bytes := self.added_weight_bytes(problem)):
+        if not _keeps_weights(problem):
             return packed
-        kept = weight.new_empty(kept_bytes // _FP16_BYTES, dtype=torch.float16)
-        return packed._replace(transformed=_transformed(packed, kept))
+        kept = weight.new_empty(_weight_bytes(problem) // _FP16_BYTES, dtype=torch.float16)
+        kept = _transformed(packed, kept)
+        if _frames_at_once(problem) == 2:
+            paddings = (0, problem.inputs), (problem.inputs, 0)
+            kept = torch.cat([F.pad(kept.mT, padding) for padding in paddings], 1).mT
+        return packed._replace(transformed=kept)
 
     def run_after(
         self, problem: Problem, past: Tensor | None, x: Tensor, packed: _Packed, out: Tensor
@@ -149,10 +152,15 @@ def _multiply(patches: Tensor, weights: Tensor, products: Tensor) -> None:
         if patches.shape[2] == products.shape[2]:
             torch.bmm(patches.flatten(1, 2), weights, out=products.flatten(1, 2))
             return
-        # A tile's frames lie side by side, so any three of them are a row of the operand.
-        windows = patches.as_strided((*products.shape[:3], weights.shape[1]), patches.stride())
-        for window, into in zip(windows.unbind(2), products.unbind(2), strict=True):
-            torch.bmm(window, weights, out=into)
+        # A tile's frames lie side by side, so a run of them is a row of either operand.
+        (*_, frames, outputs), inputs = products.shape, patches.shape[3]
+        step, past = weights.shape[2] // outputs, patches.shape[2] - frames
+        patches, products = patches.flatten(2), products.flatten(2)
+        for first in range(0, frames, step):
+            count = min(step, frames - first)
+            window = patches.narrow(2, first * inputs, (past + count) * inputs)
+            into = products.narrow(2, first * outputs, count * outputs)
+            torch.bmm(window, weights[:, : window.shape[2], : into.shape[2]], out=into)
 
 
 def _transformed(packed: _Packed, out: Tensor) -> Tensor:
@@ -163,21 +171,43 @@ def _transformed(packed: _Packed, out: Tensor) -> Tensor:
     return out.view(_POINTS, len(packed.weight), -1).mT
 
 
-def _padded_channels(problem: Problem) -> list[int]:
-    """Those that a direct convolution computes, since it takes them in whole blocks."""
-    blocks = 64, 64
+def _frames_at_once(problem: Problem) -> int:
+    """Two frames share two of their three inputs. One matmul for both reads those once, and
+    multiplies some zeros, which pays for narrow layers.
+    """
+    may_pair = problem.taps > 1 and _keeps_weights(problem)
+    return 2 if may_pair and _matmul_cost(problem, 2) < _matmul_cost(problem, 1) else 1
+
+
+def _matmul_cost(problem: Problem, frames: int) -> float:
+    depth = (problem.taps + frames - 1) * problem.inputs
+    flops, moved_bytes = (
+        2 * depth * problem.outputs,
+        _FP16_BYTES * (depth / frames + problem.outputs),
+    )
+    return _GROWTH * max(flops / devices.flops_per_byte(problem.device), moved_bytes)
+
+
+def _direct_cost(problem: Problem) -> float:
+    """A direct convolution takes channels in whole blocks, and any norm before it takes a pass."""
+    blocks, slowness = (64, 64), 0.5 if problem.half_sums else 1.0
     if problem.finishes and devices.runs_tma(problem.device):
         tile = tile_for(problem, 0)
-        blocks = tile.inputs, sum(tile.parts)
+        blocks, slowness = (tile.inputs, sum(tile.parts)), tile.slowness
     pairs = zip((problem.inputs, problem.outputs), blocks, strict=True)
-    return [count + -count % block if count > 64 else count for count, block in pairs]
+    channels = [count + -count % block if count > 64 else count for count, block in pairs]
+    flops = 2 * 9 * problem.taps * math.prod(channels) * slowness
+    norm_bytes = 2 * _FP16_BYTES * problem.inputs if problem.prologue == "norm" else 0
+    return flops / devices.flops_per_byte(problem.device) + norm_bytes
 
 
 def _pieces(problem: Problem) -> list[range]:
     """Runs of a frame's tiles, of about one length. Each is taken through all frames at once."""
     tiles = -(-problem.out_height // _SIDE) * -(-problem.out_width // _SIDE)
-    length = min(tiles, max(1, _MOST_BYTES // _tile_bytes(problem)))
-    length = -(-tiles // -(-tiles // length))
+    if tiles * _tile_bytes(problem) <= _MOST_BYTES:
+        return [range(tiles)]
+    count = -(-tiles // max(1, int(_PIECE_SHARE * _MOST_BYTES) // _tile_bytes(problem)))
+    length = -(-tiles // count)
     return [range(first, min(first + length, tiles)) for first in range(0, tiles, length)]
 
 
@@ -186,8 +216,13 @@ def _tile_bytes(problem: Problem) -> int:
     return _POINTS * _FP16_BYTES * (frames * problem.inputs + problem.batch * problem.outputs)
 
 
-def _weight_bytes(problem: Problem) -> int:
-    return _POINTS * _FP16_BYTES * problem.taps * problem.inputs * problem.outputs
+def _keeps_weights(problem: Problem) -> bool:
+    return _weight_bytes(problem) <= _MOST_KEPT_BYTES
+
+
+def _weight_bytes(problem: Problem, frames: int = 1) -> int:
+    depth = (problem.taps + frames - 1) * problem.inputs
+    return _POINTS * _FP16_BYTES * depth * frames * problem.outputs
 
 
 SOLVERS = (HalfWinograd(),)
