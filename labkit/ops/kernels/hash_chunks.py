@@ -13,27 +13,42 @@ _CHUNK_BYTES = 2**15
 
 def hash_chunks(tensors: Sequence[Tensor]) -> Tensor:
     """32 bits for each chunk of each contiguous tensor."""
-    spans = tuple((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
-    table = _chunk_table(spans, tensors[0].device)
-    hashes = table.new_empty(len(table), dtype=torch.int32)
-    _hash_kernel[(len(table),)](table, hashes, CHUNK_BYTES=_CHUNK_BYTES, num_warps=8)
+    device = tensors[0].device
+    addresses = _address_table(tuple(tensor.data_ptr() for tensor in tensors), device)
+    chunks = _chunk_table(tuple(tensor.nbytes for tensor in tensors), device)
+    hashes = chunks.new_empty(len(chunks), dtype=torch.int32)
+    _hash_kernel[(len(chunks),)](addresses, chunks, hashes, CHUNK_BYTES=_CHUNK_BYTES, num_warps=8)
     return hashes
 
 
 @functools.lru_cache(maxsize=8)
-def _chunk_table(spans: tuple[tuple[int, int], ...], device: torch.device) -> Tensor:
+def _address_table(addresses: tuple[int, ...], device: torch.device) -> Tensor:
+    """Apart from the far longer table of chunks, since each cast of a model moves its tensors."""
+    return torch.tensor(addresses, dtype=torch.int64, device=device)
+
+
+@functools.lru_cache(maxsize=8)
+def _chunk_table(sizes_bytes: tuple[int, ...], device: torch.device) -> Tensor:
+    """Each chunk's tensor, its start in that, and its size."""
     chunks = [
-        (address + start, min(_CHUNK_BYTES, size_bytes - start))
-        for address, size_bytes in spans
+        (index, start, min(_CHUNK_BYTES, size_bytes - start))
+        for index, size_bytes in enumerate(sizes_bytes)
         for start in range(0, size_bytes, _CHUNK_BYTES)
     ]
     return torch.tensor(chunks, dtype=torch.int64, device=device)
 
 
 @triton.jit
-def _hash_kernel(table_ptr: tl.tensor, hashes_ptr: tl.tensor, CHUNK_BYTES: tl.constexpr) -> None:
+def _hash_kernel(
+    addresses_ptr: tl.tensor,
+    chunks_ptr: tl.tensor,
+    hashes_ptr: tl.tensor,
+    CHUNK_BYTES: tl.constexpr,
+) -> None:
     chunk = tl.program_id(0)
-    address, size_bytes = tl.load(table_ptr + 2 * chunk), tl.load(table_ptr + 2 * chunk + 1)
+    row_ptr = chunks_ptr + 3 * chunk
+    address = tl.load(addresses_ptr + tl.load(row_ptr)) + tl.load(row_ptr + 1)
+    size_bytes = tl.load(row_ptr + 2)
     if size_bytes == CHUNK_BYTES and address % 16 == 0:  # nearly all: 16 bytes a load
         aligned_ptr = tl.multiple_of(address.to(tl.pointer_type(tl.uint16)), 16)
         every = tl.arange(0, CHUNK_BYTES // 2)
