@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from labkit import devices
+from labkit.ops import pointwise
 from labkit.ops.epilogue import LEAST_SQUARES, Epilogue
 from labkit.ops.strips import of_pixels
 
@@ -21,6 +22,9 @@ def finish(y: Tensor, epilogue: Epilogue, out: Tensor, *, silu: bool = True) -> 
         from labkit.ops.kernels import rms_finish
 
         rms_finish.finish(y, epilogue, out, silu)
+        return out
+    if pointwise.has_fused_passes(y, out, epilogue.total):
+        _finish_in_passes(y, epilogue, out, silu)
         return out
     totals = of_pixels(out if epilogue.total is None else epilogue.total)
     for strip, total, into in zip(of_pixels(y), totals, of_pixels(out), strict=True):
@@ -37,3 +41,30 @@ def finish(y: Tensor, epilogue: Epilogue, out: Tensor, *, silu: bool = True) -> 
             into.copy_(F.silu(wide, inplace=True) if silu else wide)
         del wide
     return out
+
+
+def _finish_in_passes(y: Tensor, epilogue: Epilogue, out: Tensor, silu: bool) -> None:
+    """On a GPU without Triton. Each pass computes in fp32, and stores in the dtype of `y`."""
+    bias, gain, total = epilogue.bias, epilogue.gain, epilogue.total
+    channels = y.shape[-1]
+    # As one item, so that each strip is contiguous.
+    strips = (
+        of_pixels(x.view(1, 1, -1, channels)) for x in (y, out if total is None else total, out)
+    )
+    if gain is not None:  # this gives back the host's own weight, so the cast rounds nothing
+        gain = torch.mul(gain, channels**-0.5, out=y.new_empty(channels))
+    for strip, summed, into in zip(*strips, strict=True):
+        if bias is not None:
+            strip = pointwise.add_bias(
+                strip, bias, torch.empty_like(strip) if epilogue.adds else summed
+            )
+        if epilogue.adds:
+            strip = summed.add_(strip)
+        elif bias is None and total is not None:
+            summed.copy_(strip)
+        if gain is not None:
+            strip = F.rms_norm(strip, [channels], gain, LEAST_SQUARES / channels)
+            if silu:
+                torch.ops.aten.silu.out(strip, out=into)
+            else:
+                into.copy_(strip)
