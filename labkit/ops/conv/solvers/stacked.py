@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from labkit.ops import causal, strips
@@ -42,13 +43,20 @@ class Stacked(CausalSolver):
             frames = range(problem.batch)[items]
             piece = _piece(problem, len(frames), end - top)
             window = spare[: piece.in_elements].view(piece.batch, piece.height, piece.width, -1)
-            for frame, stack in zip(frames, window.split(1), strict=True):
-                for index, part in enumerate(
-                    stack.chunk(problem.taps, 3), frame + 1 - problem.taps
-                ):
-                    source = causal.frame(past, x, index)
-                    pieces.fill_window(part, source, top - problem.padding[0], 0)
+            for frame, stack in zip(frames, window, strict=True):
+                taps = [causal.frame(past, x, frame - back)[0] for back in range(problem.taps)]
+                _fill(stack, taps[::-1], top - problem.padding[0])
             self._inner.run(piece, window, packed, out[items, top:end])
+
+
+def _fill(stack: Tensor, frames: list[Tensor], top: int) -> None:
+    """With the frames' rows from `top` on, side by side in each pixel, and zeros outside them."""
+    rows = [frame[max(top, 0) : max(top + len(stack), 0)] for frame in frames]
+    above = max(-top, 0)
+    below = above + len(rows[0])
+    torch.cat(rows, 2, out=stack[above:below])  # on a GPU, twice as fast as a copy of each
+    stack[:above].zero_()
+    stack[below:].zero_()
 
 
 def largest_piece(problem: Problem) -> Problem:

@@ -4,10 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from labkit import devices
 from labkit.ops.causal import PAST_FRAMES
 from labkit.ops.conv import library
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import CausalSolver
+from labkit.ops.conv.solvers import stacked
+
+# On Hopper, cuDNN gives these inputs one of Ampere's 3-D kernels, which runs at 300 TFLOP/s. Its
+# 2-D kernel for three times as many runs at 520.
+_SLOW_INPUTS, _SLOW_KERNEL_COST = 96, 1.7
 
 
 class VendorCausal(CausalSolver):
@@ -29,7 +35,7 @@ class VendorCausal(CausalSolver):
         return (_window_elements(problem) + copied) * problem.dtype.itemsize
 
     def cost(self, problem: Problem) -> float:
-        return 1.0
+        return _SLOW_KERNEL_COST if _gains_by_stacking(problem) else 1.0
 
     def pack(self, problem: Problem, weight: Tensor) -> Tensor:
         return weight.to(problem.dtype, memory_format=torch.channels_last_3d)
@@ -41,6 +47,17 @@ class VendorCausal(CausalSolver):
         _convolve(problem, torch.cat([past, x[:PAST_FRAMES]]), packed, out[:PAST_FRAMES])
         if len(x) > PAST_FRAMES:
             _convolve(problem, x, packed, out[PAST_FRAMES:])
+
+
+def _gains_by_stacking(problem: Problem) -> bool:
+    """Not on small frames, which are bound by launches, and take more memory when stacked."""
+    return (
+        problem.inputs == _SLOW_INPUTS
+        and problem.dtype.itemsize == 2
+        and stacked.largest_piece(problem).in_elements <= _window_elements(problem)
+        and devices.runs_ptx(problem.device)
+        and devices._is_hopper(problem.device)
+    )
 
 
 def _convolve(problem: Problem, window: Tensor, weight: Tensor, out: Tensor) -> None:
