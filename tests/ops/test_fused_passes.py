@@ -1,14 +1,18 @@
 """The norms on a GPU without Triton. On a CPU, stand-ins take the place of BatchNorm's kernels."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import TOLERANCES, relative_error
 
+import labkit
 from labkit import devices
 from labkit.ops import group_norm, pointwise, rms_norm, strips
 from labkit.ops.epilogue import Epilogue, Sum
 from labkit.profiles.peak_memory import peak_call
+from labkit.vae.files.models import seeded_causal_vae, seeded_vae
 from labkit.vae.graph.op import Shape, elementwise_bytes
 
 
@@ -134,3 +138,40 @@ def test_the_planners_bound_on_scratch_memory_is_true(size, dtype, monkeypatch):
         lambda: rms_norm.finish(x, Epilogue(vector, addend, vector, addend), x),
     ):
         assert peak_call(call, x.device)[1] <= elementwise_bytes(Shape(*size, dtype), x.device)
+
+
+@pytest.mark.gpu
+def test_an_item_past_two_billion_elements(monkeypatch):
+    monkeypatch.setenv("LABKIT_KERNELS", "torch")
+    if torch.cuda.mem_get_info()[0] < 6 * 2**30:
+        pytest.skip("needs 6 GiB")
+    x = torch.ones(1, 4096, 4097, 128, device="cuda", dtype=torch.bfloat16)
+    x[:, 2048:] = 5
+    ones = torch.ones(128, device="cuda")
+
+    def call():
+        _, affine = group_norm.gather(Sum(x), ones, 0 * ones, 32, 1e-6)
+        return group_norm.apply(x, affine, silu=False, out=x)
+
+    assert peak_call(call, x.device)[1] < 2**20
+    assert [*x[:, :2048].aminmax(), *x[:, 2048:].aminmax()] == [-1, -1, 1, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [(seeded_vae, (2, 4, 40, 48)), (seeded_causal_vae, (1, 16, 2, 20, 24))],
+    ids=["SD", "Wan 2.1"],
+)
+def test_a_decode_is_no_further_from_fp32_than_diffusers(make, shape, dtype, monkeypatch):
+    monkeypatch.setenv("LABKIT_KERNELS", "torch")
+    with torch.device("cuda"):
+        vae = torch.nn.Module.to(make(), dtype)
+    wide, decoder = torch.nn.Module.float(copy.deepcopy(vae)), labkit.Decoder(vae)
+    for deviation in (1, 1, 8):  # later calls capture a graph, and replay it
+        latent = deviation * torch.randn(shape, device="cuda", dtype=dtype)
+        exact = wide.decode(latent.float()).sample
+        allowed = relative_error(vae.decode(latent).sample, exact)
+        assert relative_error(decoder(latent), exact) < allowed
+    assert decoder.stats()["graph_error"] is None
