@@ -156,17 +156,20 @@ class Accelerated(StandIn):
         return replica
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        """`to`, `cpu` and `half` all come here. A VAE that leaves the GPU must leave nothing."""
-        before = self._placement()
+        """`to`, `cpu` and `half` all come here. A VAE that leaves the GPU must leave nothing.
+
+        A cast frees nothing, since SDXL's pipelines cast to fp32 and back for every image.
+        """
+        before = self._device()
         try:
             return self._own("_apply", *args, **kwargs)
         finally:
-            if self._placement() != before:
+            if self._device() != before:
                 self._release()
 
-    def _placement(self) -> object:
+    def _device(self) -> torch.device | None:
         weight = next(self._vae.parameters(), None)
-        return weight is not None and (weight.device, weight.dtype)
+        return None if weight is None else weight.device
 
     def _own(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if (earlier := self._earlier[name]) is not None:

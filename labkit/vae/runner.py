@@ -24,7 +24,7 @@ from labkit.vae.families.stock import Unsupported
 from labkit.vae.graph.network import Graph
 from labkit.vae.plan.budget import BudgetTooSmall
 from labkit.vae.plan.planner import Policy
-from labkit.vae.precision import NAMES, resolve
+from labkit.vae.precision import HOSTS_FP32, NAMES, Precision, resolve
 from labkit.vae.run import finite
 from labkit.vae.run.clip_source import ClipSource
 from labkit.vae.run.engine import Engine, Identity, Setting, plain_mode
@@ -64,6 +64,7 @@ class Runner:
         self.lock = fork.lock()  # calls share the graphs' buffers
         self._precision, self._notify = "auto", notify
         self._device = torch.device("cpu")  # of the last engine
+        self._asked: Identity | None = None  # of `engine`, which may have a wider precision
         self._wider: Engine | None = None  # for what overflowed in fp16
         self._notices: list[str] = []
         self._announced: set[str] = set()
@@ -185,10 +186,10 @@ class Runner:
             identity = Identity(
                 device, precision, result_dtype, structure, digest, takes_clips, kernels
             )
-            if self.engine is None or self.engine.identity != identity or not stays:
+            if self.engine is None or self._asked != identity or not stays:
                 self.drop_engines()  # free the old weights before packing the new
-                self.engine = Engine(graph, identity, self.setting)
-                self._device = device
+                self.engine = self._built(graph, identity)
+                self._asked, self._device = identity, device
         return graph, self.engine
 
     def leave(self) -> None:
@@ -217,30 +218,41 @@ class Runner:
     def stats(self) -> dict[str, Any]:
         return {**self.monitor.stats(), "pool": self.setting.pools(self._device).stats()}
 
+    def _built(self, graph: Graph, identity: Identity) -> Engine:
+        """Lost digits do not show in a result as an overflow does, so the weights have to tell."""
+        engine = Engine(graph, identity, self.setting)
+        if identity.precision.stands_in:
+            if engine.graph.underflows or engine.graph.cancels:
+                del engine  # free those weights first
+                return Engine(graph, identity._replace(precision=HOSTS_FP32), self.setting)
+        elif engine.graph.underflows and identity.result_dtype != torch.float16:
+            text = "some of this VAE's values are too small for fp16, which loses their digits"
+            self._notify(f'{text}. Try precision="bf16" or "tf32"', RuntimeWarning)
+        return engine
+
     def _mended(self, graph: Graph, engine: Engine, x: Tensor, result: Tensor) -> Tensor:
         # This waits for the GPU, as it must: the next call may come on another stream.
-        def retry(item: int) -> str:
+        def retry(item: int) -> Precision:
             return self._retry(graph, engine, x[item, None], result[item, None])
 
         precision = engine.identity.precision
         self._notices += finite.mend(result, [x], precision, self.direction, retry)
         return result
 
-    def _retry(self, graph: Graph, engine: Engine, x: Tensor, result: Tensor) -> str:
+    def _retry(self, graph: Graph, engine: Engine, x: Tensor, result: Tensor) -> Precision:
         """Run into `result` with more range than fp16 has. Gives the precision that it took."""
         self.monitor.events["overflow"] += 1
         if self.setting.budget_bytes is not None:
             engine.release()
         identity = engine.identity
         self._wider = self._widened(graph, identity, lambda wider: wider(x, result))
-        return self._wider.identity.precision.name
+        return self._wider.identity.precision
 
     def _widened(self, graph: Graph, identity: Identity, use: Callable[[Engine], object]) -> Engine:
         """An engine with more range than fp16 has, which `use` has found to fit the budget."""
 
         @plain_mode(identity.device)
-        def used(name: str) -> Engine:
-            precision = resolve(name, identity.device, identity.result_dtype)
+        def used(precision: Precision) -> Engine:
             engine, wanted = self._wider, identity._replace(precision=precision)
             if engine is None or engine.identity != wanted:
                 engine = self._wider = None  # free those weights first
@@ -248,9 +260,10 @@ class Runner:
             use(engine)
             return engine
 
-        with contextlib.suppress(BudgetTooSmall):
-            return used("tf32")  # which still has fp16's digits
-        return used("bf16")
+        tf32, bf16 = (resolve(name, identity.device, torch.float32) for name in ("tf32", "bf16"))
+        with contextlib.suppress(BudgetTooSmall):  # tf32 still has fp16's digits
+            return used(HOSTS_FP32 if identity.precision.stands_in else tf32)
+        return used(bf16)
 
     def _run_ahead(self, x: Tensor) -> tuple[Tensor | None, torch.cuda.Stream | None]:
         """Start the GPU on the last call's weights, so that checking them costs it no idle time.

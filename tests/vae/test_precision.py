@@ -3,12 +3,14 @@ import functools
 
 import pytest
 import torch
-from helpers import least_bytes, relative_error, small_vae
+from helpers import clip_latent, decoding, least_bytes, relative_error, small_causal_vae, small_vae
 from torch import nn
 
 import labkit
 from labkit import devices
 from labkit.ops import group_norm
+from labkit.vae import precision
+from labkit.vae.families.diffusers_vae import numbers
 from labkit.vae.precision import NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered")  # Triton's interpreter
@@ -22,10 +24,24 @@ def switches():
     return [switch.fp32_precision for switch in each], backends.cudnn.benchmark
 
 
-def overflowing(**config):
-    vae = small_vae(**config)
-    vae.decoder.up_blocks[-1].resnets[0].conv1.weight.mul_(2e5)
-    return vae
+def overflowing(height, width, device="cpu"):
+    """A latent. Scales are fixed beforehand, so none allows for it."""
+    return 1e6 * torch.randn(1, 4, height, width, device=device)
+
+
+@pytest.fixture
+def allows_tf32(monkeypatch):
+    """A GPU with PyTorch's default switch. Without one, the CPU takes its part."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    monkeypatch.setattr(precision, "convolves_in_tf32", lambda _: torch.backends.cudnn.allow_tf32)
+    return torch.device("cpu")
+
+
+def exactly(vae, latent):
+    with devices.fp32_as(latent.device, "ieee"):
+        return vae.decode(latent).sample
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -77,8 +93,7 @@ def test_fp16_sums_only_where_the_device_gains_by_them(device, monkeypatch):
 
 @pytest.mark.parametrize("way", ["precision", "weights", "autocast", "mixed"])
 def test_an_overflow_is_decoded_again_wider(device, way):
-    wide = overflowing().to(device)
-    latent = torch.randn(1, 4, 3, 3, device=device)
+    wide, latent = small_vae().to(device), overflowing(3, 3, device)
     vae = nn.Module.to(copy.deepcopy(wide), torch.float16) if way == "weights" else wide
     decoder = labkit.Decoder(vae, {"precision": "fp16", "mixed": "mixed"}.get(way, "auto"))
     with (
@@ -103,8 +118,8 @@ def test_only_the_item_that_overflowed_is_decoded_again():
 
 def test_a_budget_too_small_for_fp32_retries_in_bf16(monkeypatch):
     monkeypatch.setattr(devices, "cpu_has_arithmetic", lambda dtype: True)  # so fp16 is the smaller
-    vae = overflowing(mid_block_add_attention=False, layers_per_block=5)
-    latent = torch.randn(1, 4, 20, 60)
+    vae = small_vae(mid_block_add_attention=False, layers_per_block=5)
+    latent = overflowing(20, 60)
     budget_bytes = least_bytes(vae, latent, "fp16")
     assert budget_bytes < least_bytes(vae, latent, "fp32")
     with pytest.warns(RuntimeWarning, match="again in bf16"):
@@ -138,3 +153,142 @@ def test_nan_in_the_weights_is_not_blamed_on_the_input(name):
     vae.decoder.conv_in.bias[0] = torch.nan
     with pytest.warns(RuntimeWarning, match=r"check the VAE's weights \(items 0, 1, .* and 2 more"):
         labkit.Decoder(vae, name)(torch.randn(10, 4, 1, 1))
+
+
+def test_fp32_runs_in_half_precision_only_while_the_switch_allows_tf32(allows_tf32):
+    vae, latent = small_vae().to(allows_tf32), torch.randn(1, 4, 4, 4, device=allows_tf32)
+    exact, decoder = exactly(vae, latent), labkit.Decoder(vae)
+    for allowed in (True, True, True, False, False, False, True):
+        torch.backends.cudnn.allow_tf32 = allowed
+        image = decoder(latent)
+        assert decoder.stats()["plan"]["precision"] == ("mixed" if allowed else "fp32")
+        error = relative_error(image, exact)
+        assert image.dtype == torch.float32 and error < 3e-3 and (error > 1e-5) == allowed
+    for name in ("tf32", "fp32"):
+        assert precision.resolve(name, allows_tf32, torch.float32).dtype == torch.float32
+
+
+def test_the_switch_for_gpus_leaves_a_cpu_in_fp32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert precision.resolve("auto", torch.device("cpu"), torch.float32) == precision.HOSTS_FP32
+
+
+def test_an_fp32_vae_never_sums_in_fp16(allows_tf32, monkeypatch, request):
+    matmul, seen, real = torch.backends.cuda.matmul, set(), group_norm.apply
+    name = "allow_fp16_accumulation"
+    request.addfinalizer(functools.partial(setattr, matmul, name, getattr(matmul, name)))
+    matmul.allow_fp16_accumulation = True
+
+    def apply(*arguments, **options):
+        seen.add(matmul.allow_fp16_accumulation)
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(group_norm, "apply", apply)
+    labkit.Decoder(small_vae().to(allows_tf32))(torch.randn(1, 4, 2, 2))
+    assert seen == {False} and matmul.allow_fp16_accumulation
+
+
+@pytest.mark.filterwarnings("error:fp16 overflowed")
+def test_an_fp32_vae_that_overflows_is_decoded_again_without_a_warning(allows_tf32):
+    vae, latent = small_vae().to(allows_tf32), overflowing(3, 3, allows_tf32)
+    decoder = labkit.Decoder(vae)
+    assert relative_error(decoder(latent), exactly(vae, latent)) < 3e-3
+    assert decoder.stats()["retries"]["overflow"] == 1
+
+
+def faint_norm(decoder):
+    block = decoder.up_blocks[-1].resnets[0]
+    block.norm1.weight.mul_(1e-6), block.norm1.bias.mul_(1e-6), block.conv1.weight.mul_(1e6)
+
+
+def one_faint_channel(decoder):
+    block = decoder.up_blocks[-1].resnets[0]
+    block.norm1.weight[0] *= 1e-7
+    block.norm1.bias[0] *= 1e-7
+    block.conv1.weight[:, 0] *= 1e7
+
+
+def one_huge_channel(decoder):
+    decoder.up_blocks[-1].resnets[0].conv1.weight[0] *= 1e7
+
+
+def faint_image(decoder):
+    decoder.conv_out.weight.mul_(1e-6), decoder.conv_out.bias.mul_(1e-6)
+
+
+def large_mean(decoder):
+    decoder.up_blocks[0].upsamplers[0].conv.bias.add_(300)
+
+
+@pytest.mark.parametrize(
+    "change", [faint_norm, one_faint_channel, one_huge_channel, faint_image, large_mean]
+)
+def test_an_fp32_vae_that_would_lose_digits_stays_in_fp32(allows_tf32, change):
+    vae, latent = small_vae().to(allows_tf32), torch.randn(1, 4, 3, 3, device=allows_tf32)
+    change(vae.decoder)
+    decoder, exact = labkit.Decoder(vae), exactly(vae, latent)
+    allowed = max(3e-3, 2 * relative_error(vae.decode(latent).sample, exact))
+    for _ in range(2):
+        assert relative_error(decoder(latent), exact) < allowed
+    stats = decoder.stats()
+    assert stats["plan"]["precision"] == "fp32" and stats["caches"]["weights"] == 0.5
+    assert not stats["retries"]["overflow"]
+
+
+def test_a_vae_for_faint_latents_stays_in_fp32(allows_tf32):
+    vae = small_causal_vae().to(allows_tf32)
+    vae.post_quant_conv.weight.mul_(1e7)
+    latent = 1e-7 * clip_latent(vae, 2, 2, 2)
+    assert relative_error(labkit.Decoder(vae)(latent), exactly(vae, latent)) < 5e-3
+
+
+def test_fp16_by_name_warns_of_values_that_are_too_small():
+    vae = small_vae()
+    faint_norm(vae.decoder)
+    with pytest.warns(RuntimeWarning, match="too small for fp16"):
+        labkit.Decoder(vae, "fp16")(torch.randn(1, 4, 2, 2))
+
+
+@pytest.mark.parametrize("way", ["accelerate", "Decoder"])
+def test_a_cast_there_and_back_packs_and_plans_nothing_again(allows_tf32, way):
+    vae = small_vae().to(allows_tf32, torch.float16)
+    twin, latent = copy.deepcopy(vae).float(), torch.randn(1, 4, 4, 4, device=allows_tf32)
+    counter = getattr(labkit, way)(vae)
+    decode = counter if way == "Decoder" else lambda z: vae.decode(z).sample
+    runner, engines = counter._runner if way == "Decoder" else decoding(counter), set()
+
+    def as_a_pipeline():
+        vae.to(dtype=torch.float32)
+        image = decode(latent)
+        engines.add(runner.engine)
+        vae.to(dtype=torch.float16)
+        assert relative_error(image, exactly(twin, latent)) < 3e-3
+
+    for _ in range(4):
+        as_a_pipeline()
+    caches = counter.stats()["caches"]
+    assert len(engines) == 1 and caches["weights"] == caches["plans"] == 0.75
+    assert caches["graphs"] >= 0.5 if latent.is_cuda else caches["graphs"] is None
+    for each in (vae, twin):
+        each.decoder.conv_in.weight.data.neg_()
+    as_a_pipeline()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_upcast", [False, True])
+@pytest.mark.parametrize("method", ["decode", "encode"])
+@pytest.mark.parametrize("family", ["SD", "Wan 2.1"])
+def test_an_fp32_vae_is_at_most_twice_as_far_off_as_in_tf32(allows_tf32, family, method, is_upcast):
+    vae = (small_vae((64, 128, 128)) if family == "SD" else small_causal_vae(width=32)).cuda()
+    vae = vae.half().float() if is_upcast else vae
+    x = torch.randn(1, 4, 32, 32).cuda() if family == "SD" else clip_latent(vae, 3, 16, 16)
+    x = x if method == "decode" else exactly(vae, x)
+
+    def own():
+        return numbers(getattr(vae, method)(x, return_dict=False)[0])
+
+    with devices.fp32_as(x.device, "ieee"):
+        exact = own()
+    coder = (labkit.Decoder if method == "decode" else labkit.Encoder)(vae)
+    assert relative_error(numbers(coder(x)), exact) <= 2 * relative_error(own(), exact)
+    assert coder.stats()["plan"]["precision"] == "mixed"

@@ -14,7 +14,7 @@ from labkit import devices, package_data
 from labkit.bench.definition import Work
 from labkit.errors import InputError
 from labkit.suites.convolution.work import conv_work
-from labkit.vae import sizes
+from labkit.vae import precision, sizes
 from labkit.vae.coder import Coder
 from labkit.vae.decoder import Decoder
 from labkit.vae.direction import DECODE, Direction
@@ -72,7 +72,9 @@ class Model:
         tensors = self.graph.flattened()[1]
         elements = sum(map(torch.numel, tensors)) + batch * 3 * frames * height * width
         flops = sizes.flops(self.graph, shape)
-        return conv_work(flops, elements, dtype, tensors[0].device, winograd=True)
+        device = tensors[0].device  # the floor is that of the fastest variant's arithmetic
+        dtype = precision.resolve("auto", device, dtype).dtype
+        return conv_work(flops, elements, dtype, device, winograd=True)
 
     def _cast(self, dtype: torch.dtype) -> Any:
         return (

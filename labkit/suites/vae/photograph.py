@@ -16,6 +16,8 @@ from labkit.vae.encoder import Encoder
 from labkit.vae.families.diffusers_vae import distribution
 from labkit.vae.files.models import load_vae
 
+_SATURATION = 4  # standard deviations, as strong guidance leaves in a latent
+
 
 class Quality(NamedTuple):
     psnr_db: float
@@ -28,7 +30,7 @@ class Photograph:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, *, quick: bool) -> None:
         self.vae = _load(checkpoint, device)
         self.scale = max(decoder_graph(self.vae, checkpoint).scales.values())
-        self.original = _pixels(self.scale, device, quick=quick)
+        self.original = pixels(self.scale, device, quick=quick)
         with torch.no_grad(), devices.fp32_as(device, "ieee"):
             self.latent = self.vae.encode(self.original).latent_dist.mode()
             self.whole = self.vae.decode(self.latent).sample
@@ -56,19 +58,19 @@ def round_trips(
     vae = _load(checkpoint, device)
     graph = checked_graph(vae, checkpoint, ENCODE)
     checked_graph(vae, checkpoint, DECODE)
-    original = _pixels(max(graph.scales.values()), device, quick=quick)
-    pixels = original[:, :, None] if graph.has_time else original
+    original = pixels(max(graph.scales.values()), device, quick=quick)
+    x = original[:, :, None] if graph.has_time else original
     with devices.fp32_as(device, "ieee"):
-        exact = vae.encode(pixels).latent_dist.mode()
+        exact = vae.encode(x).latent_dist.mode()
 
     def result(latent: Tensor, image: Tensor) -> RoundTrip:
         error = (latent.float() - exact).norm() / exact.norm()
         return RoundTrip(image.float().reshape(original.shape), error.item())
 
-    vae, pixels = nn.Module.to(vae, dtype), pixels.to(dtype)
-    latent = vae.encode(pixels).latent_dist.mode()
+    vae, x = nn.Module.to(vae, dtype), x.to(dtype)
+    latent = vae.encode(x).latent_dist.mode()
     results = {"diffusers": result(latent, vae.decode(latent).sample)}
-    latent = distribution(by_engine(Encoder(vae), pixels)).mode()
+    latent = distribution(by_engine(Encoder(vae), x)).mode()
     results["labkit"] = result(latent, by_engine(Decoder(vae), latent))
     return original, results
 
@@ -80,18 +82,34 @@ def quality(image: Tensor, reference: Tensor) -> Quality:
     return Quality(-10 * math.log10(squared) if squared else math.inf, error.max().item())
 
 
+def hard_latents(latent: Tensor) -> dict[str, Tensor]:
+    """A photograph's latent, and others of its size that stretch a precision's range."""
+    axes, generator = tuple(range(2, latent.ndim)), torch.Generator().manual_seed(0)
+    mean, deviation = latent.mean(axes, keepdim=True), latent.std()
+    return {
+        "photograph": latent,
+        "flat": mean.expand_as(latent).contiguous(),
+        "saturated": (latent - mean).sign() * (_SATURATION * deviation),
+        "noisy": torch.randn(latent.shape, generator=generator).to(latent) * deviation,
+    }
+
+
+def pixels(
+    multiple: int, device: torch.device, *, quick: bool = False, side: int | None = None
+) -> Tensor:
+    """The photograph from −1 to 1. Its sides are multiples of `multiple`, and at most `side`."""
+    from PIL import Image
+
+    with Image.open(package_data.PHOTOGRAPH) as picture:
+        colours = torch.from_numpy(np.array(picture.reduce(3 if quick else 1)))
+    for axis, length in enumerate(colours.shape[:2]):
+        kept = min(length, side or length)
+        colours = colours.narrow(axis, (length - kept) // 2, kept - kept % multiple)
+    return colours.permute(2, 0, 1)[None].to(device) / 127.5 - 1
+
+
 def _load(checkpoint: Checkpoint, device: torch.device) -> Any:
     vae = load_vae(package_data.DEMO_VAE if checkpoint is None else checkpoint)
     if getattr(vae, "encoder", None) is None:
         raise InputError(f"cannot study {checkpoint}: it has no encoder for the photograph")
     return nn.Module.to(vae, device, torch.float32).requires_grad_(False)
-
-
-def _pixels(multiple: int, device: torch.device, *, quick: bool) -> Tensor:
-    """The photograph from −1 to 1, cropped so that its sides are multiples of `multiple`."""
-    from PIL import Image
-
-    with Image.open(package_data.PHOTOGRAPH) as picture:
-        pixels = torch.from_numpy(np.array(picture.reduce(3 if quick else 1)))
-    height, width = (side - side % multiple for side in pixels.shape[:2])
-    return pixels[:height, :width].permute(2, 0, 1)[None].to(device) / 127.5 - 1

@@ -7,11 +7,23 @@ from dataclasses import replace
 
 import torch
 
+from labkit.vae.graph import scaling
 from labkit.vae.graph.network import INPUT, Builder, Graph, Node, summary_of
 from labkit.vae.graph.op import POINTWISE, Value
+from labkit.vae.graph.ops.attention import SelfAttention
 from labkit.vae.graph.ops.conv import Conv
 from labkit.vae.graph.ops.elementwise import Copy
 from labkit.vae.graph.ops.product import Product
+
+
+class Packed(Graph):
+    """It also says what its `Scaling` could not mend."""
+
+    def __init__(self, graph: Graph, nodes: list[Node], scaled: scaling.Scaling) -> None:
+        super().__init__(
+            nodes, graph.channels, has_time=graph.has_time, frame_step=graph.frame_step
+        )
+        self.underflows, self.cancels = scaled.underflows, scaled.cancels
 
 
 def still(graph: Graph) -> Graph:
@@ -30,19 +42,24 @@ def still(graph: Graph) -> Graph:
 
 def pack(
     graph: Graph, device: torch.device, dtype: torch.dtype, latent_dtype: torch.dtype | None = None
-) -> Graph:
-    """Ops at the latent's resolution compute in `latent_dtype`. It begins by copying its input.
+) -> Packed:
+    """Ops at the latent's resolution compute in `latent_dtype`, apart from attention.
 
-    On the meta device the graph is for counting work, so no channels are padded.
+    The packed graph begins by copying its input. On the meta device it is for counting work, so
+    no channels are padded.
     """
     graph = _with_last_folded(graph, device)
+    is_scaled = dtype == torch.float16 and device.type != "meta"
+    scaled = scaling.for_fp16(graph, device) if is_scaled else scaling.Scaling()
     packer, scales = _Packer(device), graph.scales
     last_product = [node for node in graph.nodes if isinstance(node.op, Product)][-1]
     packed, dtypes = {INPUT: INPUT}, dict[Value, torch.dtype]()
     for node in graph.nodes:
         packer.is_coarsest = scales[node.inputs[0]] == scales[node.outputs[0]] == 1
         packer.is_last_product = node is last_product and device.type != "meta"
-        packer.dtype = (latent_dtype if packer.is_coarsest else None) or dtype
+        # Attention's scores are fp32 in any case, and its matmuls would be many times slower.
+        is_wide = packer.is_coarsest and not isinstance(node.op, SelfAttention)
+        packer.dtype = (latent_dtype if is_wide else None) or dtype
         inputs = []
         for value in node.inputs:
             if value in scales and dtypes.get(value) != packer.dtype:
@@ -50,10 +67,11 @@ def pack(
             else:
                 inputs.append(packed[value])
         (output,) = node.outputs
-        packed[output], dtypes[output] = node.op.pack(packer, *inputs), packer.dtype
+        packed[output] = scaled.op(node, device).pack(packer, *inputs)
+        dtypes[output] = packer.dtype
         if node.summary is not None:
             packed[node.summary] = summary_of(packed[output])
-    return graph.with_nodes(packer.nodes)
+    return Packed(graph, packer.nodes, scaled)
 
 
 def _with_last_folded(graph: Graph, device: torch.device) -> Graph:

@@ -11,7 +11,7 @@ from labkit.vae.precision import Precision
 
 _MAX_NAMED_ITEMS = 8
 
-_Retry = Callable[[int], str]
+_Retry = Callable[[int], Precision]
 
 
 def mend(
@@ -31,12 +31,17 @@ def mend(
         if not all(_is_finite(part[item]) for part in parts):
             cause = f"the input {words.input} holds NaN or infinity, so its {words.result} does too"
         else:
-            done = []
-            if precision.dtype == torch.float16 and retry is not None:
-                done.append(f"fp16 overflowed, so labkit {words.past_tense} again in {retry(item)}")
+            done, retries = [], precision.dtype == torch.float16
+            if retries and retry is not None and is_news(precision, wider := retry(item)):
+                done.append(f"fp16 overflowed, so labkit {words.past_tense} again in {wider.name}")
             cause = _clamped(into, done, words)
         causes.setdefault(cause, []).append(item)
-    return [f"{cause} ({_named(items)})" for cause, items in causes.items()]
+    return [f"{cause} ({_named(items)})" for cause, items in causes.items() if cause]
+
+
+def is_news(precision: Precision, wider: Precision) -> bool:
+    """Whether a retry is worth a warning. One that gives an fp32 VAE its own precision is not."""
+    return not (precision.stands_in and wider.dtype == torch.float32)
 
 
 def overflowed(result: Tensor, parts: Sequence[Tensor], precision: Precision) -> bool:
