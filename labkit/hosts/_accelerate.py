@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from labkit.errors import InputError
+from labkit.hosts import cast
 from labkit.vae.direction import DECODE, ENCODE, Direction
 from labkit.vae.families import diffusers_vae
 from labkit.vae.families.lookup import Lowered, lowering
@@ -15,7 +16,7 @@ from labkit.vae.families.stock import StandIn, Unsupported, require
 from labkit.vae.plan.budget import BudgetTooSmall, Room, Tile
 from labkit.vae.runner import Runner
 
-_REPLACED = ("decode", "encode", "_apply", "_replicate_for_data_parallel")
+_REPLACED = ("decode", "encode", "to", "_apply", "_replicate_for_data_parallel")
 
 
 def accelerate(
@@ -154,6 +155,16 @@ class Accelerated(StandIn):
         for name in _REPLACED:
             vars(replica).pop(name, None)
         return replica
+
+    def _to(self, *args: Any, **kwargs: Any) -> Any:
+        vae, dtype = self._vae, cast.only_dtype(args, kwargs)
+        is_alone = (  # whatever else has replaced these methods expects to be called
+            self._earlier["to"] is self._earlier["_apply"] is None
+            and vars(vae).get("_apply") == self._apply
+        )
+        if self._is_on and is_alone and dtype is not None and cast.cast(vae, dtype):
+            return vae
+        return self._own("to", *args, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """`to`, `cpu` and `half` all come here. A VAE that leaves the GPU must leave nothing.

@@ -15,7 +15,7 @@ _BY_DTYPE = {dtype: name for name, dtype in devices.DTYPES.items()}
 class Precision(NamedTuple):
     name: str  # what it came to
     dtype: torch.dtype
-    latent_dtype: torch.dtype  # of the ops at the latent's resolution
+    latent_dtype: torch.dtype  # of the ops at the latent's resolution, and at the two ends
     fp32: str | None = None  # "ieee" or "tf32"; None leaves it to PyTorch's switches
     half_sums: bool = False
     # Winograd in fp16 about doubles the error of fp16, and adds next to nothing to that of bf16.

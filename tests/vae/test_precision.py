@@ -61,6 +61,22 @@ def test_mixed_is_closer_than_its_half_precision(device):
     assert 1e-5 < relative_error(mixed, exact) < 0.9 * relative_error(half, exact)
 
 
+@pytest.mark.parametrize("kind", [labkit.Decoder, labkit.Encoder])
+def test_mixed_does_not_round_what_its_first_convolution_reads(device, kind):
+    """It takes the difference of two channels that fp16 and tf32 could not tell apart."""
+    vae, is_decode = small_vae().to(device), kind is labkit.Decoder
+    first = vae.post_quant_conv if is_decode else vae.encoder.conv_in
+    first.weight[:, 0] *= 30
+    first.weight[:, 1] = -first.weight[:, 0]
+    x = torch.randn(1, first.in_channels, 4, 4, device=device)
+    x[:, :2] = 10 + x[:, :2] / 30
+    exact = numbers((vae.decode if is_decode else vae.encode)(x, return_dict=False)[0])
+    with devices.fp32_as(device, "tf32"):
+        mixed, half = (numbers(kind(vae, name)(x)) for name in ("mixed", "fp16"))
+    assert relative_error(mixed, exact) < 3e-3 < 0.2 * relative_error(half, exact)
+    assert not torch.equal(mixed, mixed.half().float())
+
+
 def test_fp32_overrides_a_switch_that_rounds_and_auto_follows_it(monkeypatch, request):
     monkeypatch.setattr(devices, "_onednn_takes", lambda dtype: True)
     conv = torch.backends.mkldnn.conv

@@ -4,6 +4,7 @@ Whatever is folded is folded wide, and rounded once. Biases and norms stay in fp
 """
 
 from dataclasses import replace
+from itertools import takewhile
 
 import torch
 
@@ -13,7 +14,11 @@ from labkit.vae.graph.op import POINTWISE, Value
 from labkit.vae.graph.ops.attention import SelfAttention
 from labkit.vae.graph.ops.conv import Conv
 from labkit.vae.graph.ops.elementwise import Copy
+from labkit.vae.graph.ops.norm import Norm
 from labkit.vae.graph.ops.product import Product
+from labkit.vae.graph.ops.split import pack_unrounded
+
+_FEW_CHANNELS = 4  # cuDNN often convolves so few in true fp32, even where tf32 is allowed
 
 
 class Packed(Graph):
@@ -43,7 +48,7 @@ def still(graph: Graph) -> Graph:
 def pack(
     graph: Graph, device: torch.device, dtype: torch.dtype, latent_dtype: torch.dtype | None = None
 ) -> Packed:
-    """Ops at the latent's resolution compute in `latent_dtype`, apart from attention.
+    """With another `latent_dtype`, the ops that `_kept_wide` names compute in that.
 
     The packed graph begins by copying its input. On the meta device it is for counting work, so
     no channels are padded.
@@ -51,27 +56,55 @@ def pack(
     graph = _with_last_folded(graph, device)
     is_scaled = dtype == torch.float16 and device.type != "meta"
     scaled = scaling.for_fp16(graph, device) if is_scaled else scaling.Scaling()
+    wide_dtype = latent_dtype or dtype
+    wide, unrounded = _kept_wide(graph) if wide_dtype != dtype else (set(), set())
     packer, scales = _Packer(device), graph.scales
     last_product = [node for node in graph.nodes if isinstance(node.op, Product)][-1]
     packed, dtypes = {INPUT: INPUT}, dict[Value, torch.dtype]()
     for node in graph.nodes:
         packer.is_coarsest = scales[node.inputs[0]] == scales[node.outputs[0]] == 1
         packer.is_last_product = node is last_product and device.type != "meta"
-        # Attention's scores are fp32 in any case, and its matmuls would be many times slower.
-        is_wide = packer.is_coarsest and not isinstance(node.op, SelfAttention)
-        packer.dtype = (latent_dtype if is_wide else None) or dtype
-        inputs = []
+        packer.dtype = wide_dtype if node in wide else dtype
+        inputs, input_dtype = [], wide_dtype if node in unrounded else packer.dtype
         for value in node.inputs:
-            if value in scales and dtypes.get(value) != packer.dtype:
-                inputs.append(packer.cast(packed[value]))
+            if value in scales and dtypes.get(value) != input_dtype:
+                inputs.append(packer.cast(packed[value], input_dtype))
             else:
                 inputs.append(packed[value])
-        (output,) = node.outputs
-        packed[output] = scaled.op(node, device).pack(packer, *inputs)
+        (output,), op = node.outputs, scaled.op(node, device)
+        if isinstance(op, Conv) and node in unrounded:
+            packed[output] = pack_unrounded(op, packer, *inputs)
+        else:
+            packed[output] = op.pack(packer, *inputs)
         dtypes[output] = packer.dtype
         if node.summary is not None:
             packed[node.summary] = summary_of(packed[output])
     return Packed(graph, packer.nodes, scaled)
+
+
+def _kept_wide(graph: Graph) -> tuple[set[Node], set[Node]]:
+    """The nodes whose rounding costs the published VAEs most, and little time to avoid.
+
+    Those are at the latent's resolution, before the first convolution, and from the last norm on.
+    Attention is not among them: its scores are fp32 in any case, and its matmuls would be slow.
+
+    The second set has the convolutions of the few colours or latent channels. Rounding their
+    operands, even to tf32, does more harm than in all other layers together.
+    """
+    nodes, scales = graph.nodes, graph.scales
+    norms = [index for index, node in enumerate(nodes) if isinstance(node.op, Norm)] or [len(nodes)]
+    wide = {
+        node
+        for node in nodes
+        if scales[node.inputs[0]] == scales[node.outputs[0]] == 1
+        and not isinstance(node.op, SelfAttention)
+    }
+    wide.update(takewhile(lambda node: not isinstance(node.op, Product), nodes), nodes[norms[-1] :])
+    return wide, {
+        node
+        for node in nodes[: norms[0]]
+        if isinstance(node.op, Conv) and node.op.weight.shape[1] <= _FEW_CHANNELS
+    }
 
 
 def _with_last_folded(graph: Graph, device: torch.device) -> Graph:
@@ -99,10 +132,10 @@ class _Packer(Builder):
         self.device = device
         self._casts: dict[tuple[Value, torch.dtype], Value] = {}
 
-    def cast(self, x: Value) -> Value:
-        if (x, self.dtype) not in self._casts:
-            self._casts[x, self.dtype] = self.add(Copy(self.dtype), x)
-        return self._casts[x, self.dtype]
+    def cast(self, x: Value, dtype: torch.dtype) -> Value:
+        if (x, dtype) not in self._casts:
+            self._casts[x, dtype] = self.add(Copy(dtype), x)
+        return self._casts[x, dtype]
 
     def follows_upsampling(self, x: Value) -> bool:
         maker = next((node for node in reversed(self.nodes) if x in node.outputs), None)
