@@ -22,19 +22,22 @@ from labkit.vae.families import diffusers_vae
 from labkit.vae.files.models import CAUSAL_FAMILIES, load_vae, seeded_causal_vae, seeded_vae
 
 CLIP_FRAMES = 5
+# Of the distribution's mean. A trained encoder magnifies any rounding a hundredfold at a few of its
+# pixels, so its whole error is a matter of chance, and the median pixel's says more.
+ENCODES = ("encode", "its median")
 
 
 def own(vae: nn.Module, direction: Direction, x: Tensor) -> Tensor:
     return diffusers_vae.numbers(diffusers_vae.call(vae, direction, x))
 
 
-def cells(result: Tensor, exact: Tensor, direction: Direction) -> tuple[float, str]:
-    """An encode is judged by its mean, and has no PSNR."""
-    if direction == ENCODE:
-        result, exact = result.chunk(2, 1)[0], exact.chunk(2, 1)[0]
-    error = ((result.double() - exact).norm() / exact.norm()).item()
-    psnr = f"{photograph.quality(result, exact).psnr_db:.1f} dB" if direction == DECODE else ""
-    return error, f"{error:10.2e}{psnr:>9}"
+def cells(result: Tensor, exact: Tensor, kind: str) -> tuple[float, str]:
+    if kind not in ENCODES:
+        error = ((result.double() - exact).norm() / exact.norm()).item()
+        return error, f"{error:10.2e}{photograph.quality(result, exact).psnr_db:6.1f} dB"
+    errors, sizes = (x.chunk(2, 1)[0].norm(dim=1) for x in (result.double() - exact, exact))
+    error = (errors.norm() / sizes.norm() if kind == "encode" else (errors / sizes).median()).item()
+    return error, f"{error:10.2e}{'':9}"
 
 
 @torch.no_grad()
@@ -52,7 +55,7 @@ def main(name: str, side: str | None = None) -> None:
     with devices.fp32_as(device, "ieee"):
         latent = wide.encode(pixels).latent_dist.mode()
     cases = {kind: (DECODE, z) for kind, z in photograph.hard_latents(latent).items()}
-    cases["encode"] = ENCODE, pixels
+    cases |= dict.fromkeys(ENCODES, (ENCODE, pixels))
 
     def true_results(vae: nn.Module) -> dict[str, Tensor]:
         with devices.fp32_as(device, "ieee"):
@@ -72,8 +75,8 @@ def main(name: str, side: str | None = None) -> None:
         for kind, (direction, x) in cases.items():
             coder, x = coders[direction], x.to(vae.dtype)
             before = coder.stats()["retries"]["overflow"]
-            theirs, their_text = cells(own(vae, direction, x), exact[kind], direction)
-            ours, our_text = cells(by_engine(coder, x), exact[kind], direction)
+            theirs, their_text = cells(own(vae, direction, x), exact[kind], kind)
+            ours, our_text = cells(by_engine(coder, x), exact[kind], kind)
             retries = coder.stats()["retries"]["overflow"] - before
             ratio = f"{ours / theirs:.2f}" if theirs > 0 else ""
             print(f"{label:8}{kind:11}{their_text}{our_text}{retries:9}{ratio:>7}", flush=True)

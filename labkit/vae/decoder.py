@@ -20,10 +20,13 @@ class Decoder(Coder):
     changed, and changes made to it show in the next call.
 
     `precision` is "auto" (the VAE's dtype, or autocast's where that is on), "fp32", "tf32", "bf16",
-    "fp16", "mixed" or "fp16-accumulate". `memory_budget` is bytes, or text such as "2GiB": the most
-    that a call may add beyond weights and its image. By default it is what the device has free. The
-    image is the same in any budget. `graphs=False` turns CUDA graph replay off. `chunk` is the
-    latent frames that a video VAE takes at a time; by default the budget or tuning decides.
+    "fp16", "mixed" or "fp16-accumulate". For an fp32 VAE, "auto" is "mixed" on a GPU where PyTorch
+    allows tf32 convolutions.
+
+    `memory_budget` is bytes, or text such as "2GiB": the most that a call may add beyond weights
+    and its image. By default it is what the device has free. The image is the same in any budget.
+    `graphs=False` turns CUDA graph replay off. `chunk` is the latent frames that a video VAE takes
+    at a time; by default the budget or tuning decides.
     `config` says what a single file's shapes cannot: a dict, a config.json, a folder or a hub id.
     """
 

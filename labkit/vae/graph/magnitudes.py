@@ -5,6 +5,8 @@ were independent. Trained weights line up with their inputs, and pictures have p
 values in SDXL's VAE are a few hundred times the estimate for their tensor.
 """
 
+import functools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +22,8 @@ from labkit.vae.graph.ops.norm import GroupNorm, RmsNorm, Statistics
 from labkit.vae.graph.ops.product import Product
 
 
-class Magnitude(NamedTuple):
+@dataclass(eq=False)
+class Magnitude:
     """Of one activation, by channel."""
 
     # The root mean square about the offset. Nothing bounds the graph's input, so the first row is
@@ -29,10 +32,19 @@ class Magnitude(NamedTuple):
     offset: np.ndarray  # the sum of the biases in it
     gain: np.ndarray  # of the product that made it: the length of each output's weights
 
-    @property
+    @functools.cached_property
     def power(self) -> np.ndarray:
         """The mean square over all channels, as a column with the rows of `spread`."""
-        return (self.spread**2 + self.offset**2).mean(1, keepdims=True)
+        return (self.spread**2 + self.offset**2).sum(1, keepdims=True) / self.spread.shape[1]
+
+    def by_group(self, groups: int) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the variance that a GroupNorm would find."""
+        offsets, spreads = (
+            self.offset.reshape(groups, -1),
+            self.spread.reshape(-1, groups, self.offset.size // groups),
+        )
+        means = offsets.sum(1) / offsets.shape[1]
+        return means, (spreads**2 + (offsets - means[:, None]) ** 2).sum(2) / offsets.shape[1]
 
 
 class _Estimate(NamedTuple):
@@ -104,8 +116,12 @@ def _wide(vector: Tensor, device: torch.device) -> Tensor:
 def _on_host(found: dict[Value, _Estimate]) -> dict[Value, Magnitude]:
     tensors = {id(each): each for x in found.values() for each in x if each is not None}
     joined = torch.cat([each.flatten() for each in tensors.values()]).cpu().double().numpy()
-    arrays, start = {id(None): np.zeros(1)}, 0
+    arrays, start = {}, 0
     for key, tensor in tensors.items():
         arrays[key] = joined[start : start + tensor.numel()].reshape(tensor.shape)
         start += tensor.numel()
-    return {value: Magnitude(*(arrays[id(each)] for each in x)) for value, x in found.items()}
+    shared = {}  # by the values that an op only passes on
+    for x in {id(each): each for each in found.values()}.values():
+        zeros = np.zeros(x.spread.shape[1])
+        shared[id(x)] = Magnitude(*(arrays.get(id(each), zeros) for each in x))
+    return {value: shared[id(x)] for value, x in found.items()}

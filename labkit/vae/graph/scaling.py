@@ -68,8 +68,14 @@ def for_fp16(graph: Graph, device: torch.device) -> Scaling:
     with np.errstate(all="ignore"):  # weights may hold NaN, which the result's check names
         sizes = magnitudes(graph, device)
         factors = _factors(graph, sizes)
-        underflows = _underflows(graph, sizes, factors)
-        return Scaling({} if underflows else factors, underflows, _cancels(graph, sizes))
+        variances, cancels = {}, False
+        for op, (x, *_), _, _ in graph.nodes:
+            if isinstance(op, Statistics):
+                means, variance = sizes[x].by_group(op.groups)
+                variances[x] = variance + op.eps
+                cancels |= bool(_mean(means**2 / variances[x][0]) > _MAX_OFFSET**2)
+        underflows = _underflows(graph, sizes, variances, factors)
+        return Scaling({} if underflows else factors, underflows, cancels)
 
 
 def _factors(graph: Graph, sizes: Mapping[Value, Magnitude]) -> dict[Value, float]:
@@ -100,14 +106,17 @@ def _factors(graph: Graph, sizes: Mapping[Value, Magnitude]) -> dict[Value, floa
 
 
 def _underflows(
-    graph: Graph, sizes: Mapping[Value, Magnitude], factors: Mapping[Value, float]
+    graph: Graph,
+    sizes: Mapping[Value, Magnitude],
+    variances: Mapping[Value, np.ndarray],
+    factors: Mapping[Value, float],
 ) -> bool:
     """Follows the error of rounding to subnormals, unscaled, to each norm and to the output."""
     noise = {INPUT: np.full((1, 1), _SUBNORMAL_NOISE)}
     for op, inputs, (output,), _ in graph.nodes:
         x, error = sizes[inputs[0]], noise[inputs[0]]
         stored = _SUBNORMAL_NOISE / factors.get(output, 1.0) ** 2
-        if isinstance(op, Statistics) and _is_noisy(error, _variance(x, op) + op.eps):
+        if isinstance(op, Statistics) and _is_noisy(error, variances[inputs[0]]):
             return True
         if isinstance(op, RmsNorm) and _is_noisy(error, x.power):
             return True
@@ -116,35 +125,22 @@ def _underflows(
         elif isinstance(op, Product | SelfAttention):
             terms = (op.weight if isinstance(op, Product) else op.out).shape[1:].numel()
             of_weights = stored * terms * x.power * factors.get(inputs[0], 1.0) ** 2
-            error = sizes[output].gain ** 2 * error.mean(1, keepdims=True) + of_weights + stored
+            error = sizes[output].gain ** 2 * _mean(error) + of_weights + stored
         elif isinstance(op, Add):
             error = error + noise[inputs[1]]
         elif sizes[output].spread.shape != x.spread.shape:
-            error = error.mean(1, keepdims=True)
+            error = _mean(error)
         noise[output] = error
     return _is_noisy(noise[graph.output], sizes[graph.output].power)
 
 
 def _is_noisy(noise: np.ndarray, power: np.ndarray) -> bool:
     """`power` has a column for each group of channels. Each group ends up as large as any other."""
-    noise = noise if noise.shape[1] == 1 else _grouped(noise, power.shape[1]).mean(2)
-    return bool((noise / power).mean(1).max() > _MAX_NOISE)
+    if noise.shape[1] > 1:
+        noise = _mean(noise.reshape(len(noise), power.shape[1], -1))[..., 0]
+    return bool(_mean(noise / power).max() > _MAX_NOISE)
 
 
-def _cancels(graph: Graph, sizes: Mapping[Value, Magnitude]) -> bool:
-    for op, inputs, _, _ in graph.nodes:
-        if isinstance(op, Statistics) and (x := sizes[inputs[0]]).offset.size > 1:
-            offsets = _grouped(x.offset[None], op.groups).mean(2)
-            if (offsets**2 / (_variance(x, op)[0] + op.eps)).mean() > _MAX_OFFSET**2:
-                return True
-    return False
-
-
-def _variance(x: Magnitude, norm: Statistics) -> np.ndarray:
-    """Of each of the norm's groups."""
-    between = _grouped(x.offset[None], norm.groups).var(2) if x.offset.size > 1 else 0
-    return _grouped(x.spread**2, norm.groups).mean(2) + between
-
-
-def _grouped(rows: np.ndarray, groups: int) -> np.ndarray:
-    return rows.reshape(len(rows), groups, -1)
+def _mean(x: np.ndarray) -> np.ndarray:
+    """Over the last axis, which stays. NumPy's own takes thrice as long for so few numbers."""
+    return x.sum(-1, keepdims=True) / x.shape[-1]
