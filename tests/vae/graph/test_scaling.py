@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from helpers import (
+    added_bytes,
     clip_latent,
     least_bytes,
     make_seamless,
@@ -50,12 +51,15 @@ def magnified(vae, factor):
     return vae
 
 
+def own(vae, method, x):
+    return numbers(getattr(vae, method)(x, return_dict=False)[0])
+
+
 def case(vae, method, height=3, width=3):
     is_video = "z_dim" in vae.config
     x = clip_latent(vae, 2, height, width) if is_video else torch.randn(1, 4, height, width)
     x = x.to(vae.device) if method == "decode" else vae.decode(x.to(vae.device)).sample
-    exact = numbers(getattr(vae, method)(x, return_dict=False)[0])
-    return labkit.Decoder if method == "decode" else labkit.Encoder, x, exact
+    return labkit.Decoder if method == "decode" else labkit.Encoder, x, own(vae, method, x)
 
 
 @pytest.mark.parametrize("factor", [2.0**18, 2.0**-18])
@@ -70,17 +74,21 @@ def test_a_magnified_vae_is_as_close_to_fp32_as_the_plain_one(family, method, fa
     assert not coder.stats()["retries"]["overflow"]
 
 
-@pytest.mark.parametrize("precision", ["auto", "mixed"])
+@pytest.mark.parametrize(
+    ("method", "precision"), [("decode", "auto"), ("decode", "mixed"), ("encode", "mixed")]
+)
 @pytest.mark.parametrize("family", ["SD", "Wan 2.1"])
-def test_an_fp16_vae_that_overflows_in_diffusers_fits_any_budget(family, precision):
+def test_an_fp16_vae_that_overflows_in_diffusers_fits_any_budget(family, method, precision):
     wide = magnified(VAES[family](), 2.0**17).half().float()
-    vae, (_, latent, exact) = copy.deepcopy(wide).half(), case(wide, "decode", 16, 24)
-    assert not vae.decode(latent[..., :2].half()).sample.isfinite().all()
-    whole = labkit.Decoder(vae, precision)
-    assert relative_error(whole(latent), exact) < 5e-3
-    budget_bytes = (7 * least_bytes(vae, latent, precision) + whole.stats()["peak_bytes"]) // 8
-    tiled = labkit.Decoder(vae, precision, budget_bytes)
-    assert relative_error(tiled(latent), exact) < 5e-3 and tiled.stats()["plan"]["tile"]
+    vae, (kind, x, exact) = copy.deepcopy(wide).half(), case(wide, method, 16, 24)
+    assert not own(vae, method, x[..., :4, :4].half()).isfinite().all()
+    whole = kind(vae, precision)
+    assert relative_error(numbers(whole(x)), exact) < 5e-3
+    budget_bytes = (7 * least_bytes(vae, x, precision, kind) + whole.stats()["peak_bytes"]) // 8
+    tiled = kind(vae, precision, budget_bytes)
+    result, peak_bytes = added_bytes(tiled, lambda: numbers(tiled(x)))
+    assert relative_error(result, exact) < 5e-3 and tiled.stats()["plan"]["tile"]
+    assert peak_bytes - 2.5 * result.nbytes <= budget_bytes  # a distribution holds more
     assert not whole.stats()["retries"]["overflow"] + tiled.stats()["retries"]["overflow"]
 
 
