@@ -132,10 +132,10 @@ def test_the_published_sdxl_vae_runs_once_in_fp16(sdxl):
     # At a few pixels, this encoder magnifies any rounding a hundredfold, and tf32's too.
     errors = (encoder(pixels).mode() - exact).norm(dim=1) / exact.norm(dim=1)
     assert errors.median() < 5e-3
-    assert not any(each._runner.engine.graph.cancels for each in (encoder, decoder))
     latents = photograph.hard_latents(exact)
     batch = torch.cat([*latents.values()])
     pairs = zip(latents, decoder(batch), sdxl.decode(batch).sample, strict=True)
     psnr_db = {kind: photograph.quality(image, true).psnr_db for kind, image, true in pairs}
+    assert not any(each._runner.engine.graph.cancels for each in (encoder, decoder))
     assert psnr_db["photograph"] >= 66 and min(psnr_db.values()) >= 60
     assert not encoder.stats()["retries"]["overflow"] + decoder.stats()["retries"]["overflow"]
