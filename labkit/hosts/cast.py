@@ -1,16 +1,18 @@
-"""A diffusers model's `to(dtype)`, in about a quarter of the host's time.
+"""A diffusers model's `to(dtype)`, in a fraction of the host's time.
 
 SDXL's pipelines cast their VAE twice for each image. diffusers and PyTorch then visit each of its
-250 modules several times, which together takes about as long as labkit's whole decode.
+250 modules several times, which together takes half as long as labkit's decode, or more.
 """
 
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from labkit import devices
 from labkit.vae.families.stock import is_own
+
+_GROUP_TENSORS = 16  # a GPU converts a group in one launch, and holds it in both dtypes meanwhile
 
 
 def only_dtype(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype | None:
@@ -40,14 +42,22 @@ def cast(model: nn.Module, dtype: torch.dtype) -> bool:
         parameters += [each for each in module._parameters.values() if each is not None]
     if not all(map(_is_plain, parameters)):
         return False
-    with torch.no_grad():
-        for parameter in parameters:
-            parameter.data = parameter.to(dtype)
+    changing = [each for each in parameters if each.dtype != dtype]
+    for start in range(0, len(changing), _GROUP_TENSORS):
+        _convert(changing[start : start + _GROUP_TENSORS], dtype)
     for module in modules:
         for name, buffer in module._buffers.items():
             if buffer is not None and (buffer.is_floating_point() or buffer.is_complex()):
                 module._buffers[name] = buffer.to(dtype)
     return True
+
+
+@torch.no_grad()
+def _convert(parameters: list[nn.Parameter], dtype: torch.dtype) -> None:
+    converted = [torch.empty_like(each, dtype=dtype) for each in parameters]
+    torch._foreach_copy_(converted, list[Tensor](parameters))
+    for parameter, data in zip(parameters, converted, strict=True):
+        parameter.data = data
 
 
 def _is_plain(tensor: nn.Parameter) -> bool:

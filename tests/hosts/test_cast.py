@@ -42,6 +42,17 @@ def test_every_form_of_the_call_gives_the_stock_weights(args, kwargs):
     assert_alike(vae, twin.to(*args, **kwargs))
 
 
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu), "meta"])
+def test_casts_in_a_row_round_as_pytorchs_do_and_keep_the_layout(where):
+    vae = small_vae().to(where)
+    vae.decoder.to(memory_format=torch.channels_last)
+    vae.decoder.conv_in.bias[:3] = torch.tensor([1e6, 1e-7, 1 + 2**-11])
+    twin = copy.deepcopy(vae)
+    labkit.accelerate(vae)
+    for dtype in (torch.float16, torch.float32, torch.bfloat16, torch.float16, torch.float16):
+        assert_alike(vae.to(dtype), twin.to(dtype))
+
+
 def with_a_gradient(vae):
     vae.decoder.conv_in.bias.grad = torch.ones_like(vae.decoder.conv_in.bias)
 
