@@ -234,7 +234,7 @@ def elementwise_bytes(x: Shape, device: torch.device) -> float:
         return 0
     strip = min(x.elements, max(strips.elements(device), x.frames * x.channels))
     # On a CPU, an op on mixed dtypes also makes fp32 copies of its input and its output.
-    widened_bytes = 0 if x.dtype == torch.float32 else 8
+    widened_bytes = 0 if x.dtype == torch.float32 or device.type == "cuda" else 8
     return strip * (4 + 4 / x.channels + widened_bytes) + 128 * x.frames * x.channels
 
 
