@@ -24,7 +24,8 @@ class Table:
     def take(self, key: str, kind: Any, what: str, default: Any = None) -> Any:
         self._asked.append(key)
         value = self.rest.pop(key, default)
-        if value is not None and (not isinstance(value, kind) or isinstance(value, bool)):
+        is_stray_bool = isinstance(value, bool) and kind is not bool  # to Python, it is an int
+        if value is not None and (not isinstance(value, kind) or is_stray_bool):
             raise InputError(
                 f"{key} in {self.where} must be {what}, not {text_files.quoted(value)}"
             )

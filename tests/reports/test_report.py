@@ -17,7 +17,7 @@ expect = pytest.importorskip("playwright.sync_api").expect
 
 SHIPPED = sorted((ROOT / "notebooks").glob("*.ipynb"))
 PAPERMILL = [sys.executable, "-m", "papermill"]
-# The scorecard tunes a dozen decoders, and no test asks which tile wins.
+# The scorecard tunes its decoders, and no test asks which tile wins.
 HURRY = """from labkit.vae import tuning
 tuning._SETTINGS = type(tuning._SETTINGS)(max_time_s=0.01)"""
 
@@ -226,7 +226,8 @@ def check_precision(page):
 
 def check_scorecard(page):
     expect(page.locator("main")).to_contain_text("cache hit rate")
-    assert statuses("techniques scorecard") == ["ok"] * 22
+    expect(page.locator("main")).to_contain_text("Phase 3, switched off")
+    assert statuses("techniques scorecard") == ["ok"] * 28
 
 
 def test_the_reports_of_vaes_draw_offline(tmp_path, page):

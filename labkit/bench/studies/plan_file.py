@@ -34,6 +34,7 @@ class Phase(NamedTuple):
     time_saved: float | None  # of the phase before
     skip: str
     case: str  # how its own case differs from the suite's first, if it has one
+    switch_off: tuple[str, ...]  # in its ablation, if the plan names those
 
 
 class Bound(NamedTuple):
@@ -57,6 +58,21 @@ class Plan(NamedTuple):
     after: str  # the phase that the overall targets are for
     lower_by: dict[str, float]  # by statistic
     bounds: dict[str, Bound]  # by figure
+    ablation: bool  # whether each phase is also judged by switching it off in the finished work
+    alone_case: str  # the one case that techniques are timed alone on, if not on all
+
+    @property
+    def finished(self) -> set[str]:
+        """The techniques that are on after the last phase."""
+        return {name for phase in self.phases if not phase.skip for name in phase.techniques}
+
+    def switched_off(self, phase: Phase) -> set[str]:
+        """In its ablation. What the other phases need stays on, or it would get their credit."""
+        own = set(phase.techniques)
+        needed = own.intersection(
+            name for other in self.finished - own for name in self.techniques[other].needs
+        )
+        return set(phase.switch_off) or own - needed
 
 
 def read_plan(path: Path) -> Plan:
@@ -67,6 +83,8 @@ def read_plan(path: Path) -> Plan:
 def _plan(path: Path, top: Table) -> Plan:
     title = top.text("title", path.stem)
     names = [top.text(key) for key in ("suite", "baseline", "beside", "candidate")]
+    ablation = top.take("ablation", bool, "true or false", False)
+    alone_case = top.text("alone_case", "")
     described = top.take("techniques", dict, "a table", {})
     listed = top.take("phase", list, "a list of [[phase]] tables", [])
     overall = Table(top.take("overall", dict, "a table", {}), "[overall]")
@@ -87,9 +105,18 @@ def _plan(path: Path, top: Table) -> Plan:
     bounds = {name: _bound(name, value) for name, value in overall.rest.items()}
     techniques = _techniques(described, phases)
     suite, baseline, beside, candidate = names
-    return Plan(
-        path, title, suite, baseline, beside, candidate, techniques, phases, after, lower_by, bounds
-    )
+    plan = Plan(
+        path, title, suite, baseline, beside, candidate, techniques, phases, after, lower_by,
+        bounds, ablation, alone_case,
+    )  # fmt: skip
+    for phase in phases:
+        if phase.switch_off and not ablation:
+            raise InputError(f"switch_off in {phase.name} needs ablation = true at the top")
+        if unknown := [name for name in phase.switch_off if name not in plan.finished]:
+            raise InputError(
+                f"{phase.name} switches off {text_files.quoted(unknown[0])}, which no phase has"
+            )
+    return plan
 
 
 def _phase(values: object, number: int) -> Phase:
@@ -101,6 +128,7 @@ def _phase(values: object, number: int) -> Phase:
         _share(table, "time_saved"),
         table.text("skip", ""),
         table.text("case", ""),
+        table.names("switch_off"),
     )
     table.close()
     if not (phase.techniques or phase.variant or phase.skip):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from labkit import units
-from labkit.bench.studies.plan_file import Bound, Plan
+from labkit.bench.studies.plan_file import Bound, Phase, Plan
 from labkit.bench.suite import Suite
 from labkit.bench.variants.variant import Variant, VariantLike, as_variant
 from labkit.errors import InputError, one_line, require_choice
@@ -33,7 +33,7 @@ _OF_RESULTS = ("error", "peak_bytes")  # figures that any suite has: the worst o
 _BLANK: Row = {
     "section": "", "name": "", "about": "", "time_s": math.nan, "speedup": math.nan,
     "speedup_beside": math.nan, "against": "", "value": math.nan, "low": math.nan, "high": math.nan,
-    "target": "", "verdict": "", "reason": "",
+    "against_s": math.nan, "target": "", "verdict": "", "reason": "",
 }  # fmt: skip
 
 
@@ -44,7 +44,7 @@ class _Line(NamedTuple):
     variant: str
     against: "_Line | None" = None
     time_saved: float | None = None
-    case: str = ""  # the id of a case of its own, which is all that it is measured on
+    case: str = ""  # the id of the one case that it is measured on, if not on all of the suite's
 
 
 class _Saving(NamedTuple):
@@ -59,6 +59,7 @@ class Scorecard:
     def __init__(self, plan: Plan, suite: Suite) -> None:
         self.plan, self._suite = plan, suite
         self._variants: dict[str, VariantLike] = {}
+        self._by_techniques: dict[frozenset[str], str] = {}  # the phases' variants
         self._own_cases: dict[str, Case] = {}
         try:
             self._lines = self._lines_of_plan()
@@ -72,19 +73,20 @@ class Scorecard:
         suite, results = copy.copy(self._suite), []
         suite.name, suite.baseline = f"{suite.name} scorecard", self._lines[0].variant
         suite._recipe = None  # its file would not give these variants
-        for own in ("", *self._own_cases):
-            lines = [line for line in self._lines if line.case == own or line.section == "baseline"]
+        for key, case in self._cases.items():
+            wanted = {key} if key in self._own_cases else {key, ""}
+            lines = [x for x in self._lines if x.case in wanted or x.section == "baseline"]
             used = {each.variant for line in lines for each in (line, line.against or line)}
             suite.variants = {name: fn for name, fn in self._variants.items() if name in used}
-            suite.cases = [self._own_cases[own]] if own else self._suite.cases
+            suite.cases = [case]
             results.append(suite.run(store=store))
         return self.judged(pd.concat(results, ignore_index=True))
 
     def judged(self, results: pd.DataFrame) -> pd.DataFrame:
         by_case: dict[str, dict[str, list[Row]]] = {}
         for row in results.to_dict("records"):
-            own = row["case"] if row["case"] in self._own_cases else ""
-            by_case.setdefault(own, {}).setdefault(row["variant"], []).append(row)
+            for key in {row["case"]} if row["case"] in self._own_cases else {row["case"], ""}:
+                by_case.setdefault(key, {}).setdefault(row["variant"], []).append(row)
         rows = by_case[""]
         judged = [
             *(self._judge_line(line, by_case[line.case]) for line in self._lines),
@@ -103,12 +105,16 @@ class Scorecard:
         }
         return table
 
+    @property
+    def _cases(self) -> dict[str, Case]:
+        return {case_id(case): case for case in self._suite.cases} | self._own_cases
+
     def _lines_of_plan(self) -> list[_Line]:
         plan, name = self.plan, self.plan.baseline or self._suite.baseline
         lines = [baseline := _Line("baseline", name, "", self._named(name))]
         if plan.beside is not None:
             lines.append(_Line("baseline", plan.beside, "", self._named(plan.beside), baseline))
-        before, on, cases = baseline, set[str](), dict[str, str]()
+        before, on = baseline, set[str]()
         for phase in plan.phases:
             if phase.skip:
                 lines.append(_Line("phase", phase.name, phase.skip, "", None, phase.time_saved))
@@ -120,10 +126,44 @@ class Scorecard:
             variant = self._named(phase.variant) if phase.variant else self._with(on)
             about, case = ", ".join(phase.techniques), self._own_case(phase.case)
             lines.append(_Line("phase", phase.name, about, variant, before, phase.time_saved, case))
-            cases |= dict.fromkeys(phase.techniques, case)
+            if phase.techniques:
+                self._by_techniques[frozenset(on)] = variant
             before = before if case else lines[-1]
             if phase.name == plan.after:
                 self._overall, self._overall_switches = before, self._switches(on)
+        measured = [phase for phase in plan.phases if not phase.skip]
+        lines += [self._ablation(phase) for phase in measured if plan.ablation]
+        return lines + self._lines_alone(baseline, measured)
+
+    def _ablation(self, phase: Phase) -> _Line:
+        """The finished work, against itself without this phase."""
+        plan, name = self.plan, f"{phase.name}, switched off"
+        off = plan.switched_off(phase)
+        kept = [each for each in phase.techniques if each not in off]
+        about = "without " + ", ".join(each for each in plan.techniques if each in off)
+        if not off:
+            about = "other phases need all of it" if kept else "it names no techniques"
+            return _Line("ablation", name, about, "", None, phase.time_saved)
+        if kept:
+            about += f" (still with {', '.join(kept)})"
+        finished, without = (
+            self._by_techniques.get(frozenset(on)) or self._with(on)
+            if on
+            else self._named(plan.baseline or self._suite.baseline)
+            for on in (plan.finished, plan.finished - off)
+        )
+        against, case = _Line("", "itself without them", "", without), self._own_case(phase.case)
+        return _Line("ablation", name, about, finished, against, phase.time_saved, case)
+
+    def _lines_alone(self, baseline: _Line, phases: list[Phase]) -> list[_Line]:
+        """Each technique on top of what it needs, on the case of any phase that judges it."""
+        plan, lines, usual = self.plan, [], self._alone_case()
+        cases = {
+            name: self._own_case(phase.case)
+            for phase in phases
+            for name in (*phase.techniques, *phase.switch_off)
+            if phase.case
+        }
         for name, (about, needs, given) in plan.techniques.items():
             against = baseline
             if needs:
@@ -131,9 +171,16 @@ class Scorecard:
                 against = _Line("", needed, "", self._with(set(needs)))
             variant = self._named(given) if given else self._with({name, *needs})
             lines.append(
-                _Line("technique", name, about, variant, against, None, cases.get(name, ""))
+                _Line("technique", name, about, variant, against, None, cases.get(name, usual))
             )
         return lines
+
+    def _alone_case(self) -> str:
+        if not self.plan.alone_case:
+            return ""
+        case = parse(self.plan.alone_case, self._suite.cases[0])
+        # A quick run has other cases, and few of them.
+        return case_id(case) if case in self._suite.cases else ""
 
     def _own_case(self, text: str) -> str:
         if not text:
@@ -179,14 +226,14 @@ class Scorecard:
     def _judge_line(self, line: _Line, rows: dict[str, list[Row]]) -> Row:
         row: Row = {"section": line.section, "name": line.name, "about": line.about}
         if line.case:
-            row["about"] = f"{line.about}, on {label(self._own_cases[line.case])}".lstrip(", ")
+            row["about"] = f"{line.about}, on {label(self._cases[line.case])}".lstrip(", ")
         if line.time_saved is not None:
             row["target"] = f"{100 * line.time_saved:g}% or more"
         if not line.variant:
-            return row | {"verdict": "skipped"}
+            is_judged = line.section == "phase" or line.time_saved is not None
+            return row | {"verdict": "skipped" if is_judged else ""}
         own = rows[line.variant]
-        if not _why_untimed(own):
-            row["time_s"] = statistics.geometric_mean(each["median_s"] for each in own)
+        row["time_s"] = _time_s(own)
         for key, other in (
             ("speedup", self._lines[0].variant),
             ("speedup_beside", self.plan.beside),
@@ -196,7 +243,8 @@ class Scorecard:
         if line.against is None:
             return row | {"reason": _why_untimed(own)}
         old = rows[line.against.variant]
-        return row | {"against": line.against.name} | _judged("median", old, own, line.time_saved)
+        row |= {"against": line.against.name, "against_s": _time_s(old)}
+        return row | _judged("median", old, own, line.time_saved)
 
     def _judge_overall(self, rows: dict[str, list[Row]]) -> list[Row]:
         old, new = rows[self._lines[0].variant], rows[self._overall.variant]
@@ -225,6 +273,12 @@ class Scorecard:
         if math.isnan(value):
             return {"verdict": "unclear", "reason": "it was not measured"}
         return {"value": value, "verdict": "achieved" if bound.holds(value) else "missed"}
+
+
+def _time_s(rows: list[Row]) -> float:
+    if _why_untimed(rows):
+        return math.nan
+    return statistics.geometric_mean(row["median_s"] for row in rows)
 
 
 def _judged(statistic: str, old: list[Row], new: list[Row], target: float | None) -> Row:

@@ -1,7 +1,7 @@
 """What makes a decode fast, each with a switch, so that a scorecard can measure it alone."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,13 +29,16 @@ class Techniques(NamedTuple):
     batching: bool = True  # else all items go at once, as in diffusers
     fusion: bool = True  # else plain PyTorch ops, with every addition a pass of its own
     solvers: bool = True  # else the vendor's convolution
+    video_solvers: bool = True  # the same, for convolutions over time
 
 
 class SwitchedDecoder(Decoder):
-    def __init__(self, vae: nn.Module, precision: str, on: Techniques) -> None:
+    """`tuned` names the tile, batch or chunk that tuning found, such as "tile 512"."""
+
+    def __init__(self, vae: nn.Module, precision: str, on: Techniques, tuned: str | None) -> None:
         super().__init__(vae, precision)
         self._on = on
-        self._runner.change(policy=_Switched(on))
+        self._runner.change(policy=_Switched(on, tuned), graphs=on.caches)
 
     def __call__(self, latent: Tensor) -> Tensor:
         try:
@@ -46,19 +49,29 @@ class SwitchedDecoder(Decoder):
 
 
 class _Switched(Policy):
-    def __init__(self, on: Techniques) -> None:
+    def __init__(self, on: Techniques, tuned: str | None) -> None:
         # A database of its own: what was tuned on this machine is no technique of the plan's.
         super().__init__(Database(None))
-        self._on = on
+        self._on, self._tuned = on, tuned
+        self._matmul_precision = torch.backends.cuda.matmul.fp32_precision
 
-    def context(self) -> contextlib.AbstractContextManager[None]:
-        return super().context() if self._on.fusion else devices.without_triton()
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        # The precision "tf32" also rounds the matmuls, which diffusers in fp32 does not gain by.
+        matmul = torch.backends.cuda.matmul
+        with contextlib.ExitStack() as restore:
+            if matmul.fp32_precision != self._matmul_precision:
+                restore.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+                matmul.fp32_precision = self._matmul_precision
+            if not self._on.fusion:
+                restore.enter_context(devices.without_triton())
+            yield
 
     def fuse(self, graph: Graph, rules: Sequence[fuse.Rule]) -> Graph:
         return super().fuse(graph, rules if self._on.fusion else _IN_PLACE_RULES)
 
     def solver(self, problem: Problem, large_weights: bool) -> Solver:
-        if self._on.solvers:
+        if self._on.video_solvers if problem.taps > 1 else self._on.solvers:
             return super().solver(problem, large_weights)
         if problem.taps > 1:
             return SOLVERS["vendor, 3-D" if problem.on_gpu else "vendor, stacked"]
@@ -71,4 +84,4 @@ class _Switched(Policy):
         return super().batch(latent_pixels) if self._on.batching else MAX_BATCH
 
     def tuned(self, subject: Subject) -> str | None:
-        return super().tuned(subject) if self._on.tiles else None
+        return self._tuned if self._on.tiles else None

@@ -10,6 +10,7 @@ from labkit import devices
 from labkit.bench.reproduce import reproducible
 from labkit.bench.suite import Suite
 from labkit.errors import InputError, switch
+from labkit.ops.conv.database import Database
 from labkit.suites import suite_options
 from labkit.suites.vae import image_models, video_models
 from labkit.suites.vae.photograph import Photograph
@@ -39,6 +40,7 @@ def techniques(
     like = {"width": 512, "height": 512, **vae, "batch": _BATCH}
     wan_name = video_models.TINY if where.type == "cpu" else "Wan 2.1"
     wan = functools.cache(lambda: video_models.load(wan_name, where))
+    tuned: dict[torch.Size, str | None] = {}
     note += f" Any clip is of {wan_name} with seeded weights."
     if _lacks_bf16(where):
         note += " This CPU has no bf16 arithmetic."
@@ -47,7 +49,7 @@ def techniques(
         width: int, height: int, vae: str, batch: int, frames: int = 1
     ) -> tuple[_CaseState, Tensor]:
         own = wan() if vae == "Wan" else model
-        return _CaseState(own), own.random_input(batch, height, width, frames)
+        return _CaseState(own, tuned), own.random_input(batch, height, width, frames)
 
     @functools.cache
     def workload(**switches: bool) -> dict[str, Any]:
@@ -81,7 +83,7 @@ def techniques(
         metric="wall",
         note=note,
         device=where,
-        max_time_s=suite_options.max_time_s(quick) / (2 if where.type == "cpu" else 1),
+        max_time_s=suite_options.max_time_s(quick) / 2,
     )
     suite._figures = {
         "efficiency": functools.partial(of_pool, "efficiency"),
@@ -93,8 +95,9 @@ def techniques(
 
 
 class _CaseState:
-    def __init__(self, model: image_models.Model) -> None:
+    def __init__(self, model: image_models.Model, tuned: dict[torch.Size, str | None]) -> None:
         self.model = model
+        self.tuned = tuned  # by the latent's size. It outlasts this state, which each check makes
         self.decoders: dict[tuple[bool, Techniques], Decoder] = {}
 
 
@@ -125,34 +128,39 @@ def _labkit(
     chunks: bool = True,
     fusion: bool = True,
     solvers: bool = True,
+    video_solvers: bool | None = None,
 ) -> Tensor:
     """Without `engine`, or for a clip without `chunks`, it is diffusers, which has only `layout`
-    and `precision`.
+    and `precision`. By default, `video_solvers` follows `solvers`.
     """
     if not engine or (latent.ndim == 5 and not chunks):
         return _diffusers(torch.bfloat16 if precision else torch.float32, layout, state, latent)
-    on = Techniques(pooling, tiles, caches, batching, fusion, solvers)
+    video_solvers = solvers if video_solvers is None else video_solvers
+    on = Techniques(pooling, tiles, caches, batching, fusion, solvers, video_solvers)
     if (precision, on) not in state.decoders:
-        decoder = _decoder(state.model.fp32, precision=precision, **on._asdict())
-        state.decoders[precision, on] = decoder
-        if tiles:
-            _tune_tiles(decoder, latent)
+        vae = state.model.fp32
+        if tiles and latent.shape not in state.tuned:
+            state.tuned[latent.shape] = _fastest_plan(vae, latent)
+        tuned = state.tuned.get(latent.shape)
+        state.decoders[precision, on] = _decoder(vae, tuned, precision=precision, **on._asdict())
     return image_models.by_engine(state.decoders[precision, on], latent)
 
 
-def _decoder(vae: torch.nn.Module, **switches: bool) -> Decoder:
+def _decoder(vae: torch.nn.Module, tuned: str | None = None, **switches: bool) -> Decoder:
     if not switches.get("engine", True):
         raise InputError("this figure needs the technique engine")
     on = Techniques(*(switches.get(name, True) for name in Techniques._fields))
-    return SwitchedDecoder(vae, "bf16" if switches.get("precision", True) else "auto", on)
+    # Not "auto", which may give an fp32 VAE the half-precision kernels.
+    wide = "tf32" if devices.rounds_fp32(next(vae.parameters()).device, "conv") else "fp32"
+    return SwitchedDecoder(vae, "bf16" if switches.get("precision", True) else wide, on, tuned)
 
 
-def _tune_tiles(decoder: Decoder, latent: Tensor) -> None:
-    engine = decoder._current(latent)[1]
+def _fastest_plan(vae: torch.nn.Module, latent: Tensor) -> str | None:
+    """In the finished engine. Tuning every variant would take longer than timing them all."""
+    engine = _decoder(vae)._current(latent)[1]
     with torch.no_grad(), engine.switched():
-        tuning.tune_plan(
-            engine, latent, decoder._runner.setting.policy.database, "find", progress=False
-        )
+        plans = tuning.tune_plan(engine, latent, Database(None), "find", progress=False)
+    return next((str(plan["plan"]) for plan in plans if plan["chosen"]), None)
 
 
 def _lacks_bf16(device: torch.device) -> bool:

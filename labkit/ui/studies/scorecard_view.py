@@ -1,4 +1,4 @@
-"""A scorecard as three tables: the phases, the overall targets, and each technique alone."""
+"""A scorecard as tables: the phases, their ablations, the overall targets, and each technique."""
 
 from html import escape
 
@@ -43,6 +43,12 @@ def tables(card: pd.DataFrame, *, recorded: bool = False) -> str:
         [*header, "against", "target", ""],
         ([*_timed(row, len(baselines)), *_judged(row)] for row in phases),
     )
+    if ablations := [row for row in rows if row["section"] == "ablation"]:
+        html += '<div class="lk-title">Each phase, switched off in the finished work</div>'
+        html += markup.grid(
+            ["", "time without it", "time with it", *header[2:], "target", ""],
+            (_ablation(row, len(baselines)) for row in ablations),
+        )
     if overall := [row for row in rows if row["section"] in ("statistic", "figure")]:
         html += f'<div class="lk-title">Overall, after {escape(overall[0]["about"])}</div>'
         html += markup.grid(["", "measured, 95%", "against", "target", ""], map(_overall, overall))
@@ -65,7 +71,13 @@ def _timed(row: Row, baselines: int) -> list[str]:
 
 
 def _judged(row: Row) -> list[str]:
-    return [markup.muted(row["against"]), escape(row["target"]), _verdict(row["verdict"])]
+    against = f'<div style="white-space: normal">{markup.muted(row["against"])}</div>'
+    return [against, escape(row["target"]), _verdict(row["verdict"])]
+
+
+def _ablation(row: Row, baselines: int) -> list[str]:
+    name, *timed = _timed(row, baselines)
+    return [name, units.seconds(row["against_s"]), *timed, *_judged(row)[1:]]
 
 
 def _overall(row: Row) -> list[str]:

@@ -109,6 +109,85 @@ def test_a_phase_with_a_case_of_its_own_is_judged_there_alone(tmp_path):
     assert table.loc["mean", "about"] == "Phase 1" and len(table.attrs["cases"]) == 2
 
 
+ABLATED = """
+candidate = "mine"
+ablation = true
+[techniques]
+fuse = { needs = ["base"] }
+[[phase]]
+techniques = ["base", "cache"]
+time_saved = "25%"
+[[phase]]
+techniques = ["fuse"]
+time_saved = "25%"
+"""
+
+
+def switched(x, base=True, cache=True, fuse=True):
+    return x * 2
+
+
+def ablated(tmp_path, text=ABLATED):
+    """Fusing takes the work that the cache would save. So the cache gains only without it."""
+    card = scorecard(tmp_path, text, plain=lambda x: x + x, mine=switched)
+    times_s = {"plain": 10, "base": 10, "cache": 5, "base + cache": 5, "fuse + base": 2.1}
+    names = [name.removeprefix("mine: ") for name in card._variants]
+    return card.judged(results(card, [times_s.get(name, 2) for name in names]))
+
+
+def test_a_phase_is_also_judged_by_switching_off_what_no_other_needs(tmp_path):
+    table = ablated(tmp_path)
+    assert verdicts(table) == {
+        "Phase 1": "achieved", "Phase 1, switched off": "missed",
+        "Phase 2": "achieved", "Phase 2, switched off": "achieved",
+    }  # fmt: skip
+    line = table.set_index("name").loc["Phase 1, switched off"]
+    assert line["about"] == "without cache (still with base)"
+    assert list(line[["against_s", "time_s"]]) == pytest.approx([2.1, 2], rel=0.01)
+    assert line["value"] == pytest.approx(1 - 2 / 2.1, abs=0.01)
+    assert "time without it" in tables(table)
+    assert "ablation" not in set(ablated(tmp_path, ABLATED.replace("true", "false"))["section"])
+
+
+def test_a_phase_that_others_need_whole_is_not_switched_off(tmp_path):
+    table = ablated(tmp_path, ABLATED.replace('["base"]', '["base", "cache"]'))
+    line = table.set_index("name").loc["Phase 1, switched off"]
+    assert (line["verdict"], line["about"]) == ("skipped", "other phases need all of it")
+    assert "nan" not in tables(table).split("</style>")[-1]
+
+
+def test_a_phase_may_name_what_it_switches_off(tmp_path):
+    text = ABLATED + 'switch_off = ["base", "cache", "fuse"]'
+    line = ablated(tmp_path, text).set_index("name").loc["Phase 2, switched off"]
+    assert line["against_s"] == pytest.approx(10, rel=0.01)  # with nothing on, the baseline
+    with pytest.raises(ValueError, match="Phase 2 switches off 'fuze', which no phase has"):
+        ablated(tmp_path, ABLATED + 'switch_off = ["fuze"]')
+
+
+def test_an_ablation_without_a_candidate_uses_the_phases_variants(tmp_path):
+    text = 'ablation = true\n[[phase]]\ntechniques = ["a"]\n'
+    text += '[[phase]]\ntechniques = ["b"]\nvariant = "both"'
+    card = scorecard(tmp_path, text, **dict.fromkeys(["plain", "a", "both", "b"], mine))
+    lines = card.judged(results(card, [8, 4, 1, 2])).set_index("name")
+    saved = lines.loc[["Phase 1, switched off", "Phase 2, switched off"], "value"]
+    assert list(saved) == pytest.approx([0.5, 0.75], abs=0.01)
+
+
+@pytest.mark.parametrize(("case", "lengths"), [("n=16", {16}), ("n=99", {8, 16})])
+def test_techniques_alone_may_keep_to_one_of_the_suites_cases(tmp_path, case, lengths):
+    seen = set()
+
+    def noting(x, base, cache, fuse):
+        seen.add((len(x), base))
+        return x * 2
+
+    text = f'alone_case = "{case}"' + ABLATED
+    table = scorecard(tmp_path, text, plain=lambda x: x + x, mine=noting).run().set_index("name")
+    assert {length for length, base in seen if not base} == lengths
+    assert {length for length, base in seen if base} == {8, 16} and len(table.attrs["cases"]) == 2
+    assert (table["time_s"] > 0).all()
+
+
 def test_a_plan_of_plain_variants_beside_its_suites_file(tmp_path):
     (tmp_path / "sums.py").write_text(
         "import labkit, torch\n"
@@ -141,6 +220,9 @@ def test_a_plan_of_plain_variants_beside_its_suites_file(tmp_path):
         ("time_saved = 0.2", 'case = "n=8"', "which the suite has already"),
         ("time_saved = 0.2", 'case = "n="', "cannot read 'n='"),
         ("time_saved = 0.2", "case = { n = 5 }", "case in phase 2 must be text"),
+        ("time_saved = 0.2", 'switch_off = ["fuse"]', "needs ablation = true"),
+        ("candidate", 'ablation = "yes"\ncandidate', "ablation in the plan must be true or false"),
+        ("candidate", 'alone_case = "n="\ncandidate', "cannot read 'n='"),
         ("error =", "eror =", "one of error, peak_bytes, not 'eror'"),
         ("< 100", "100", "peak_bytes in .overall. must be like"),
         ("[overall]", '[overall]\nafter = "3"', "after in .overall. must be one of"),
@@ -158,6 +240,9 @@ def test_the_shipped_plan_keeps_fusion_out_of_its_phases():
     assert [phase.time_saved for phase in plan.phases] == [0.25, 0.2, 0.3, None, None]
     assert plan.after == "Phase 2" and plan.phases[3].techniques == ("fusion",)
     assert plan.techniques["solvers"].needs == {"layout", "engine", "caches", "fusion"}
+    assert plan.ablation and [plan.switched_off(phase) for phase in plan.phases[:3]] == [
+        {"pooling", "tiles", "caches"}, {"precision", "batching"}, {"video_solvers"},
+    ]  # fmt: skip
 
 
 def test_the_recorded_scorecard_shows_each_of_its_verdicts():

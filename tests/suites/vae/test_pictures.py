@@ -1,5 +1,7 @@
 """What takes trained weights: the demo VAE, and the studies that use it."""
 
+from unittest import mock
+
 import pytest
 import torch
 from helpers import relative_error, small_vae
@@ -10,6 +12,7 @@ from labkit.suites import suite_options
 from labkit.suites.vae import image_models, techniques
 from labkit.suites.vae.photograph import Photograph
 from labkit.suites.vae.switches import Techniques
+from labkit.vae.plan.planner import Policy
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +68,15 @@ def test_a_technique_switched_off_changes_no_pixel(off):
     stats = decoder.stats()
     assert bool(stats["pool"]["requests"]) == switches["pooling"]
     assert bool(stats["caches"]["hit_rate"]) == switches["caches"]
+
+
+@pytest.mark.parametrize("video_solvers", [True, False, None])
+def test_the_video_solvers_have_a_switch_that_by_default_follows_the_solvers(video_solvers):
+    suite = techniques.techniques(quick=True, device="cpu")
+    state, latent = suite.inputs(width=16, height=16, vae="Wan", batch=1, frames=5)
+    suite.variants["labkit"](state, latent, tiles=False, solvers=False, video_solvers=video_solvers)
+    (decoder,) = state.decoders.values()
+    with mock.patch.object(Policy, "solver", return_value="by rule"):
+        choose = decoder._runner.setting.policy.solver
+        by_rule = [choose(mock.Mock(taps=taps), True) == "by rule" for taps in (1, 3)]
+    assert by_rule == [False, bool(video_solvers)]
