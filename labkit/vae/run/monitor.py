@@ -17,6 +17,7 @@ class Monitor:
         self.fallback: str | None = None
         self.graph_error: str | None = None
         self.events = Counter[str]()
+        self.misses_in_a_row = Counter[str]()  # by cache, up to the last lookup
         self._lock = fork.lock()  # stats are read while another thread works
         self._times_s = deque[float](maxlen=_RECENT_CALLS)
         self._plan: dict[str, Any] | None = None
@@ -26,6 +27,7 @@ class Monitor:
     def looked_up(self, cache: str, hit: bool) -> None:
         self.events[f"{cache} lookups"] += 1
         self.events[f"{cache} hits"] += hit
+        self.misses_in_a_row[cache] = 0 if hit else self.misses_in_a_row[cache] + 1
 
     def planned(self, plan: Plan, precision: str, kernels: str) -> None:
         schedule, chunks, self._kernels = plan.schedule, plan.chunks, kernels

@@ -37,7 +37,7 @@ def test_a_shape_that_comes_back_is_replayed(graphs):
         labkit.Decoder(small_vae().cuda(), graphs=graphs),
         torch.randn(1, 4, 8, 8).cuda(),
     )
-    first, _ = decoder(latent), decoder(latent)
+    first = decoder(latent)
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     assert relative_error(decoder(latent), first) < 1e-6
     assert (torch.cuda.memory_stats()["allocation.all.allocated"] - before < 10) == graphs
@@ -53,6 +53,7 @@ def test_twenty_decodes_of_three_sizes_by_the_pools_count_and_pytorchs(graphs):
     expected = [vae.decode(latent).sample for latent in latents]
     for index in range(20):
         assert relative_error(decoder(latents[index % 3]), expected[index % 3]) < 0.03
+    assert decoder.stats()["caches"]["graphs"] == (17 / 20 if graphs else None)
     stats = decoder.stats()["pool"]
     assert stats["efficiency"] > 0.9 and stats["fragmentation"] < 0.05
     assert stats["requests"] == (3 if graphs else 20)  # graphs keep the block that they took
@@ -61,6 +62,22 @@ def test_twenty_decodes_of_three_sizes_by_the_pools_count_and_pytorchs(graphs):
     decoder._runner.engine._workspace.drop()
     freed_bytes = before_bytes - torch.cuda.memory_allocated()
     assert freed_bytes == pytest.approx(stats["reserved_bytes"], abs=2**20)
+
+
+def test_sizes_that_never_come_back_leave_no_graph_behind():
+    decoder, before = labkit.Decoder(small_vae().cuda()), graph_segments()
+    for side in range(20, 28):
+        decoder(torch.randn(1, 4, side, side, device="cuda"))
+        if side == 20:
+            assert graph_segments() - before
+    assert not graph_segments() - before
+
+
+def graph_segments():
+    torch.cuda.empty_cache()
+    return {
+        each["address"] for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])
+    }
 
 
 def test_a_replay_that_was_started_for_one_latent_serves_no_other():
