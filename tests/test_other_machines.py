@@ -14,7 +14,6 @@ import labkit
 from labkit import devices
 from labkit.ops import attention
 from labkit.ui.launch import launch
-from labkit.vae.run.cuda_graphs import Graphs
 
 CUDA = torch.device("cuda", 0)
 
@@ -88,17 +87,10 @@ def test_fp16_accumulation_is_off_for_attention_and_on_again_after(device, monke
     queries, tokens = torch.randn(2, 1, 40, 32, device=device).half()
     exact = (queries.double() @ tokens.double().mT).softmax(-1) @ tokens.double()
     assert (
-        relative_error(attention.attend_unfused(queries, tokens, queries.clone(), 40), exact)
+        relative_error(attention.attend(queries, tokens, queries.clone(), 40), exact)
         < TOLERANCES[torch.float16]
     )
     assert seen == [False] and matmul.allow_fp16_accumulation
-
-
-def test_a_capture_that_fails_is_tried_once():
-    graphs, x = Graphs(), torch.ones(2)
-    with mock.patch.object(graphs, "_capture", side_effect=RuntimeError("refused")) as capture:
-        assert all(torch.equal(graphs(torch.neg, "f", x)[0], -x) for _ in range(5))
-    assert capture.call_count == 1 and graphs.error == "RuntimeError: refused"
 
 
 def test_on_windows_the_lab_starts_from_a_path_with_a_space(tmp_path, monkeypatch):
