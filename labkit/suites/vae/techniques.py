@@ -53,7 +53,7 @@ def techniques(
 
     @functools.cache
     def workload(**switches: bool) -> dict[str, Any]:
-        decoder = _decoder(model.fp32, **switches)
+        decoder = _decoder(model.fp32, None, **switches)
         sides = _WORKLOAD_SIDES[where.type]
         for index in range(_WORKLOAD_CALLS):
             decoder(model.random_input(1, sides[index % 3], sides[index % 3]))
@@ -67,7 +67,8 @@ def techniques(
 
     def psnr_db(**switches: bool) -> float:
         photograph = Photograph(checkpoint, where, quick=quick)
-        return photograph.quality(_decoder(photograph.vae, **switches)(photograph.latent)).psnr_db
+        decoder = _decoder(photograph.vae, None, **switches)
+        return photograph.quality(decoder(photograph.latent)).psnr_db
 
     suite = Suite(
         "techniques",
