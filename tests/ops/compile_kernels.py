@@ -166,7 +166,7 @@ def main(target, *dtypes):
                 epilogue="rms",
             )
         for kernel in compiled.values():
-            if kernel.name in ("_tma_kernel", "_frames_kernel", "_weights_kernel", "_mix_kernel"):
+            if kernel.name in ("_tma_kernel", "_frames_kernel", "_weights_kernel"):
                 check_hopper_kernel(kernel)
         from labkit.timing.gpu.clock_kernel import _stamp_kernel
 

@@ -262,8 +262,10 @@ class Engine:
         self._hold_buffers(plan, x.shape)
         (cast, *_), monitor = self.graph.nodes, self._setting.monitor
         x = x.to(self.identity.device, cast.op.outputs(self.planner.shape(1, 1, 1))[0].dtype)
-        run = functools.partial(self._run_images, plan)
-        result, hit = self._graphs(run, (plan.large_weights, plan.schedule), x)
+        # The misses outlast an engine. One that serves a single call has no later call to hope for.
+        misses = monitor.misses_in_a_row["graphs"] if self.identity.fingerprint else math.inf
+        name = plan.large_weights, plan.schedule
+        result, hit = self._graphs(self._run_images, plan, name, x, misses=misses)
         monitor.looked_up("graphs", hit)
         monitor.graph_error = self._graphs.error
         return result

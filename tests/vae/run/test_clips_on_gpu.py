@@ -59,7 +59,7 @@ def test_a_still_is_replayed_as_a_graph_that_sees_new_latents_and_weights():
     for call in range(5):
         latent = clip_latent(vae, 1, 24, 17, items=2).bfloat16()
         if call == 4:
-            assert decoder.stats()["caches"]["graphs"] == 0.5
+            assert decoder.stats()["caches"]["graphs"] == 0.75
             for each in (wide, vae):
                 each.decoder.norm_out.gamma.data *= -1
         exact = wide.decode(latent.float()).sample

@@ -1,6 +1,5 @@
 """Single-head self-attention over the pixels of each frame."""
 
-import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -54,43 +53,30 @@ class Attend(Op):
         return 4.0 * site.outputs[0].elements * _count(site)
 
     def workspace(self, site: Site) -> Shape | None:
-        """Where the softmax is fused into the matmuls, which takes many queries to fill a GPU."""
-        mode, tokens = site.mode, site.inputs[1]
-        size = (tokens.frames, _count(site), tokens.channels)
-        # It holds a score in 2 bytes, where the library's matmuls take 6 or 8.
-        rows = mode.scratch_elements and _queries(site, 4 * mode.scratch_elements)
-        scratch = attention.scratch_shape(size, mode.device, tokens.dtype, rows)
-        if scratch is None or mode.is_strip:
-            return None
-        return Shape(scratch[0], 1, scratch[1], scratch[2], tokens.dtype)
+        """Only Hopper's convolutions have no temporaries that the weights could take turns with."""
+        is_planned = devices.runs_tma(site.mode.device) and not site.mode.is_strip
+        return _weights(site) if is_planned else None
 
     def scratch_bytes(self, site: Site) -> float:
-        device, tokens = site.mode.device, site.inputs[1]
-        if (scratch := self.workspace(site)) is not None:  # each tile's largest score, and its sum
-            return 2 * 4 * scratch.pixels * -(-scratch.channels // attention.FUSED_TILE)
-        keys, itemsize = attention.padded(_count(site)), tokens.dtype.itemsize
-        # Scores in fp32, and then their softmax: by Triton rounded at once, else in fp32 first.
-        score_bytes = 4 + (itemsize if devices.runs_triton(device) else 4 + itemsize % 4)
-        query_bytes = keys * score_bytes + 12 * tokens.channels
-        token_bytes = 4 if attention.widens_tokens(device, tokens.dtype) else 0
-        if attention.copies_tokens(_count(site), device):
-            token_bytes += itemsize
-        return tokens.frames * (_queries(site) * query_bytes + keys * tokens.channels * token_bytes)
+        weights = _weights(site) if self.workspace(site) is None else None
+        return _chunks(site).scratch_bytes + (0 if weights is None else weights.size_bytes)
 
     def run(self, call: Call) -> list[Tensor]:
-        (queries, tokens), out = call.inputs, call.out()
-        if call.workspace is None:
-            return [attention.attend_unfused(queries, tokens, out, _queries(call.site))]
-        return [attention.attend_fused(queries, tokens, out, call.workspace[:, 0])]
+        (queries, tokens), rows = call.inputs, _chunks(call.site).rows
+        weights = None if call.workspace is None else call.workspace[:, 0]
+        return [attention.attend(queries, tokens, call.out(), rows, weights)]
 
 
 def _count(site: Site) -> int:
     return site.inputs[1].height * site.inputs[1].width
 
 
-def _queries(site: Site, most_scores: int | None = None) -> int:
-    """In a chunk."""
-    queries, most_scores = site.inputs[0], most_scores or site.mode.scratch_elements
-    frames = 1 if most_scores else queries.frames  # that limit is for each frame
-    most = attention.chunk_queries(frames, _count(site), site.mode.device, most_scores or math.inf)
-    return min(most, queries.height * queries.width)
+def _chunks(site: Site) -> attention.Chunks:
+    (queries, tokens), mode = site.inputs, site.mode
+    size, pixels = (tokens.frames, _count(site), tokens.channels), queries.height * queries.width
+    return attention.plan_chunks(size, pixels, mode.device, tokens.dtype, mode.scratch_elements)
+
+
+def _weights(site: Site) -> Shape | None:
+    size = _chunks(site).weights_shape
+    return None if size is None else Shape(size[0], 1, size[1], size[2], site.inputs[1].dtype)
