@@ -64,7 +64,7 @@ class Plan(NamedTuple):
     size_bytes: int  # the most that it adds on the device
     large_weights: bool  # whether solvers may pack weights that are several times the plain ones
     schedule: Schedule | None = None  # for strips
-    graph: bool = False  # whether to replay a CUDA graph, once the shape has been seen before
+    graph: bool = False  # whether to replay a CUDA graph
     why: str = ""
     chunks: Chunks | None = None
     tile: int | None = None  # in pixels of the image

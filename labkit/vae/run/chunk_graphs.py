@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from labkit.errors import one_line
-from labkit.vae.run import cuda_graphs
+from labkit.vae.run.capture import capture, library_settings
 from labkit.vae.run.monitor import Monitor
 
 _MAX_KINDS = 8
@@ -29,7 +29,7 @@ class ChunkGraphs:
 
     def run(self, name: Hashable, fn: Callable[[], int]) -> int:
         """The kernels of `fn` run exactly once. Functions of one `name` do the same."""
-        key = name, cuda_graphs._library_settings()
+        key = name, library_settings()
         captured = self._captured.get(key)
         self._monitor.looked_up("graphs", captured is not None)
         # A first run compiles kernels and makes this thread's handles, which no capture can hold.
@@ -44,26 +44,14 @@ class ChunkGraphs:
         return captured[1]
 
     def _capture(self, fn: Callable[[], int]) -> _Captured | None:
-        """It does not wait for the GPU, which meanwhile works on the chunks before."""
+        """Meanwhile the GPU works on the chunks before."""
         if self._has_failed:
             return None
-        pool = next((graph.pool() for graph, _ in self._captured.values()), None)
-        pool, graph = pool or torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
-        with cuda_graphs._CAPTURING:
-            try:
-                with (
-                    cuda_graphs._own_matmul_workspace(),
-                    torch.cuda.stream(cuda_graphs._capture_stream(self._device)),
-                ):
-                    graph.capture_begin(pool, capture_error_mode="thread_local")
-                    try:
-                        return graph, fn()
-                    finally:
-                        graph.capture_end()
-            except Exception as error:
-                cuda_graphs._end_failed_capture(torch.zeros(1, device=self._device), pool)
-                self._has_failed, self._monitor.graph_error = True, one_line(error)
-                return None
+        try:
+            return capture(fn, self._device, (graph for graph, _ in self._captured.values()))
+        except Exception as error:
+            self._has_failed, self._monitor.graph_error = True, one_line(error)
+            return None
 
 
 def _remember(recent: OrderedDict[Hashable, Any], key: Hashable, value: object) -> None:

@@ -1,26 +1,24 @@
 """Replay a function of one tensor as a CUDA graph, for the shapes that come back."""
 
-import contextlib
 import functools
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from labkit import fork
 from labkit.errors import one_line
+from labkit.vae.run.capture import capture, library_settings
 
 _Setting = TypeVar("_Setting")
 
 _MAX_SHAPES = 8
 # A program that never repeats a shape pays for captures in only so many calls.
 _HOPEFUL_CALLS = _MAX_SHAPES // 2
-_CAPTURING = fork.lock()  # PyTorch allows one capture at a time
 
 
 class _Captured(NamedTuple):
@@ -92,7 +90,7 @@ class Graphs:
         replayed. While those are few, a shape is captured in its first call. After that, shapes
         do not seem to come back, and each waits until it does.
         """
-        libraries, thread = _library_settings(), threading.current_thread()
+        libraries, thread = library_settings(), threading.current_thread()
         key, started = (name, x.shape, libraries), self._started
         self.forget_start()
         if (seen := self._recent.get(key)) is not None:
@@ -142,64 +140,9 @@ class Graphs:
             self.error = one_line(error)
 
     def _capture(self, fn: Callable[[Tensor], Tensor], static: Tensor) -> _Captured:
-        others = (seen.captured.graph.pool() for seen in self._recent.values() if seen.captured)
-        pool = next(others, None) or torch.cuda.graph_pool_handle()
-        with _CAPTURING:
-            try:
-                with _own_matmul_workspace(), _capturing(static.device, pool) as graph:
-                    return _Captured(graph, static, fn(static))
-            except Exception:
-                _end_failed_capture(static, pool)
-                raise
-
-
-@contextlib.contextmanager
-def _capturing(device: torch.device, pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
-    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
-    with (
-        torch.cuda.stream(stream),  # torch.cuda.graph does not switch back after a failure
-        torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
-    ):
-        yield graph
-
-
-def _end_failed_capture(spare: Tensor, pool: Any) -> None:
-    """PyTorch leaves its allocator and its generator capturing, and then every `randn` raises."""
-    with contextlib.suppress(RuntimeError):  # some versions have done this much
-        torch._C._cuda_endAllocateToPool(spare.device.index, pool)
-    with _capturing(spare.device):  # only a capture that succeeds resets the generator
-        spare.zero_()
-
-
-@contextlib.contextmanager
-def _own_matmul_workspace() -> Iterator[None]:
-    """Have cuBLAS take its workspace from the graph's pool, as torch.compile's graphs do.
-
-    PyTorch caches one for each stream, and some versions free it whenever any graph of that stream
-    is destroyed. Another graph that recorded its address would then write to freed memory.
-    """
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
-
-
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    # Streams come from a small pool for each priority, and other code seldom draws from this one.
-    return torch.cuda.Stream(device, priority=-1)
-
-
-def _library_settings() -> Hashable:
-    """The switches that decide which kernels a capture would record."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    return (
-        cudnn.enabled,
-        cudnn.benchmark,
-        cudnn.deterministic,
-        cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
-        matmul.fp32_precision,
-        matmul.allow_fp16_accumulation,
-        torch.are_deterministic_algorithms_enabled(),
-    )
+        # A graph's memory is its own, so what the run before it has cached would come on top.
+        torch.cuda.synchronize(static.device)
+        torch.cuda.empty_cache()
+        others = (seen.captured.graph for seen in self._recent.values() if seen.captured)
+        graph, output = capture(functools.partial(fn, static), static.device, others)
+        return _Captured(graph, static, output)

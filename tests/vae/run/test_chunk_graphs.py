@@ -1,0 +1,51 @@
+"""Which chunks are captured and replayed. A stand-in for CUDA's graphs needs no GPU."""
+
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from labkit.vae.run import chunk_graphs
+from labkit.vae.run.monitor import Monitor
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """Says how each chunk ran."""
+    entries = []
+
+    def capture(fn, device, others):
+        return types.SimpleNamespace(replay=lambda: entries.append("replayed")), 7
+
+    monkeypatch.setattr(chunk_graphs, "capture", capture)
+    return entries
+
+
+def runner(log, monitor=None):
+    graphs = chunk_graphs.ChunkGraphs(torch.device("cpu"), monitor or Monitor())
+    return lambda name: graphs.run(name, lambda: log.append("launched") or 7)
+
+
+def test_a_kind_of_chunk_is_replayed_from_its_second_time_and_runs_once_each_time(log):
+    assert list(map(runner(log), "abbba")) == [7] * 5
+    assert log == ["launched", "launched", "replayed", "replayed", "replayed"]
+
+
+def test_a_thread_launches_a_chunk_itself_before_it_captures_one(log):
+    run = runner(log)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(run, "a").result()
+    run("a"), run("a")
+    assert log == ["launched", "launched", "replayed"]
+
+
+def test_after_a_failed_capture_chunks_are_launched_and_none_is_tried_again(log, monkeypatch):
+    def refuse(*arguments):
+        log.append("refused")
+        raise RuntimeError("no capture")
+
+    monkeypatch.setattr(chunk_graphs, "capture", refuse)
+    run = runner(log, monitor := Monitor())
+    assert list(map(run, "aaa")) == [7] * 3 and "no capture" in monitor.graph_error
+    assert log == ["launched", "refused", "launched", "launched"]
