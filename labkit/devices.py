@@ -111,7 +111,7 @@ def runs_tma(device: torch.device) -> bool:
     """Whether the kernels for Hopper run: there, and under Triton's interpreter."""
     if not runs_triton(device) or is_rocm() or allowed_kernels() == "portable":
         return False
-    return device.type != "cuda" or _is_hopper(device)
+    return device.type != "cuda" or is_hopper(device)
 
 
 def is_before_ampere(device: torch.device) -> bool:
@@ -120,7 +120,7 @@ def is_before_ampere(device: torch.device) -> bool:
 
 
 @functools.cache
-def _is_hopper(device: torch.device) -> bool:
+def is_hopper(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device)[0] == 9
 
 
@@ -171,7 +171,7 @@ def has_triton(device: torch.device) -> bool:
         triton.runtime.driver.active.get_current_target()  # builds a C stub, if it can
     except Exception as error:  # Windows has no Triton, and slim containers no C compiler
         cure = "Install triton, or on Windows triton-windows, for this version of PyTorch."
-        text = f"labkit is several times slower without Triton ({one_line(error)}). {cure}"
+        text = f"labkit is about half as fast without Triton ({one_line(error)}). {cure}"
         warnings.warn(text, stacklevel=1)
         return False
     return True

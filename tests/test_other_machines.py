@@ -25,7 +25,7 @@ def card(monkeypatch):
     def pretend(*capability):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(devices, "is_rocm", lambda: False)
-        for cached in (devices.has_triton, devices._is_hopper):
+        for cached in (devices.has_triton, devices.is_hopper):
             monkeypatch.setattr(devices, cached.__name__, cached.__wrapped__)
 
     monkeypatch.delenv("LABKIT_KERNELS", raising=False)

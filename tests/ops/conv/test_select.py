@@ -142,7 +142,7 @@ def test_immediate_runs_nothing_and_guesses_among_dynamic_solvers(add, monkeypat
     ],
 )
 def test_the_guess_on_a_gpu(monkeypatch, card, triton, plain, upsampling):
-    monkeypatch.setattr(devices, "_is_hopper", lambda device: card == "Hopper")
+    monkeypatch.setattr(devices, "is_hopper", lambda device: card == "Hopper")
     monkeypatch.setattr(devices, "runs_triton", lambda device: triton)
     monkeypatch.setattr(devices, "shared_bytes", lambda device: 227 * 1024)
     for name in LIBRARY:

@@ -21,7 +21,7 @@ def test_frames_are_stacked_only_to_avoid_cudnns_slow_kernel_and_in_no_more_memo
     monkeypatch, on_hopper, inputs, side, name
 ):
     monkeypatch.setenv("LABKIT_KERNELS", "torch")
-    monkeypatch.setattr(devices, "_is_hopper", lambda device: on_hopper)
+    monkeypatch.setattr(devices, "is_hopper", lambda device: on_hopper)
     if devices.is_rocm() or not torch.backends.cudnn.enabled:
         pytest.skip("the rule is for cuDNN")
     monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)

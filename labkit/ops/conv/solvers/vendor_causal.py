@@ -56,7 +56,7 @@ def _gains_by_stacking(problem: Problem) -> bool:
         and problem.dtype.itemsize == 2
         and stacked.largest_piece(problem).in_elements <= _window_elements(problem)
         and devices.runs_ptx(problem.device)
-        and devices._is_hopper(problem.device)
+        and devices.is_hopper(problem.device)
     )
 
 
