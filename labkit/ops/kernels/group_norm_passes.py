@@ -43,12 +43,20 @@ def affine(
     bias: Tensor,
     groups: int,
     eps: float,
+    totals: Tensor | None = None,
+    is_first: bool = True,
 ) -> Tensor:
-    """Scale and shift, [batch, 2, channels], that normalize `x + pending_bias`."""
+    """Scale and shift, [batch, 2, channels], that normalize `x + pending_bias`.
+
+    If `x` is one part of an image, they are those of all the parts so far. `totals` sums these up:
+    a count, a mean and a sum of squared deviations, [batch, groups, 3] in fp32.
+    """
     batch, _, channels, runs = moments.values.shape
     out = moments.values.new_empty((batch, 2, channels))
+    # Absent totals have a stand-in that is never used, since None would compile another kernel.
     _affine_kernel[(groups, batch)](
-        *moments, pending_bias, weight, bias, out, runs, channels // groups, eps,
+        *moments, pending_bias, weight, bias, out, out if totals is None else totals,
+        runs, channels // groups, eps, int(not is_first), int(totals is not None),
         BLOCK=2048, num_warps=8,
     )  # fmt: skip
     return out
@@ -119,7 +127,7 @@ def _measure_kernel(
     tl.store(counts_ptr + run, count)
 
 
-@triton.jit(do_not_specialize=["runs", "group_channels"])
+@triton.jit(do_not_specialize=["runs", "group_channels", "reads_totals", "writes_totals"])
 def _affine_kernel(
     moments_ptr: tl.tensor,
     counts_ptr: tl.tensor,
@@ -127,9 +135,12 @@ def _affine_kernel(
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     affine_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
     runs: tl.int32,
     group_channels: tl.int32,
     eps: tl.float32,
+    reads_totals: tl.int32,
+    writes_totals: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
     channels = tl.num_programs(0) * group_channels
@@ -137,9 +148,12 @@ def _affine_kernel(
     means_ptr = moments_ptr + (item * 2 * channels + first_c) * runs
 
     # Each lane merges the runs that it loads by Chan's update, and then the lanes are merged.
-    count = tl.zeros((BLOCK,), tl.float32)
-    mean = tl.zeros((BLOCK,), tl.float32)
-    squares = tl.zeros((BLOCK,), tl.float32)
+    # The first lane starts from the earlier parts.
+    totals_ptr += 3 * (item * tl.num_programs(0) + tl.program_id(0)) + tl.zeros((BLOCK,), tl.int32)
+    lane = tl.arange(0, BLOCK)
+    count = tl.load(totals_ptr, lane < reads_totals, 0.0)
+    mean = tl.load(totals_ptr + 1, lane < reads_totals, 0.0)
+    squares = tl.load(totals_ptr + 2, lane < reads_totals, 0.0)
     for start in range(0, group_channels * runs, BLOCK):
         i = start + tl.arange(0, BLOCK)
         inside = i < group_channels * runs
@@ -155,6 +169,9 @@ def _affine_kernel(
     total = tl.sum(count, 0)
     group_mean = tl.sum(mean * count, 0) / total
     variance = tl.sum(squares + count * (mean - group_mean) * (mean - group_mean), 0) / total
+    tl.store(totals_ptr, total, lane < writes_totals)
+    tl.store(totals_ptr + 1, group_mean, lane < writes_totals)
+    tl.store(totals_ptr + 2, variance * total, lane < writes_totals)
     inverse_std = 1.0 / tl.sqrt(tl.maximum(variance, 0.0, tl.PropagateNan.ALL) + eps)
 
     for start in range(0, group_channels, BLOCK):

@@ -31,6 +31,7 @@ class Room(NamedTuple):
     # Its users turn tiles on to save memory, so a plan takes about what one of them would.
     tile: Tile | None = None
     free_bytes: Callable[[torch.device], int] | None = None
+    pins: bool = True  # whether its memory may be pinned for spills, with a budget too
 
 
 class Fitter:

@@ -16,11 +16,12 @@ from labkit.memory import free
 from labkit.ops.conv.problem import Problem
 from labkit.vae.graph import fuse
 from labkit.vae.graph.network import INPUT, Graph
+from labkit.vae.graph.ops.to_image import in_two_ops
 from labkit.vae.plan import memory
 from labkit.vae.plan.clips import ClipPlanner
 from labkit.vae.plan.planner import MAX_BATCH, MAX_SHAPES, Plan, Planner, halvings
 from labkit.vae.plan.program import Program, program
-from labkit.vae.plan.schedule import Scheduler, widest_pixel_bytes
+from labkit.vae.plan.schedule import Host, Schedule, Scheduler, widest_pixel_bytes
 
 TILES = (256, 512, 768, 1024, 1280)
 
@@ -29,16 +30,24 @@ _CPU_STRIP_BYTES = 2**24
 # Winograd halves the time. With less than this share of a frame's memory, recomputing doubles it.
 _WORTH_LARGE_WEIGHTS = 0.25
 _HOST_SHARE = 0.5  # of free RAM, for spilling
+_PINNED_SHARE = 0.25  # likewise. The system can neither swap nor move those pages
 # A CUDA graph keeps its working memory between calls. Past about 1280×1280 that is gigabytes, and
 # the kernels last long enough to hide their launches anyway.
 _GRAPH_LATENT_PIXELS = 160 * 160
+# Under a budget, strips are replayed at any size, up to these limits. A replay cannot be cancelled,
+# and the driver keeps memory of its own for each step.
+_MAX_REPLAYED_S, _MAX_REPLAYED_STEPS = 1.0, 20_000
 
 
 class ImagePlanner(Planner):
-    """Sizes are [items, channels, height, width]."""
+    """Sizes are [items, channels, height, width].
 
-    def __init__(self, *arguments: Any) -> None:
+    `graphs` says whether plans will be replayed if they may, and `pins` whether spills are pinned.
+    """
+
+    def __init__(self, *arguments: Any, graphs: bool = True, pins: bool = True) -> None:
         super().__init__(*arguments)
+        self._graphs, self._pins = graphs, pins
         self.for_frames = self._policy.fuse(self.graph, fuse.FOR_FRAMES)
         self._programs: dict[tuple[int, ...], tuple[Program, memory.Buffers | None]] = {}
         self._scheduler: tuple[object, Scheduler] | None = None
@@ -52,7 +61,7 @@ class ImagePlanner(Planner):
 
     @functools.cached_property
     def for_strips(self) -> Graph:
-        return self._policy.fuse(self.graph, fuse.FOR_STRIPS)
+        return in_two_ops(self._policy.fuse(self.graph, (*fuse.FOR_STRIPS, fuse.last_convolution)))
 
     @functools.cached_property
     def is_pooled(self) -> bool:
@@ -102,7 +111,7 @@ class ImagePlanner(Planner):
             return
         if plan.schedule is not None:
             for _, sweep, rows in plan.schedule.legs:
-                yield from ((steps, size[0]) for steps in sweep.programs(rows, self.mode))
+                yield from ((strip.steps, size[0]) for strip in sweep.strips(rows, self.mode))
             return
         parts = (min(plan.batch, size[0] - start) for start in range(0, size[0], plan.batch))
         for items, count in Counter(parts).items():
@@ -115,8 +124,8 @@ class ImagePlanner(Planner):
         found: Counter[Problem] = Counter()
         for _, sweep, rows in plan.schedule.legs:
             by_weight: dict[Tensor, Counter[Problem]] = defaultdict(Counter)
-            for steps in sweep.programs(rows, self.mode):
-                for problem, weight in memory.convolutions(steps):
+            for strip in sweep.strips(rows, self.mode):
+                for problem, weight in memory.convolutions(strip.steps):
                     by_weight[weight][problem] += size[0]
             for counts in by_weight.values():
                 _, usual = max(
@@ -148,6 +157,8 @@ class ImagePlanner(Planner):
     def _in_strips(
         self, size: torch.Size, allowed_bytes: float, tile: int, large_weights: bool
     ) -> Plan | None:
+        if large_weights and self.device.type == "cuda":  # there they are for whole frames
+            return None
         steps = self.frames(torch.Size((1, *size[1:])))[0]
         weight_bytes = self._footprints[large_weights].weight_bytes(steps)
         if large_weights:
@@ -155,10 +166,13 @@ class ImagePlanner(Planner):
             if not weight_bytes or allowed_bytes - weight_bytes < worth_bytes:
                 return None
         scheduler = self._scheduler_for(size, large_weights)
-        for graph in (True, False) if self._may_graph(size, 1) else (False,):
+        # Without a budget, strips mean that memory is short, and then no graph may keep any.
+        may_graph = self._graphs and self._budget_bytes is not None
+        may_graph = may_graph and devices.has_native_allocator(self.device)
+        for graph in (True, False) if may_graph else (False,):
             extra_bytes = weight_bytes + (self._graph_bytes(size, 1) if graph else 0)
             schedule = scheduler.fastest(allowed_bytes - extra_bytes, tile, is_replayed=graph)
-            if schedule is not None and not (graph and schedule.host_bytes):
+            if schedule is not None and (not graph or _may_replay(schedule)):
                 size_bytes = schedule.size_bytes + extra_bytes
                 return Plan(1, size_bytes, large_weights, schedule, graph, tile=schedule.tile)
         return None
@@ -175,8 +189,8 @@ class ImagePlanner(Planner):
 
     def _graph_bytes(self, size: torch.Size, batch: int) -> int:
         """A CUDA graph has its own input and result, and so has the call that captures it."""
-        part = torch.Size((batch, *size[1:]))
-        return 2 * 4 * (part.numel() + self.graph.output_size(part).numel())
+        shapes, cast = self.graph.shapes(self.shape(batch, *size[2:])), self.graph.nodes[0]
+        return 2 * (shapes[cast.outputs[0]].size_bytes + shapes[self.graph.output].size_bytes)
 
     def _may_graph(self, size: torch.Size, batch: int) -> bool:
         # Under capture, cudaMallocAsync's addresses are not mapped yet, and Triton refuses them.
@@ -189,11 +203,12 @@ class ImagePlanner(Planner):
     def _scheduler_for(self, size: torch.Size, large_weights: bool) -> Scheduler:
         """The last is kept, since one plan asks it several things."""
         spills = not free.shares_host_memory(self.device)
-        host_bytes = _HOST_SHARE * free.free_host_bytes() if spills else 0
-        key = size[2:], large_weights, int(host_bytes).bit_length()
+        free_bytes = free.free_host_bytes() if spills else 0
+        host = Host(_HOST_SHARE * free_bytes, _PINNED_SHARE * free_bytes if self._pins else 0)
+        key = size[2:], large_weights, free_bytes.bit_length()
         if self._scheduler is None or self._scheduler[0] != key:
             x, footprint = self.shape(1, *size[2:]), self._footprints[large_weights]
-            self._scheduler = key, Scheduler(self.for_strips, x, self.mode, footprint, host_bytes)
+            self._scheduler = key, Scheduler(self.for_strips, x, self.mode, footprint, host)
         return self._scheduler[1]
 
     def _latent_pixels(self, size: torch.Size) -> int:
@@ -204,6 +219,13 @@ class ImagePlanner(Planner):
         if self.device.type == "cpu":
             return math.isqrt(_CPU_STRIP_BYTES // widest_pixel_bytes(self.for_strips))
         return TILES[-1]
+
+
+def _may_replay(schedule: Schedule) -> bool:
+    """A graph cannot hold a copy from pageable memory."""
+    is_pageable = schedule.host_bytes and not schedule.is_pinned
+    is_short = schedule.time_s <= _MAX_REPLAYED_S and schedule.steps <= _MAX_REPLAYED_STEPS
+    return is_short and not is_pageable
 
 
 def _as_clip(size: torch.Size) -> torch.Size:

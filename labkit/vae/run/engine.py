@@ -21,12 +21,14 @@ from labkit.vae.plan.budget import Attempt, Fitter, Room
 from labkit.vae.plan.clips import CHUNKS, ClipPlanner
 from labkit.vae.plan.images import ImagePlanner
 from labkit.vae.plan.planner import Plan, Planner, Policy
+from labkit.vae.plan.schedule import Schedule
 from labkit.vae.precision import Precision
 from labkit.vae.run.clip_source import ClipSource
 from labkit.vae.run.clips import Clips, Piece
 from labkit.vae.run.cuda_graphs import Graphs
 from labkit.vae.run.interpreter import Progress, execute, unwatched, within
 from labkit.vae.run.monitor import Monitor
+from labkit.vae.run.spills import HostMemory
 from labkit.vae.run.sweeps import run_sweeps
 from labkit.vae.run.workspace import Workspace, one_block
 
@@ -75,6 +77,7 @@ class Engine:
     def __init__(self, graph: Graph, identity: Identity, setting: Setting) -> None:
         self.identity, self._setting = identity, setting
         device, precision = identity[:2]
+        self._host = HostMemory(device, may_pin=setting.room.pins)
         with self.switched():
             graph = graph if identity.takes_clips else still(graph)
             self.graph = pack(graph, device, precision.dtype, precision.latent_dtype)
@@ -171,7 +174,7 @@ class Engine:
     ) -> Tensor:
         """Call it inside `switched`."""
         result = self._or_new(result, x.shape)
-        if not self._setting.graphs:
+        if not (self._pin(plan.schedule) and self._setting.graphs):
             plan = plan._replace(graph=False)
         if self._setting.budget_bytes is not None and not plan.graph:
             self._drop_graphs()
@@ -226,6 +229,7 @@ class Engine:
         """Give back the memory that is kept between calls."""
         self.fitter.roomy.clear()
         self._drop_graphs()
+        self._host.unpin()
         self._pool.trim()
         if self.identity.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -235,7 +239,7 @@ class Engine:
         shared = self.graph, precision, device, setting.policy, setting.budget_bytes
         if self.identity.takes_clips:
             return ClipPlanner(*shared, chunk=setting.chunk, streams=streams)
-        return ImagePlanner(*shared)
+        return ImagePlanner(*shared, graphs=setting.graphs, pins=self._host.may_pin)
 
     def _fitter(self, planner: Planner) -> Fitter:
         budget_bytes, room = self._setting.budget_bytes, self._setting.room
@@ -266,16 +270,24 @@ class Engine:
         assert isinstance(planner, ImagePlanner)
         convolver, schedule = self._convolvers[plan.large_weights], plan.schedule
         with contextlib.ExitStack() as held:
+            if result is None and (schedule is not None or self._is_tight(plan)):
+                # A graph's own result is in the network's dtype, which its plan has counted on.
+                last = self.graph.shapes(planner.shape(len(x), *x.shape[2:]))[self.graph.output]
+                result = torch.empty(
+                    self.graph.output_size(x.shape), dtype=last.dtype, device=device
+                )
             if self._is_tight(plan):
-                result = self._or_new(result, x.shape)
                 self._prepare(plan, x.shape)
                 held_bytes = self._workspace.held_bytes if plan.graph and not schedule else 0
                 held.enter_context(one_block((schedule or plan).size_bytes - held_bytes, device))
             if schedule is not None:
-                result, size_bytes = self._or_new(result, x.shape), schedule.arena_bytes
+                assert result is not None
+                size_bytes, host = schedule.arena_bytes, self._host.memory(schedule)
                 report = self._tidier(plan, x.shape, size_bytes, progress)
                 with self._arena(plan, size_bytes) as arena:
-                    run_sweeps(schedule, planner.mode, convolver, x, arena.pop(), result, report)
+                    run_sweeps(
+                        schedule, planner.mode, convolver, x, arena.pop(), host, result, report
+                    )
                 return result
             (steps, planned), values = planner.frames(x.shape), {INPUT: x.movedim(1, -1)}
             buffers = planned and held.enter_context(self._buffers(plan, planned))
@@ -288,8 +300,6 @@ class Engine:
 
     def _prepare(self, plan: Plan, size: torch.Size) -> None:
         """Allocate all that lasts: the solvers' weights, and cuBLAS's workspaces."""
-        if torch.cuda.is_current_stream_capturing():
-            return
         if self._prepared != (plan, size):
             for steps, _ in self.planner.programs(size, plan):
                 for problem, weight in memory.convolutions(steps):
@@ -299,6 +309,15 @@ class Engine:
             16, 16, dtype=self.identity.precision.dtype, device=self.identity.device
         )
         torch.addmm(square[0], square @ square, square)
+
+    def _pin(self, schedule: Schedule | None) -> bool:
+        """Have the pinned memory that the schedule counts on. False if the system refuses it."""
+        if schedule is None or not self._host.lacks(schedule):
+            return True
+        self._drop_graphs()  # they hold the addresses of any smaller block
+        if not self._host.pin(schedule.host_bytes):
+            self.forget_plans()  # later calls plan for the slower bus
+        return self._host.may_pin
 
     def _drop_graphs(self) -> None:
         """And with them the block whose addresses they hold."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from labkit.ops.carry import exchange_rows
 from labkit.ops.conv.convolver import Convolver, named
 from labkit.vae.graph.op import Call, Shape, Value
 from labkit.vae.plan.program import Output, Program, Step
@@ -31,16 +32,17 @@ def execute(
     buffers: Iterable[Tensor] | None = None,
     pasts: Mapping[Value, Tensor] | None = None,
     carries: Mapping[Value, Tensor] | None = None,
+    origins: Mapping[Value, int] | None = None,
     progress: Progress = unwatched,
 ) -> None:
     """`values` has the given tensors, channels-last, and gains the result.
 
     `buffers` are those of `memory.buffer_specs`, if the program is pooled. The frames in `pasts`
-    and the rows in `carries` are brought up to date. `progress` gets the share that is done.
+    and the rows in `carries` are brought up to date. A strip counts the rows of a given tensor
+    from its `origins`. `progress` gets the share that is done.
     """
-    run = _Run(
-        values, convolver, device, None if buffers is None else iter(buffers), pasts, carries
-    )
+    planned = None if buffers is None else iter(buffers)
+    run = _Run(values, convolver, device, planned, pasts or {}, carries or {}, origins or {})
     for index, step in enumerate(steps):
         progress(index / len(steps))
         with named(type(step.op).__name__):  # ops take the place of modules in a profile
@@ -56,15 +58,17 @@ class _Run:
         convolver: Convolver,
         device: torch.device,
         buffers: Iterator[Tensor] | None,
-        pasts: Mapping[Value, Tensor] | None,
-        carries: Mapping[Value, Tensor] | None,
+        pasts: Mapping[Value, Tensor],
+        carries: Mapping[Value, Tensor],
+        origins: Mapping[Value, int],
     ) -> None:
         self._values, self._convolver, self._buffers = values, convolver, buffers
-        self._device, self._pasts, self._carries = device, pasts or {}, carries or {}
+        self._device, self._pasts, self._carries = device, pasts, carries
+        self._origins = origins
 
     def take(self, step: Step) -> None:
         values, site = self._values, step.site
-        inputs = [_rows(values[value], rows) for value, rows in step.inputs]
+        inputs = [self._rows(value, rows) for value, rows in step.inputs]
         outs = [self._destination(step, output, inputs) for output in step.outputs]
         if site is not None:
             for value in step.frees if self._buffers is None else ():
@@ -81,15 +85,19 @@ class _Run:
                     values[output.value] = result
             if step.summary and running is None:
                 values[step.summary] = results[-1]
-        for output in step.outputs if self._carries else ():
-            if (carry := self._carries.get(output.value)) is not None:
-                carry.copy_(values[output.value][:, -carry.shape[1] :])
+        for value, shape, rows, over in step.outputs:
+            if rows is None or over is not None:
+                continue
+            if (carry := self._carries.get(value)) is None:
+                values[value][:, rows.stop :].zero_()
+            elif shape.height > rows.start:
+                exchange_rows(values[value], carry, rows.stop)
 
     def _destination(self, step: Step, output: Output, inputs: list[Tensor]) -> Tensor | None:
         """Where the op is to write. None leaves that to it."""
         value, shape, rows, over = output
         if over == value:
-            return _rows(self._values[value], rows)
+            return self._rows(value, rows)
         if over is not None:
             return inputs[step.op.overwrites or 0]
         if rows is None:
@@ -100,22 +108,20 @@ class _Run:
             self._values[value] = carry  # nothing is new
             return None
         self._values[value] = held = self._new(shape)
-        if carry is not None:
-            held[:, : rows.start] = carry
-        if rows.stop < shape.height:
-            held[:, rows.stop :].zero_()
-        return _rows(held, rows)
+        return held[:, rows.start : rows.stop]
 
     def _new(self, shape: Shape) -> Tensor:
         if self._buffers is not None:
             return next(self._buffers)
         return torch.empty(shape.size, dtype=shape.dtype, device=self._device)
 
-
-def _rows(x: Tensor, rows: range | None) -> Tensor:
-    """A view. Only circular padding reads rows past the ends, and they are gathered."""
-    if rows is None:
-        return x
-    if rows.start >= 0 and rows.stop <= x.shape[1]:
-        return x[:, rows.start : rows.stop]
-    return x[:, torch.arange(rows.start, rows.stop, device=x.device) % x.shape[1]].contiguous()
+    def _rows(self, value: Value, rows: range | None) -> Any:
+        """A view. Only circular padding reads rows past the ends, and they are gathered."""
+        x = self._values[value]
+        if rows is None or not isinstance(x, Tensor):  # a spill knows which rows come next
+            return x
+        origin = self._origins.get(value, 0)
+        start, stop = origin + rows.start, origin + rows.stop
+        if start >= 0 and stop <= x.shape[1]:
+            return x[:, start:stop]
+        return x[:, torch.arange(start, stop, device=x.device) % x.shape[1]].contiguous()

@@ -70,11 +70,13 @@ def any_schedule(monkeypatch):
     monkeypatch.setattr(
         schedule.Scheduler,
         "_time_s",
-        lambda self, rows, call_s, leg: draw.random() ** 8 if self.sweep(leg).is_possible else 1e9,
+        lambda self, rows, launch_s, leg: (
+            draw.random() ** 8 if self.sweep(leg).is_possible else 1e9
+        ),
     )
     monkeypatch.setattr(schedule.Scheduler, "_arenas", lambda self: [2**30])
     monkeypatch.setattr(
-        schedule.Scheduler, "_fitting_rows", lambda *_: draw.choice([1, 2, 3, 5, 50])
+        schedule.Scheduler, "_fitting_rows", lambda *_: draw.choice([1, 2, 3, 5, 16, 50])
     )
     monkeypatch.setattr(Fitter, "plan", plan)
     monkeypatch.setattr(running_norm, "MAX_PARTS", 3)
@@ -82,11 +84,13 @@ def any_schedule(monkeypatch):
 
 @pytest.mark.parametrize("kind", [labkit.Decoder, labkit.Encoder])
 def test_every_kind_of_schedule_gives_the_same_result(kind, any_schedule, monkeypatch):
-    seen, real = set(), engine.run_sweeps
+    seen, real, draw = set(), engine.run_sweeps, random.Random(0)
 
-    def spy(planned, mode, convolver, x, arena, result, progress):
+    def spy(planned, mode, convolver, x, arena, host, result, progress):
         seen.update((leg.into, len(leg.kept)) for leg, _, _ in planned.legs)
-        real(planned, mode, convolver, x, arena.fill_(255), result.fill_(torch.nan), progress)
+        legs = [(leg._replace(is_staged=draw.random() < 0.5), *rest) for leg, *rest in planned.legs]
+        blocks = arena.fill_(255), host.fill_(255), result.fill_(torch.nan)
+        real(planned._replace(legs=legs), mode, convolver, x, *blocks, progress)
 
     def check(vae, height):
         x = torch.randn(1, 4 if kind is labkit.Decoder else 3, height, 3 if height < 8 else 11)
