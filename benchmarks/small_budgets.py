@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import labkit
 from labkit import devices, units
+from labkit.suites.vae.image_models import blended
 from labkit.vae.files.models import load_vae, seeded_vae
 
 BUDGETS_MIB = {1024: (768, 256), 2048: (768,)}
@@ -50,14 +51,11 @@ def measure(vae: nn.Module, side: int) -> bool:
     """Whether every budget held, and gave the whole decode's pixels."""
     size = 1, vae.config.latent_channels, side // 8, side // 8
     latent = torch.randn(size, device=vae.device, dtype=vae.dtype)
-    vae.disable_tiling()
     with devices.without_triton():  # so that the reference shares no kernel with the rest
         exact = labkit.Decoder(vae, "tf32", graphs=False)(latent).float()
     whole_error = error(labkit.Decoder(vae, graphs=False)(latent), exact)
-    vae.enable_tiling()
-    vae.tile_sample_min_size, vae.tile_latent_min_size = TILE, TILE // 8
-    tiles_error = error(vae.decode(latent).sample, exact)
-    tiles_s = steady_s(lambda z: vae.decode(z).sample, latent)
+    tiles_error = error(blended(vae, latent, TILE, 8), exact)
+    tiles_s = steady_s(lambda z: blended(vae, z, TILE, 8), latent)
     print(f"{side}×{side}, whole: error {whole_error:.4f}")
     print(f"  blended tiles of {TILE}: {units.seconds(tiles_s)}, error {tiles_error:.4f}")
     is_right = True

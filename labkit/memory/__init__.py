@@ -1,1 +1,1 @@
-"""The tensor pool, the static planner, and allocation traces."""
+"""The tensor pool, the static planner, pinned memory, and allocation traces."""

@@ -271,11 +271,7 @@ class Engine:
         convolver, schedule = self._convolvers[plan.large_weights], plan.schedule
         with contextlib.ExitStack() as held:
             if result is None and (schedule is not None or self._is_tight(plan)):
-                # A graph's own result is in the network's dtype, which its plan has counted on.
-                last = self.graph.shapes(planner.shape(len(x), *x.shape[2:]))[self.graph.output]
-                result = torch.empty(
-                    self.graph.output_size(x.shape), dtype=last.dtype, device=device
-                )
+                result = self._graphs_result(x.shape)
             if self._is_tight(plan):
                 self._prepare(plan, x.shape)
                 held_bytes = self._workspace.held_bytes if plan.graph and not schedule else 0
@@ -385,6 +381,13 @@ class Engine:
         spare_bytes = self._pool._idle_bytes() - block_bytes
         if spare_bytes > (self._setting.budget_bytes or math.inf) - plan.size_bytes:
             self._pool.trim()
+
+    def _graphs_result(self, size: torch.Size) -> Tensor:
+        """A CUDA graph's own result is in the network's dtype, which its plan has counted on."""
+        last = self.graph.shapes(self.planner.shape(size[0], *size[2:]))[self.graph.output]
+        return torch.empty(
+            self.graph.output_size(size), dtype=last.dtype, device=self.identity.device
+        )
 
     def _or_new(self, result: Tensor | None, size: torch.Size) -> Tensor:
         return self._empty(self.graph.output_size(size)) if result is None else result

@@ -61,7 +61,8 @@ class _Transfer:
             self._staging = torch.empty(size, dtype=host.dtype, device=device)
         if is_staged and device.type == "cuda":
             self._kernels = torch.cuda.current_stream(device)
-            self._stream = _stream(device, type(self), torch.cuda.is_current_stream_capturing())
+            is_capturing = torch.cuda.is_current_stream_capturing()
+            self._stream = _stream(device, isinstance(self, Reader), is_capturing)
             self._stream.wait_stream(self._kernels)  # which also has it join any capture
         self._moved: torch.cuda.Event | None = None
 
@@ -124,7 +125,7 @@ class Writer(_Transfer):
 
 
 @functools.cache
-def _stream(device: torch.device, direction: type, is_capturing: bool) -> torch.cuda.Stream:
+def _stream(device: torch.device, reads: bool, is_capturing: bool) -> torch.cuda.Stream:
     """One each way, since the bus moves both at once.
 
     A capture has its own, or it would record another thread's copies too. Streams come from a
