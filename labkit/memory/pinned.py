@@ -20,9 +20,9 @@ class PinnedBlock:
 
     def __init__(self, size_bytes: int, device: torch.device) -> None:
         """Raises an OSError if the system refuses, as WSL does past a limit."""
-        # Whole pages, since no page can be pinned twice.
-        pages = torch.empty(size_bytes + 2 * mmap.PAGESIZE, dtype=torch.uint8, device="cpu")
-        self.memory = pages[-pages.data_ptr() % mmap.PAGESIZE :][:size_bytes]
+        # A mapping has pages of its own, and no page can be pinned twice.
+        pages = mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY)
+        self.memory = torch.frombuffer(pages, dtype=torch.uint8)
         runtime, address = torch.cuda.cudart(), self.memory.data_ptr()
         if status := int(runtime.cudaHostRegister(address, size_bytes, _FOR_ALL_DEVICES)):
             _forget_last_error(device)

@@ -9,9 +9,9 @@ _BLOCK = 1024
 
 def exchange(strip: Tensor, carry: Tensor, stop: int) -> None:
     _, height, width, channels = strip.shape
-    _exchange_kernel[(-(-width * channels // _BLOCK),)](
-        strip, carry, carry.shape[1], stop, height, width * channels, BLOCK=_BLOCK
-    )
+    carried, row_elements = carry.shape[1], width * channels
+    grid = -(-row_elements // _BLOCK), min(carried, height - carried)
+    _exchange_kernel[grid](strip, carry, carried, stop, height, row_elements, BLOCK=_BLOCK)
 
 
 @triton.jit(do_not_specialize=["carried", "stop", "height", "row_elements"])
@@ -26,8 +26,8 @@ def _exchange_kernel(
 ) -> None:
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside, step = i < row_elements, row_elements.to(tl.int64)
-    for row in range(carried):
-        # With few new rows, the source is itself carried: a later row, which is not yet replaced.
+    for row in range(tl.program_id(1), carried, height - carried):
+        # With few new rows, the source is itself carried: the row that this program takes next.
         source = height - carried + row
         is_carried, is_new = source < carried, (source >= carried) & (source < stop)
         old = tl.load(carry_ptr + row * step + i, inside)
@@ -38,5 +38,5 @@ def _exchange_kernel(
         tl.debug_barrier()
         tl.store(strip_ptr + row * step + i, old, inside)
         tl.store(carry_ptr + row * step + i, tl.where(is_carried, kept, new), inside)
-    for row in range(stop, height):
+    for row in range(stop + tl.program_id(1), height, tl.num_programs(1)):
         tl.store(strip_ptr + row * step + i, 0.0, inside)

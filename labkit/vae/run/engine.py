@@ -270,20 +270,14 @@ class Engine:
         assert isinstance(planner, ImagePlanner)
         convolver, schedule = self._convolvers[plan.large_weights], plan.schedule
         with contextlib.ExitStack() as held:
-            if result is None and (schedule is not None or self._is_tight(plan)):
-                result = self._graphs_result(x.shape)
             if self._is_tight(plan):
-                self._prepare(plan, x.shape)
-                held_bytes = self._workspace.held_bytes if plan.graph and not schedule else 0
-                held.enter_context(one_block((schedule or plan).size_bytes - held_bytes, device))
+                result = held.enter_context(self._in_one_block(plan, x.shape, result))
             if schedule is not None:
-                assert result is not None
-                size_bytes, host = schedule.arena_bytes, self._host.memory(schedule)
+                result, size_bytes = self._or_new(result, x.shape), schedule.arena_bytes
                 report = self._tidier(plan, x.shape, size_bytes, progress)
+                host, mode = self._host.memory(schedule), planner.mode
                 with self._arena(plan, size_bytes) as arena:
-                    run_sweeps(
-                        schedule, planner.mode, convolver, x, arena.pop(), host, result, report
-                    )
+                    run_sweeps(schedule, mode, convolver, x, arena.pop(), host, result, report)
                 return result
             (steps, planned), values = planner.frames(x.shape), {INPUT: x.movedim(1, -1)}
             buffers = planned and held.enter_context(self._buffers(plan, planned))
@@ -293,6 +287,28 @@ class Engine:
                 return values[last].movedim(-1, 1)
             del buffers  # so that nothing is left to pin `one_block`
             return result.copy_(values.pop(last).movedim(-1, 1))
+
+    @contextlib.contextmanager
+    def _in_one_block(
+        self, plan: Plan, size: torch.Size, result: Tensor | None
+    ) -> Iterator[Tensor]:
+        """Gives the result, or else one for a CUDA graph, which is in the network's dtype."""
+        device, size_bytes = self.identity.device, (plan.schedule or plan).size_bytes
+        if plan.graph and not plan.schedule:
+            size_bytes -= self._workspace.held_bytes
+        if result is None:
+            last = self.graph.shapes(self.planner.shape(size[0], *size[2:]))[self.graph.output]
+            new = functools.partial(
+                torch.empty, self.graph.output_size(size), dtype=last.dtype, device=device
+            )
+            # A graph keeps its block anyway, and beside it a small result would reserve 20 MiB.
+            if torch.cuda.is_current_stream_capturing():
+                size_bytes += last.size_bytes if plan.schedule else 0
+            else:
+                result = new()
+        self._prepare(plan, size)
+        with one_block(size_bytes, device):
+            yield new() if result is None else result
 
     def _prepare(self, plan: Plan, size: torch.Size) -> None:
         """Allocate all that lasts: the solvers' weights, and cuBLAS's workspaces."""
@@ -381,13 +397,6 @@ class Engine:
         spare_bytes = self._pool._idle_bytes() - block_bytes
         if spare_bytes > (self._setting.budget_bytes or math.inf) - plan.size_bytes:
             self._pool.trim()
-
-    def _graphs_result(self, size: torch.Size) -> Tensor:
-        """A CUDA graph's own result is in the network's dtype, which its plan has counted on."""
-        last = self.graph.shapes(self.planner.shape(size[0], *size[2:]))[self.graph.output]
-        return torch.empty(
-            self.graph.output_size(size), dtype=last.dtype, device=self.identity.device
-        )
 
     def _or_new(self, result: Tensor | None, size: torch.Size) -> Tensor:
         return self._empty(self.graph.output_size(size)) if result is None else result
