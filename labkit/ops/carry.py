@@ -1,5 +1,6 @@
 """The rows that a strip takes over from the strip before it."""
 
+import torch
 from torch import Tensor
 
 from labkit import devices
@@ -18,3 +19,11 @@ def exchange_rows(strip: Tensor, carry: Tensor, stop: int) -> None:
     if stop < strip.shape[1]:
         strip[:, stop:].zero_()
     carry.copy_(strip[:, -carry.shape[1] :])
+
+
+def prepare(device: torch.device) -> None:
+    """Whole frames do not carry, and a later size that goes in strips should compile nothing."""
+    if devices.runs_triton(device):
+        from labkit.ops.kernels import carry_rows
+
+        carry_rows.compile_for(device)

@@ -33,4 +33,4 @@ def rates(device: torch.device, dtype: torch.dtype) -> Rates:
         per_thread = 4e10 if devices.cpu_has_arithmetic(dtype) else 2e9
         return Rates(per_thread * torch.get_num_threads(), 5e9, 1e-4, 0)
     count = devices.multiprocessors(device)
-    return Rates(count * 1e13 / dtype.itemsize, count * 1.8e10, 8e-6, 2e-4)
+    return Rates(count * 1e13 / dtype.itemsize, count * 1.8e10, 4e-6, 1.5e-4)

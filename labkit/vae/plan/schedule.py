@@ -311,7 +311,8 @@ class Scheduler:
         """The rows that a strip may have, in ascending order. The last is for a single strip."""
         whole = sweep.height if sweep.count(sweep.height) == 1 else sweep.height + sweep.lag
         least = self._least_rows(sweep)
-        if self._mode.device.type != "cuda":
+        has_filters = any(node.op.windows.height.size > 1 for node in sweep.nodes)
+        if self._mode.device.type != "cuda" or not has_filters:
             return range(least, max(least, whole) + 1)
         return _tiled_heights(least, max(least, whole))
 

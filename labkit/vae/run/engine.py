@@ -13,6 +13,7 @@ from labkit import devices
 from labkit.memory import resident
 from labkit.memory.planner import Layout
 from labkit.memory.pool import Pool
+from labkit.ops import carry
 from labkit.ops.conv.convolver import Convolver
 from labkit.vae.graph.network import INPUT, Graph
 from labkit.vae.graph.pack import pack, still
@@ -83,6 +84,8 @@ class Engine:
             self.graph = pack(graph, device, precision.dtype, precision.latent_dtype)
             self._pool = setting.pools(device)
             self.planner = self._planner()
+            if not identity.takes_clips:
+                carry.prepare(device)
         self.fitter = self._fitter(self.planner)
         # Each CUDA graph keeps memory, so a budget has room for one.
         self._graphs = Graphs() if setting.budget_bytes is None else Graphs(1)
