@@ -47,11 +47,10 @@ class ImagePlanner(Planner):
 
     def __init__(self, *arguments: Any, graphs: bool = True, pins: bool = True) -> None:
         super().__init__(*arguments)
-        self._graphs, self._pins = graphs, pins
         self.for_frames = self._policy.fuse(self.graph, fuse.FOR_FRAMES)
         self._programs: dict[tuple[int, ...], tuple[Program, memory.Buffers | None]] = {}
         self._scheduler: tuple[object, Scheduler] | None = None
-        self._arguments = arguments
+        self._arguments, self._graphs, self._pins = arguments, graphs, pins
 
     @functools.cached_property
     def _tiles(self) -> ClipPlanner | None:
