@@ -21,6 +21,7 @@ BUDGET_BYTES = 128 * MIB  # one activation at full resolution is 256 MiB
 def planner(monkeypatch):
     for name in ("runs_triton", "runs_tma", "has_native_allocator"):
         monkeypatch.setattr(devices, name, lambda device: True)
+    monkeypatch.setattr(devices, "runs_ptx", lambda device: False)  # so nothing asks the card
     monkeypatch.setattr(devices, "multiprocessors", lambda device: 132)
     monkeypatch.setattr(devices, "shared_bytes", lambda device: 227 * 1024)
     monkeypatch.setattr(free, "shares_host_memory", lambda device: False)
