@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
+# What could not be unpinned yet, and goes with the next block. If it were unmapped, the GPU would
+# take whatever came to lie at those addresses for the old pages.
+_WAITING: list[tuple[Tensor, torch.device]] = []
 
 
 class PinnedBlock:
@@ -34,9 +37,17 @@ class PinnedBlock:
 def _unpin(memory: Tensor, device: torch.device, owner: int) -> None:
     if os.getpid() != owner:  # a forked child may not use the GPU, and has pinned nothing
         return
-    torch.cuda.synchronize(device)  # a copy may still be under way
-    if int(torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())):
-        _forget_last_error(device)
+    _WAITING.append((memory, device))
+    # The collector may run during a graph's capture, which allows no wait.
+    while _WAITING and not torch.cuda.is_current_stream_capturing():
+        memory, device = _WAITING.pop()
+        try:
+            torch.cuda.synchronize(device)  # a copy may still be under way
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(memory.data_ptr()))
+        except RuntimeError:
+            _WAITING.append((memory, device))
+            _forget_last_error(device)
+            return
 
 
 def _forget_last_error(device: torch.device) -> None:
