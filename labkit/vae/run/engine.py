@@ -13,6 +13,7 @@ from labkit import devices
 from labkit.memory import resident
 from labkit.memory.planner import Layout
 from labkit.memory.pool import Pool
+from labkit.ops import carry
 from labkit.ops.conv.convolver import Convolver
 from labkit.vae.graph.network import INPUT, Graph
 from labkit.vae.graph.pack import pack, still
@@ -21,6 +22,7 @@ from labkit.vae.plan.budget import Attempt, Fitter, Room
 from labkit.vae.plan.clips import CHUNKS, ClipPlanner
 from labkit.vae.plan.images import ImagePlanner
 from labkit.vae.plan.planner import Plan, Planner, Policy
+from labkit.vae.plan.schedule import Schedule
 from labkit.vae.precision import Precision
 from labkit.vae.run.chunk_graphs import ChunkGraphs
 from labkit.vae.run.clip_source import ClipSource
@@ -28,6 +30,7 @@ from labkit.vae.run.clips import Clips, Means, Piece
 from labkit.vae.run.cuda_graphs import Graphs
 from labkit.vae.run.interpreter import Progress, execute, unwatched, within
 from labkit.vae.run.monitor import Monitor
+from labkit.vae.run.spills import HostMemory
 from labkit.vae.run.sweeps import run_sweeps
 from labkit.vae.run.workspace import Workspace, one_block
 
@@ -76,11 +79,14 @@ class Engine:
     def __init__(self, graph: Graph, identity: Identity, setting: Setting) -> None:
         self.identity, self._setting = identity, setting
         device, precision = identity[:2]
+        self._host = HostMemory(device, may_pin=setting.room.pins)
         with self.switched():
             graph = graph if identity.takes_clips else still(graph)
             self.graph = pack(graph, device, precision.dtype, precision.latent_dtype)
             self._pool = setting.pools(device)
             self.planner = self._planner()
+            if not identity.takes_clips:
+                carry.prepare(device)
         self.fitter = self._fitter(self.planner)
         # Each CUDA graph keeps memory, so a budget has room for one.
         self._graphs = Graphs() if setting.budget_bytes is None else Graphs(1)
@@ -173,7 +179,7 @@ class Engine:
     ) -> Tensor:
         """Call it inside `switched`."""
         result = self._or_new(result, x.shape)
-        if not self._setting.graphs:
+        if not (self._pin(plan.schedule) and self._setting.graphs):
             plan = plan._replace(graph=False)
         if self._setting.budget_bytes is not None and not plan.graph:
             self._drop_graphs()
@@ -235,6 +241,7 @@ class Engine:
         """Give back the memory that is kept between calls."""
         self.fitter.roomy.clear()
         self._drop_graphs()
+        self._host.unpin()
         self._pool.trim()
         if self.identity.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -244,7 +251,7 @@ class Engine:
         shared = self.graph, precision, device, setting.policy, setting.budget_bytes
         if self.identity.takes_clips:
             return ClipPlanner(*shared, chunk=setting.chunk, streams=streams)
-        return ImagePlanner(*shared)
+        return ImagePlanner(*shared, graphs=setting.graphs, pins=self._host.may_pin)
 
     def _fitter(self, planner: Planner) -> Fitter:
         budget_bytes, room = self._setting.budget_bytes, self._setting.room
@@ -278,15 +285,13 @@ class Engine:
         convolver, schedule = self._convolvers[plan.large_weights], plan.schedule
         with contextlib.ExitStack() as held:
             if self._is_tight(plan):
-                result = self._or_new(result, x.shape)
-                self._prepare(plan, x.shape)
-                held_bytes = self._workspace.held_bytes if plan.graph and not schedule else 0
-                held.enter_context(one_block((schedule or plan).size_bytes - held_bytes, device))
+                result = held.enter_context(self._in_one_block(plan, x.shape, result))
             if schedule is not None:
                 result, size_bytes = self._or_new(result, x.shape), schedule.arena_bytes
                 report = self._tidier(plan, x.shape, size_bytes, progress)
+                host, mode = self._host.memory(schedule), planner.mode
                 with self._arena(plan, size_bytes) as arena:
-                    run_sweeps(schedule, planner.mode, convolver, x, arena.pop(), result, report)
+                    run_sweeps(schedule, mode, convolver, x, arena.pop(), host, result, report)
                 return result
             (steps, planned), values = planner.frames(x.shape), {INPUT: x.movedim(1, -1)}
             buffers = planned and held.enter_context(self._buffers(plan, planned))
@@ -297,10 +302,30 @@ class Engine:
             del buffers  # so that nothing is left to pin `one_block`
             return result.copy_(values.pop(last).movedim(-1, 1))
 
+    @contextlib.contextmanager
+    def _in_one_block(
+        self, plan: Plan, size: torch.Size, result: Tensor | None
+    ) -> Iterator[Tensor]:
+        """Gives the result, or else one for a CUDA graph, which is in the network's dtype."""
+        device, size_bytes = self.identity.device, (plan.schedule or plan).size_bytes
+        if plan.graph and not plan.schedule:
+            size_bytes -= self._workspace.held_bytes
+        if result is None:
+            last = self.graph.shapes(self.planner.shape(size[0], *size[2:]))[self.graph.output]
+            new = functools.partial(
+                torch.empty, self.graph.output_size(size), dtype=last.dtype, device=device
+            )
+            # A graph keeps its block anyway, and beside it a small result would reserve 20 MiB.
+            if torch.cuda.is_current_stream_capturing():
+                size_bytes += last.size_bytes if plan.schedule else 0
+            else:
+                result = new()
+        self._prepare(plan, size)
+        with one_block(size_bytes, device):
+            yield new() if result is None else result
+
     def _prepare(self, plan: Plan, size: torch.Size) -> None:
         """Allocate all that lasts: the solvers' weights, and cuBLAS's workspaces."""
-        if torch.cuda.is_current_stream_capturing():
-            return
         if self._prepared != (plan, size):
             for steps, _ in self.planner.programs(size, plan):
                 for problem, weight in memory.convolutions(steps):
@@ -310,6 +335,15 @@ class Engine:
             16, 16, dtype=self.identity.precision.dtype, device=self.identity.device
         )
         torch.addmm(square[0], square @ square, square)
+
+    def _pin(self, schedule: Schedule | None) -> bool:
+        """Have the pinned memory that the schedule counts on. False if the system refuses it."""
+        if schedule is None or not self._host.lacks(schedule):
+            return True
+        self._drop_graphs()  # they hold the addresses of any smaller block
+        if not self._host.pin(schedule.host_bytes):
+            self.forget_plans()  # later calls plan for the slower bus
+        return self._host.may_pin
 
     def _drop_graphs(self) -> None:
         """And with them the block whose addresses they hold."""
