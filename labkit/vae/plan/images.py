@@ -47,8 +47,9 @@ class ImagePlanner(Planner):
 
     def __init__(self, *arguments: Any, graphs: bool = True, pins: bool = True) -> None:
         super().__init__(*arguments)
-        self.for_frames = self.with_prologues(self._policy.fuse(self.graph, fuse.FOR_FRAMES))
-        self._programs: dict[tuple[int, ...], tuple[Program, memory.Buffers | None]] = {}
+        fused = self._policy.fuse(self.graph, fuse.FOR_FRAMES)
+        self._for_frames = {False: fused, True: self.with_prologues(fused)}  # by `large_weights`
+        self._programs: dict[tuple[torch.Size, Graph], tuple[Program, memory.Buffers | None]] = {}
         self._scheduler: tuple[object, Scheduler] | None = None
         self._arguments, self._graphs, self._pins = arguments, graphs, pins
 
@@ -68,7 +69,7 @@ class ImagePlanner(Planner):
         if self._policy.pools(self.device, copies=True):
             return True
         x, choose = self.shape(1, *[self.graph.scales[INPUT]] * 2), self._footprints[True].choose
-        steps = program(self.for_frames, x, self.mode, pooled=True)
+        steps = program(self._for_frames[True], x, self.mode, pooled=True)
         copies = any(
             (needed_bytes := choose(problem).workspace_bytes(problem))
             and needed_bytes > choose(problem).workspace_bytes(replace(problem, into=False))
@@ -77,15 +78,18 @@ class ImagePlanner(Planner):
         )
         return self._policy.pools(self.device, copies)
 
-    def frames(self, size: torch.Size) -> tuple[Program, memory.Buffers | None]:
+    def frames(
+        self, size: torch.Size, large_weights: bool
+    ) -> tuple[Program, memory.Buffers | None]:
         """The program for all of these items at once, and its buffers if it is pooled."""
-        if size not in self._programs:
+        graph = self._for_frames[large_weights]
+        if (key := (size, graph)) not in self._programs:
             if len(self._programs) == MAX_SHAPES:
                 del self._programs[next(iter(self._programs))]
             x = self.shape(size[0], *size[2:])
-            steps = program(self.for_frames, x, self.mode, pooled=self.is_pooled)
-            self._programs[size] = steps, memory.plan_buffers(steps) if self.is_pooled else None
-        return self._programs[size]
+            steps = program(graph, x, self.mode, pooled=self.is_pooled)
+            self._programs[key] = steps, memory.plan_buffers(steps) if self.is_pooled else None
+        return self._programs[key]
 
     def by_rule(self, size: torch.Size, allowed_bytes: float) -> Plan | None:
         fastest = min(size[0], MAX_BATCH, self._policy.batch(self._latent_pixels(size)))
@@ -114,7 +118,7 @@ class ImagePlanner(Planner):
             return
         parts = (min(plan.batch, size[0] - start) for start in range(0, size[0], plan.batch))
         for items, count in Counter(parts).items():
-            yield self.frames(torch.Size((items, *size[1:])))[0], count
+            yield self.frames(torch.Size((items, *size[1:])), plan.large_weights)[0], count
 
     def problems(self, size: torch.Size, plan: Plan) -> Counter[Problem]:
         """Of strips, each op's usual one. Those at the top and bottom are not worth tuning."""
@@ -158,7 +162,7 @@ class ImagePlanner(Planner):
     ) -> Plan | None:
         if large_weights and self.device.type == "cuda":  # there they are for whole frames
             return None
-        steps = self.frames(torch.Size((1, *size[1:])))[0]
+        steps = self.frames(torch.Size((1, *size[1:])), large_weights)[0]
         weight_bytes = self._footprints[large_weights].weight_bytes(steps)
         if large_weights:
             worth_bytes = _WORTH_LARGE_WEIGHTS * self._frame_bytes(size, 1, False)
@@ -177,7 +181,7 @@ class ImagePlanner(Planner):
         return None
 
     def _frame_bytes(self, size: torch.Size, batch: int, large_weights: bool) -> int:
-        steps, buffers = self.frames(torch.Size((batch, *size[1:])))
+        steps, buffers = self.frames(torch.Size((batch, *size[1:])), large_weights)
         footprint = self._footprints[large_weights]
         if buffers is None:
             working_bytes = memory.reserved_bytes(footprint.live_bytes(steps), self.device)

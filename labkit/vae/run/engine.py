@@ -293,10 +293,10 @@ class Engine:
                 with self._arena(plan, size_bytes) as arena:
                     run_sweeps(schedule, mode, convolver, x, arena.pop(), host, result, report)
                 return result
-            (steps, planned), values = planner.frames(x.shape), {INPUT: x.movedim(1, -1)}
+            steps, planned = planner.frames(x.shape, plan.large_weights)
+            values, last = {INPUT: x.movedim(1, -1)}, self.graph.output
             buffers = planned and held.enter_context(self._buffers(plan, planned))
             execute(steps, values, convolver, device, buffers=buffers, progress=progress)
-            last = planner.for_frames.output
             if result is None:
                 return values[last].movedim(-1, 1)
             del buffers  # so that nothing is left to pin `one_block`
@@ -354,7 +354,7 @@ class Engine:
     def _hold_buffers(self, plan: Plan, size: torch.Size) -> None:
         """Smaller shapes share a larger one's block, except where a budget has no room for that."""
         assert isinstance(self.planner, ImagePlanner)
-        buffers = None if plan.schedule else self.planner.frames(size)[1]
+        buffers = None if plan.schedule else self.planner.frames(size, plan.large_weights)[1]
         spare_bytes = self._workspace.held_bytes - (buffers.layout.size_bytes if buffers else 0)
         if spare_bytes < 0 or (spare_bytes and self._setting.budget_bytes is not None):
             self._graphs.drop_captures()
