@@ -13,7 +13,7 @@ class Rates(NamedTuple):
     bytes_per_s: float
     gap_s: float  # that the device loses to each op of a strip, as its kernels start and drain
     launch_s: float  # that the host takes for that op, while the device works on earlier ones
-    pinned_bytes_per_s: float = 4e10  # across the bus, each way: between PCIe 4.0 and 5.0
+    pinned_bytes_per_s: float = 4.8e10  # across PCIe 5.0, each way
     pageable_bytes_per_s: float = 8e9
 
     def work_s(self, step: Step) -> tuple[float, float]:
@@ -28,9 +28,9 @@ class Rates(NamedTuple):
 
 
 def rates(device: torch.device, dtype: torch.dtype) -> Rates:
-    """A GPU's are an H100's, scaled by its multiprocessors."""
+    """A GPU's are fitted to decodes on an H200, and scaled by its multiprocessors."""
     if device.type != "cuda":
         per_thread = 4e10 if devices.cpu_has_arithmetic(dtype) else 2e9
         return Rates(per_thread * torch.get_num_threads(), 5e9, 1e-4, 0)
     count = devices.multiprocessors(device)
-    return Rates(count * 1e13 / dtype.itemsize, count * 1.8e10, 4e-6, 1.5e-4)
+    return Rates(count * 1e13 / dtype.itemsize, count * 1.8e10, 6e-6, 1.5e-4)
