@@ -71,7 +71,7 @@ def test_a_clip_carries_its_past_through_winograd(device, ran, method):
     assert set(ran) == {"normed"} and coder.stats()["fallback"] is None
 
 
-@pytest.mark.filterwarnings("ignore:overflow encountered")  # in the interpreter's SiLU
+@pytest.mark.filterwarnings("ignore:overflow encountered", "ignore:some of this VAE")
 def test_a_norms_bound_follows_its_weights(device, ran):
     """fp16 could not hold these activations, so a direct convolution would overflow."""
     vae, latent = sd(device), torch.randn(1, 4, 2, 2, device=device)
