@@ -35,6 +35,9 @@ class Chunks(NamedTuple):
     rows: int
     weights_shape: torch.Size | None  # where the softmax is fused, of its half-precision weights
     scratch_bytes: int  # beside those weights
+    # Of those weights, for all items. It also covers fewer items or queries, whose chunks can be
+    # larger, since they are evened out.
+    most_rows: int = 0
 
 
 def plan_chunks(
@@ -62,14 +65,16 @@ def plan_chunks(
     # Each tile's level and sum, and the row's result in fp32 with its sum.
     other_bytes = 8 * -(-count // _FUSED_TILE) + 4 * channels + 4 + widened_bytes
     sample_bytes = 12 * queries
-    most_rows = max(1, _FUSED_CHUNK_QUERIES // batch)
+    most_rows, bound = max(1, _FUSED_CHUNK_QUERIES // batch), queries
     # Only Hopper's cards are sure to have the memory for the fastest chunks.
     if most_scores or not devices.runs_tma(device):
         fitting = (rows * row_bytes - sample_bytes) // (keys * itemsize + other_bytes)
         most_rows = max(1, min(most_rows, fitting))
+        bound = max(1, min(bound, rows * row_bytes // (keys * itemsize + other_bytes)))
     rows = _even_rows(queries, most_rows)
     scratch_bytes = batch * (rows * other_bytes + sample_bytes + token_bytes)
-    return Chunks(rows, torch.Size((batch, rows, keys)), scratch_bytes)
+    bound = min(batch * bound, max(batch, _FUSED_CHUNK_QUERIES))
+    return Chunks(rows, torch.Size((batch, rows, keys)), scratch_bytes, bound)
 
 
 def attend(

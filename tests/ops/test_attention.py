@@ -132,3 +132,21 @@ def test_real_sizes_are_right_and_keep_to_their_planned_memory(dtype, size, most
     assert torch.cuda.max_memory_allocated() - before_bytes <= planned_bytes(chunks) + 2**22
     assert out.isfinite().all()
     assert row_errors(out[:, ::97], exactly(queries[:, ::97], tokens)).max() < 2
+
+
+@pytest.mark.parametrize("most_scores", [None, 2**22, 2**25])
+def test_the_bound_on_the_weights_covers_fewer_items_and_queries(monkeypatch, most_scores):
+    monkeypatch.setattr(devices, "runs_triton", lambda device: True)
+    monkeypatch.setattr(devices, "runs_tma", lambda device: True)
+    monkeypatch.setattr(devices, "is_before_ampere", lambda device: False)
+    sizes = [(batch, queries) for batch in range(1, 9) for queries in range(100, 9000, 343)]
+    plans = {
+        (batch, queries): attention.plan_chunks(
+            (batch, 9000, 384), queries, CUDA, torch.bfloat16, most_scores
+        )
+        for batch, queries in sizes
+    }
+    for (batch, queries), plan in plans.items():
+        smaller = [each for (b, q), each in plans.items() if b <= batch and q <= queries]
+        assert max(each.weights_shape[:2].numel() for each in smaller) <= plan.most_rows
+        assert max(each.most_rows for each in smaller) == plan.most_rows

@@ -208,7 +208,10 @@ class Op(ABC):
         return None
 
     def workspace(self, site: Site) -> Shape | None:
-        """A large temporary, which plans place among the activations."""
+        """A large temporary, which plans place among the activations.
+
+        Fewer frames or pixels must not need more, since they get the place of the largest chunk's.
+        """
         return None
 
     def scratch_bytes(self, site: Site) -> float:

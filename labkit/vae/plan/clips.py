@@ -3,6 +3,7 @@
 import bisect
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from labkit import devices, units
 from labkit.memory.planner import aligned
-from labkit.memory.pool import ALIGNMENT_BYTES
+from labkit.memory.pool import ALIGNMENT_BYTES, Spec
 from labkit.vae.graph import fuse
 from labkit.vae.graph.network import INPUT, Graph
 from labkit.vae.graph.op import Mode, Shape
@@ -176,13 +177,14 @@ class ClipPlanner(Planner):
             tile = tiles.Grid(graph, x, None if stages else side).largest()
             chunk = x._replace(frames=graph.stretches[INPUT], **_sides(tile))
             scratch_elements = math.ceil(_SCRATCH_SHARE * _largest(tile.graph, chunk).elements)
-            stage = Stage(graph, None if stages else side, scratch_elements, (), 0, 0)
+            stage = Stage(graph, None if stages else side, scratch_elements, (), (), 0, 0)
             steps = chunk_program(stage, tile, x, range(1, 1 + length), self.mode)
             if not pasts(steps):  # then it is a graph for single frames, which are all first
                 steps = chunk_program(stage, tile, x, range(1), self.mode)
-            layout = memory.plan_buffers(steps).layout
+            specs, layout = memory.plan_buffers(steps)
+            places = tuple(layout.offsets), tuple(map(memory.spec_bytes, specs))
             cache_bytes = sum(aligned(p.size_bytes, ALIGNMENT_BYTES) for p in pasts(steps).values())
-            stages.append(Stage(*stage[:3], tuple(layout.offsets), layout.size_bytes, cache_bytes))
+            stages.append(Stage(*stage[:3], *places, layout.size_bytes, cache_bytes))
             scratch_bytes = max(scratch_bytes, footprint.scratch_bytes(steps))
             weight_bytes += footprint.weight_bytes(steps)
             x = graph.shapes(x)[graph.output]
@@ -204,6 +206,14 @@ def chunk_program(stage: Stage, tile: tiles.Tile, x: Shape, span: range, mode: M
     frames = len(span) * stage.graph.stretches[INPUT] if span.start else 1
     mode = mode._replace(is_first=not span.start, scratch_elements=stage.scratch_elements)
     return program(tile.graph, x._replace(frames=frames, **_sides(tile)), mode, pooled=True)
+
+
+def chunk_buffers(stage: Stage, steps: Program) -> list[Spec]:
+    """Those of a chunk's program. One that outgrew its place would overwrite another."""
+    specs = memory.buffer_specs(steps)
+    if any(map(operator.gt, map(memory.spec_bytes, specs), stage.sizes_bytes)):
+        raise AssertionError("a buffer of a smaller chunk is larger than planned")
+    return specs
 
 
 def chunks(start: int, stop: int, length: int) -> Iterator[range]:

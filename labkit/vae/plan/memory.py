@@ -46,6 +46,10 @@ def buffer_specs(steps: Program) -> list[Spec]:
     return [(shape.size, shape.dtype) for step in steps for _, shape in _new_tensors(step)]
 
 
+def spec_bytes(spec: Spec) -> int:
+    return math.prod(spec[0]) * spec[1].itemsize
+
+
 def convolutions(steps: Program) -> Iterator[tuple[Problem, Tensor]]:
     """What the steps hand to solvers, with the weights."""
     for step in steps:

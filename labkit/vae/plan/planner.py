@@ -39,6 +39,7 @@ class Stage(NamedTuple):
     side: int | None  # of a tile, in latent pixels; None for whole frames
     scratch_elements: int
     offsets: tuple[int, ...]  # of the working buffers, which all stages begin at the block's start
+    sizes_bytes: tuple[int, ...]  # of their places
     working_bytes: int
     cache_bytes: int  # of each
     caches: int = 1  # with fewer than tiles and items, each segment builds its cache up again

@@ -14,7 +14,7 @@ from labkit.vae.graph.network import INPUT, Graph
 from labkit.vae.graph.op import Mode, Shape, Value
 from labkit.vae.graph.ops.pad import cropped
 from labkit.vae.plan import memory, program
-from labkit.vae.plan.clips import chunk_program, chunks
+from labkit.vae.plan.clips import chunk_buffers, chunk_program, chunks
 from labkit.vae.plan.planner import Chunks, Stage
 from labkit.vae.plan.regions import leads
 from labkit.vae.plan.tiles import Box, Grid, Tile
@@ -181,5 +181,6 @@ class _Lane:
     def _program(self, span: range) -> tuple[program.Program, list[Tensor]]:
         if (kind := (span.start == 0, len(span))) not in self._work:
             steps = chunk_program(self._stage, self._tile, self.x, span, self._mode)
-            self._work[kind] = steps, self._carve(memory.buffer_specs(steps), self._stage.offsets)
+            specs = chunk_buffers(self._stage, steps)
+            self._work[kind] = steps, self._carve(specs, self._stage.offsets)
         return self._work[kind]

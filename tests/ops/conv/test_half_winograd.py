@@ -48,7 +48,7 @@ def layers(draw):
 
 
 @settings(max_examples=25, phases=[Phase.generate])  # shrinking takes minutes here
-@given(layers(), st.sampled_from([2**16, 2**30]), st.sampled_from([0, 2**30]))
+@given(layers(), st.sampled_from([2**17, 2**30]), st.sampled_from([0, 2**30]))
 def test_any_layer_in_pieces_and_with_weights_kept_or_not(
     device, monkeypatch, layer, most_bytes, most_kept_bytes
 ):
@@ -158,6 +158,7 @@ def test_the_choice_follows_the_channels_and_the_card_but_not_the_size(
     device, monkeypatch, inputs, outputs, taps, cards
 ):
     monkeypatch.setattr(devices, "shared_bytes", lambda _: 2**17)
+    monkeypatch.setattr(devices, "is_hopper", lambda _: False)
     layer = {"device": torch.device("cuda", 0), "dtype": torch.float16}
     layer |= {"inputs": inputs, "outputs": outputs}
     kind = {"prologue": "normed", "epilogue": "rms"} if taps > 1 else {"prologue": "norm"}

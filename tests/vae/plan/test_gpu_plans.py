@@ -7,18 +7,23 @@ from helpers import small_vae
 from labkit import devices
 from labkit.memory import free
 from labkit.ops.conv.database import Database
+from labkit.vae.direction import DECODE, ENCODE
 from labkit.vae.families import kl
+from labkit.vae.families.diffusers_vae import graph_of
+from labkit.vae.files.models import seeded_causal_vae
 from labkit.vae.graph.pack import pack
+from labkit.vae.plan.clips import ClipPlanner, chunk_buffers
 from labkit.vae.plan.images import ImagePlanner
 from labkit.vae.plan.planner import Policy
 from labkit.vae.precision import resolve
+from labkit.vae.sizes import input_size
 
 GPU, SIZE, MIB = torch.device("cuda", 0), torch.Size((1, 4, 512, 512)), 2**20
 BUDGET_BYTES = 128 * MIB  # one activation at full resolution is 256 MiB
 
 
 @pytest.fixture
-def planner(monkeypatch):
+def hopper(monkeypatch):
     for name in ("runs_triton", "runs_tma", "has_native_allocator"):
         monkeypatch.setattr(devices, name, lambda device: True)
     monkeypatch.setattr(devices, "runs_ptx", lambda device: False)  # so nothing asks the card
@@ -27,6 +32,10 @@ def planner(monkeypatch):
     monkeypatch.setattr(free, "shares_host_memory", lambda device: False)
     monkeypatch.setattr(free, "free_host_bytes", lambda: 2**36)
     monkeypatch.setattr(Database, "winner", lambda self, subject: None)
+
+
+@pytest.fixture
+def planner(hopper):
     vae = small_vae((128, 128), mid_block_add_attention=False)
     graph = pack(kl.decoder(kl.HOSTS["diffusers"], vae), torch.device("meta"), torch.bfloat16)
     shared = graph, resolve("bf16", GPU, torch.bfloat16), GPU, Policy(Database(None))
@@ -77,3 +86,29 @@ def test_strips_share_their_programs_and_later_calls_derive_none(planner):
     strips = sweep.strips(rows, planner.mode)
     assert len(strips) > 20 and len({id(strip.steps) for strip in strips}) <= 5
     assert sweep.strips(rows, planner.mode) is strips
+
+
+@pytest.mark.parametrize("direction", [DECODE, ENCODE], ids=["decode", "encode"])
+@pytest.mark.parametrize("family", ["Wan 2.1", "Wan 2.2"])
+def test_every_chunk_and_tile_fits_the_places_of_the_largest(
+    hopper, monkeypatch, family, direction
+):
+    """Pieces of Winograd and chunks of attention are evened out, so smaller is not always less."""
+    monkeypatch.setattr(devices, "flops_per_byte", lambda device: 160)
+    with torch.device("meta"):
+        graph = pack(
+            graph_of(seeded_causal_vae(family), direction), torch.device("meta"), torch.bfloat16
+        )
+    shared = graph, resolve("bf16", GPU, torch.bfloat16), GPU, Policy(Database(None)), None
+    planner = ClipPlanner(*shared, chunk=None)
+    for height, width, length, side in [
+        (480, 832, 1, None),
+        (528, 512, 3, None),
+        (720, 1280, 2, 70),
+    ]:
+        size = input_size(graph, 1, height, width, 1 + 4 * (2 * length - 1))
+        plan = planner._chunked(size, length, side, True)
+        for steps, _ in planner.programs(size, plan):
+            ops = {step.op for step in steps}
+            (stage,) = (s for s in plan.chunks.stages if s.graph.nodes[-1].op in ops)
+            assert len(chunk_buffers(stage, steps)) == len(stage.offsets)

@@ -33,6 +33,15 @@ def test_chunks_tiles_and_streams_are_no_further_from_fp32_than_diffusers(family
     assert decoder.stats()["plan"]["tile"]
 
 
+@pytest.mark.parametrize("method", ["decode", "encode"])
+def test_a_full_size_clip_whose_layers_go_in_pieces(method):
+    _, vae = vaes("Wan 2.1")
+    x = torch.randn((1, 16, 3, 60, 104) if method == "decode" else (1, 3, 9, 480, 832)).to("cuda")
+    coder = (labkit.Decoder if method == "decode" else labkit.Encoder)(vae)
+    results = coder(x.bfloat16()), getattr(vae, method)(x.bfloat16(), return_dict=False)[0]
+    assert relative_error(*(getattr(each, "parameters", each) for each in results)) < 0.05
+
+
 @pytest.mark.parametrize("on_hopper", [True, False])
 @pytest.mark.parametrize("budget_gib", [1.25, 3.5])
 def test_what_pytorch_reserves_stays_within_the_budget(budget_gib, on_hopper, monkeypatch):

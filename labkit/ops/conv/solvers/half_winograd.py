@@ -23,9 +23,8 @@ from labkit.ops.kernels.frames_tile import tile_for
 
 _POINTS, _SIDE, _FP16_BYTES = 36, 4, 2
 _GROWTH = _POINTS / _SIDE**2  # of a transformed activation
-# A layer goes whole up to this much workspace, since each piece's launches cost about 5%. A larger
-# one is near the peak of a network's memory, so its pieces take only a share of that.
-_MOST_BYTES, _PIECE_SHARE = 832 * 2**20, 0.75
+# For a piece. Each further piece costs about 5%, and larger ones would raise the peak of memory.
+_MOST_BYTES = 580 * 2**20
 _MARGIN = 1.04  # where the two tie, a direct convolution is closer and needs less memory
 # Larger transformed weights are made anew for each call. Wan 2.2's would take 4 GiB, and its
 # convolutions last long enough to hide that.
@@ -63,7 +62,7 @@ class HalfWinograd(CausalSolver):
 
     def workspace_bytes(self, problem: Problem) -> int:
         weight_bytes = 0 if _keeps_weights(problem) else _weight_bytes(problem)
-        return weight_bytes + len(_pieces(problem)[0]) * _tile_bytes(problem)
+        return weight_bytes + min(_tiles(problem) * _tile_bytes(problem), _MOST_BYTES)
 
     def added_weight_bytes(self, problem: Problem) -> int:
         if not _keeps_weights(problem):
@@ -203,12 +202,14 @@ def _direct_cost(problem: Problem) -> float:
 
 def _pieces(problem: Problem) -> list[range]:
     """Runs of a frame's tiles, of about one length. Each is taken through all frames at once."""
-    tiles = -(-problem.out_height // _SIDE) * -(-problem.out_width // _SIDE)
-    if tiles * _tile_bytes(problem) <= _MOST_BYTES:
-        return [range(tiles)]
-    count = -(-tiles // max(1, int(_PIECE_SHARE * _MOST_BYTES) // _tile_bytes(problem)))
+    tiles = _tiles(problem)
+    count = -(-tiles // (_MOST_BYTES // _tile_bytes(problem)))
     length = -(-tiles // count)
     return [range(first, min(first + length, tiles)) for first in range(0, tiles, length)]
+
+
+def _tiles(problem: Problem) -> int:
+    return -(-problem.out_height // _SIDE) * -(-problem.out_width // _SIDE)
 
 
 def _tile_bytes(problem: Problem) -> int:

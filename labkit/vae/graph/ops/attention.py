@@ -54,16 +54,22 @@ class Attend(Op):
 
     def workspace(self, site: Site) -> Shape | None:
         """Only Hopper's convolutions have no temporaries that the weights could take turns with."""
-        is_planned = devices.runs_tma(site.mode.device) and not site.mode.is_strip
-        return _weights(site) if is_planned else None
+        chunks = _chunks(site)
+        if chunks.weights_shape is None or site.mode.is_strip:
+            return None
+        shape = Shape(1, 1, chunks.most_rows, chunks.weights_shape[2], site.inputs[1].dtype)
+        return shape if devices.runs_tma(site.mode.device) else None
 
     def scratch_bytes(self, site: Site) -> float:
-        weights = _weights(site) if self.workspace(site) is None else None
-        return _chunks(site).scratch_bytes + (0 if weights is None else weights.size_bytes)
+        chunks = _chunks(site)
+        if chunks.weights_shape is None or self.workspace(site) is not None:
+            return chunks.scratch_bytes
+        return chunks.scratch_bytes + chunks.weights_shape.numel() * site.inputs[1].dtype.itemsize
 
     def run(self, call: Call) -> list[Tensor]:
-        (queries, tokens), rows = call.inputs, _chunks(call.site).rows
-        weights = None if call.workspace is None else call.workspace[:, 0]
+        (queries, tokens), (rows, shape, *_), weights = call.inputs, _chunks(call.site), None
+        if shape is not None and call.workspace is not None:
+            weights = call.workspace.view(-1)[: shape.numel()].view(shape)
         return [attention.attend(queries, tokens, call.out(), rows, weights)]
 
 
@@ -75,8 +81,3 @@ def _chunks(site: Site) -> attention.Chunks:
     (queries, tokens), mode = site.inputs, site.mode
     size, pixels = (tokens.frames, _count(site), tokens.channels), queries.height * queries.width
     return attention.plan_chunks(size, pixels, mode.device, tokens.dtype, mode.scratch_elements)
-
-
-def _weights(site: Site) -> Shape | None:
-    size = _chunks(site).weights_shape
-    return None if size is None else Shape(size[0], 1, size[1], size[2], site.inputs[1].dtype)
