@@ -1,31 +1,52 @@
-"""labkit's nodes against ComfyUI's: `comfyui_nodes.py COMFYUI_DIR [ITS FLAGS]`.
+"""labkit's nodes against ComfyUI's.
+
+`comfyui_nodes.py COMFYUI_DIR [--case NAME]... [--quick] [ITS FLAGS]`
 
 VAE Decode and VAE Encode, between a latent and an IMAGE that are both on the host. The VAEs have
-their real widths and seeded weights.
+their real widths and seeded weights. Without --case, all cases run. --quick takes a few
+rounds, records nothing, and gives the distance from the stock node in place of an error.
 """
 
 # ruff: noqa: E402  (ComfyUI chooses PyTorch's allocator, so it is imported first)
 
+import argparse
 import functools
+import statistics
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/hosts"))
 import comfyui_setup
 
-FOLDER, *FLAGS = sys.argv[1:]
-ON_GPU = "--cpu" not in FLAGS
+ON_GPU = "--cpu" not in sys.argv
 SIZES = {
-    True: [
-        ("SD", 512, 512, 1),
-        ("SD", 1024, 1024, 1),
-        ("SD, unloaded", 1024, 1024, 1),
-        ("Wan 2.1", 832, 480, 81),
-    ],
-    False: [("SD", 192, 192, 1), ("SD, unloaded", 192, 192, 1), ("Wan 2.1", 64, 64, 9)],
+    True: {
+        "sd-512": ("SD", 512, 512, 1),
+        "sd-1024": ("SD", 1024, 1024, 1),
+        "sd-unloaded": ("SD, unloaded", 1024, 1024, 1),
+        "wan": ("Wan 2.1", 832, 480, 81),
+    },
+    False: {
+        "sd-192": ("SD", 192, 192, 1),
+        "sd-unloaded": ("SD, unloaded", 192, 192, 1),
+        "wan": ("Wan 2.1", 64, 64, 9),
+    },
 }
-comfyui_setup.load(FOLDER, FLAGS)
+CASES = {
+    f"{node.lower()}-{name}": dict(
+        zip(("node", "vae", "width", "height", "frames"), (node, *size), strict=True)
+    )
+    for node in ("Decode", "Encode")
+    for name, size in SIZES[ON_GPU].items()
+}
+parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+parser.add_argument("folder", metavar="COMFYUI_DIR")
+parser.add_argument("--case", action="append", choices=CASES)
+parser.add_argument("--quick", action="store_true")
+ARGUMENTS, FLAGS = parser.parse_known_args()
+comfyui_setup.load(ARGUMENTS.folder, FLAGS)
 
 import comfy.ldm.wan.vae
 import comfy.model_management
@@ -43,14 +64,15 @@ from labkit.vae.direction import DECODE, ENCODE
 
 @functools.lru_cache(maxsize=1)
 @torch.inference_mode()
-def vaes(family: str) -> tuple[Any, Any]:
-    """As ComfyUI loads it, and in fp32."""
+def vaes(family: str) -> list[Any]:
+    """As ComfyUI loads it, and in fp32 for the reference."""
     if family == "SD":
         weights = comfyui_setup.sd_weights(width=128)
     else:
         model = comfy.ldm.wan.vae.WanVAE(96, 16, temperal_downsample=[False, True, True])
         weights = comfyui_setup.randomized(model)
-    return comfy.sd.VAE(sd=dict(weights)), comfy.sd.VAE(sd=dict(weights), dtype=torch.float32)
+    dtypes = [None] if ARGUMENTS.quick else [None, torch.float32]
+    return [comfy.sd.VAE(sd=dict(weights), dtype=dtype) for dtype in dtypes]
 
 
 def inputs(node: str, vae: str, width: int, height: int, frames: int) -> tuple[Any, ...]:
@@ -79,13 +101,32 @@ def by_labkit(node: str, pair: Any, x: torch.Tensor, unloads: bool) -> Any:
     return result
 
 
+def print_quickly(suite: labkit.Suite) -> None:
+    """The suite calls each node a dozen times or more, which for a clip takes a minute."""
+    for case in suite.cases:
+        arguments = inputs(**case)
+        theirs, ours = (node(*arguments) for node in suite.variants.values())  # which warms them
+        distance = float((ours - theirs).norm() / theirs.norm())
+        del theirs, ours
+        times_ms: dict[str, list[float]] = {name: [] for name in suite.variants}
+        while len(times_ms["stock"]) < 3 or sum(times_ms["stock"]) < 1500:
+            for name, node in suite.variants.items():
+                start_s = time.perf_counter()
+                node(*arguments)  # whose result is on the host, so the GPU has finished
+                times_ms[name].append(1e3 * (time.perf_counter() - start_s))
+        stock_ms, labkit_ms = map(statistics.median, times_ms.values())
+        print("{node} {vae}, {width}×{height}×{frames}:".format(**case), end=" ")
+        for name, times in times_ms.items():
+            print(
+                f"{name} {statistics.median(times):.1f} ms ({min(times):.1f}–{max(times):.1f}),",
+                end=" ",
+            )
+        print(f"{stock_ms / labkit_ms:.2f}× in {len(times)} rounds, distance {distance:.2g}")
+
+
 suite = labkit.Suite(
     "ComfyUI nodes",
-    [
-        dict(zip(("node", "vae", "width", "height", "frames"), (node, *size), strict=True))
-        for node in ("Decode", "Encode")
-        for size in SIZES[ON_GPU]
-    ],
+    [CASES[name] for name in dict.fromkeys(ARGUMENTS.case or CASES)],
     inputs,
     {"stock": functools.partial(by, ""), "labkit": by_labkit},
     reference=functools.partial(by, "", which=1),
@@ -94,4 +135,7 @@ suite = labkit.Suite(
     note=f"Seeded weights, in {' '.join(['ComfyUI', *FLAGS])}. Errors are against its fp32.",
     max_time_s=4 if ON_GPU else 30,
 )
-print_rows(suite.run().to_dict("records"))
+if ARGUMENTS.quick:
+    print_quickly(suite)
+else:
+    print_rows(suite.run().to_dict("records"))

@@ -12,6 +12,7 @@ import importlib
 import json
 import logging
 import re
+import threading
 import weakref
 from unittest import mock
 
@@ -31,13 +32,13 @@ from PIL import Image
 import labkit
 from labkit.bench.peak_memory import Peak
 from labkit.cli.app import app
-from labkit.hosts.comfyui import _nodes, gather, lowering, memory
+from labkit.hosts.comfyui import _nodes, gather, lowering, memory, weight_check
 from labkit.vae.calls import check_device
 from labkit.vae.direction import DECODE, ENCODE
 from labkit.vae.files.latent_file import for_vae, read_latent
 from labkit.vae.files.models import load_vae
 from labkit.vae.plan.planner import Policy
-from labkit.vae.run import clips, engine, sweeps
+from labkit.vae.run import clips, engine, side_stream, sweeps
 
 ON_GPU = torch.cuda.is_available()
 NODES = _nodes.NODE_CLASS_MAPPINGS
@@ -237,7 +238,10 @@ def test_the_wrong_pixels(family):
 
 
 @pytest.mark.parametrize("family", ["SD", "Wan 2.1"])
-def test_the_image_is_gathered_in_strips(family, monkeypatch):
+@pytest.mark.parametrize("is_staged", [False, True])
+def test_the_image_is_gathered_in_strips(family, is_staged, as_if_queuing, monkeypatch):
+    monkeypatch.setattr(gather.args, "disable_pinned_memory", not is_staged)
+    monkeypatch.setattr(gather, "_LEAST_PART_BYTES", 1000)
     vae = make_vae(family)
     latent = latent_for(vae, 2)
     for elements in (50, 500, 5000):
@@ -318,8 +322,87 @@ def test_padding_and_weights_changed_after_a_call_show_in_the_next(options):
         assert_same(edited, stock(vae, latent))
 
 
+@pytest.fixture
+def as_if_queuing(monkeypatch):
+    """The host goes on as if the device were still at work. On a GPU it is so anyway."""
+    monkeypatch.setattr(side_stream, "queues", lambda device: True)
+
+
+@BOTH
+@pytest.mark.parametrize("family", ["SD", "Wan 2.1"])
+def test_weights_are_hashed_beside_the_launches_and_a_change_shows_at_once(
+    family, direction, as_if_queuing, monkeypatch
+):
+    vae, launched = make_vae(family), threading.Event()
+    x = input_for(vae, direction, 7)
+    first, built = ours(vae, x, direction), weakref.ref(kept(vae, direction))
+
+    def launching(*args, _real=engine.execute, **kwargs):
+        launched.set()
+        return _real(*args, **kwargs)
+
+    def hashed_after_a_launch(tensors, _real=weight_check.fingerprint):
+        assert launched.wait(10)
+        return _real(tensors)
+
+    for module in (engine, clips):
+        monkeypatch.setattr(module, "execute", launching)
+    hashed = mock.Mock(wraps=hashed_after_a_launch)
+    monkeypatch.setattr(weight_check, "fingerprint", hashed)
+    assert torch.equal(ours(vae, x, direction), first) and kept(vae, direction) is built()
+    assert hashed.call_count == 1
+
+    def packed(*args, _real=engine.pack):
+        assert built() is None  # or the device would hold two copies of the weights
+        return _real(*args)
+
+    monkeypatch.setattr(engine, "pack", packed)
+    weights = getattr(vae.first_stage_model, direction.network).parameters()
+    max(weights, key=torch.numel).data.mul_(-4)
+    gc.disable()
+    try:
+        edited = ours(vae, x, direction)
+    finally:
+        gc.enable()
+    assert relative_error(edited, first) > 0.01
+    model_management.unload_all_models()  # or dynamic VRAM would keep its pages of the old weights
+    assert_same(edited, stock(vae, x, direction))
+
+
+@pytest.mark.parametrize("family", ["SD", "Wan 2.1"])
+def test_a_run_on_outdated_weights_leaves_no_warning_or_retry(family, as_if_queuing, caplog):
+    vae = make_vae(family)
+    latent, weight = latent_for(vae), max(decoder(vae).parameters(), key=torch.numel)
+    sound = weight.clone()
+    weight.fill_(torch.nan)
+    ours(vae, latent, precision="fp16")
+    retries = stats()["retries"]
+    weight.copy_(sound)
+    caplog.clear()
+    image = ours(vae, latent, precision="fp16")
+    assert stats()["retries"] == retries and not any("NaN" in line for line in caplog.messages)
+    assert relative_error(image, stock(vae, latent)) < 1e-2
+
+
+@pytest.mark.parametrize("family", ["SD", "Wan 2.1"])
+def test_a_call_that_ran_ahead_follows_its_options_and_mends_an_overflow(family, as_if_queuing):
+    vae = make_vae(family)
+    latent = latent_for(vae, 2, 7)
+    for frames in (1, 7):  # a video VAE has one engine for stills, and another for clips
+        part = latent[:, :, :frames] if latent.ndim == 5 else latent[:frames]
+        assert_same(ours(vae, part), stock(vae, part))
+    ours(vae, latent, precision="fp16")
+    assert stats()["plan"]["precision"] == "fp16" and not stats()["retries"]["overflow"]
+    latent[1, :, -1] *= 1e6
+    assert relative_error(ours(vae, latent, precision="fp16"), stock(vae, latent)) < 2e-2
+    assert stats()["retries"]["overflow"] == 1
+    decoder(vae).register_forward_hook(lambda module, x, y: y)
+    ours(vae, latent_for(vae), precision="fp16", falls_back=True)
+    assert kept(vae) is None
+
+
 @pytest.mark.parametrize("key", ["decoder.conv_out.bias", "decoder.conv_in.weight"])
-def test_a_patch_on_a_clone_of_the_patcher_shows(key):
+def test_a_patch_on_a_clone_of_the_patcher_shows(key, as_if_queuing):
     vae, latent = make_vae(), torch.randn(1, 4, 2, 2)
     plain, patched = ours(vae, latent), copy.copy(vae)
     patched.patcher = vae.patcher.clone()
@@ -424,7 +507,7 @@ WAYS = [way for way in WAYS if not (ON_GPU and way[1])]
 
 @BOTH
 @pytest.mark.parametrize(("family", "options"), WAYS)
-def test_progress_and_cancel(family, options, direction):
+def test_progress_and_cancel(family, options, direction, as_if_queuing):
     vae, seen = make_vae(family), []
     x = input_for(vae, direction, 9, *([16, 16] if options else [3, 3]))
     with watching(lambda value, total: seen.append(value / total)):
@@ -443,7 +526,7 @@ def test_progress_and_cancel(family, options, direction):
 
 
 @BOTH
-def test_comfyui_is_asked_for_what_the_plan_takes(direction, monkeypatch):
+def test_comfyui_is_asked_for_what_the_plan_takes(direction, as_if_queuing, monkeypatch):
     vae, asked, real = make_vae(), [], model_management.load_models_gpu
 
     def spy(models, memory_required=0, **options):
@@ -466,7 +549,7 @@ def test_comfyui_is_asked_for_what_the_plan_takes(direction, monkeypatch):
     assert kept(vae, other) is None
 
 
-def test_unloading_frees_what_labkit_keeps():
+def test_unloading_frees_what_labkit_keeps(as_if_queuing):
     vae, latent = make_vae(), torch.randn(1, 4, 2, 2)
     ours(vae, ours(vae, latent), ENCODE)
     engines = [weakref.ref(kept(vae, direction)) for direction in (DECODE, ENCODE)]
@@ -584,7 +667,9 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("cause", CHANGES)
-def test_a_change_that_labkit_cannot_honour_goes_to_comfyui_with_one_notice(cause, caplog):
+def test_a_change_that_labkit_cannot_honour_goes_to_comfyui_with_one_notice(
+    cause, caplog, as_if_queuing
+):
     vae, latent = make_vae(), torch.randn(1, 4, 3, 3)
     ours(vae, latent)
     CHANGES[cause](vae)
@@ -619,7 +704,7 @@ ENCODE_CHANGES = {
 
 
 @pytest.mark.parametrize("cause", ENCODE_CHANGES)
-def test_a_changed_encode_goes_to_comfyui_with_one_notice(cause, caplog):
+def test_a_changed_encode_goes_to_comfyui_with_one_notice(cause, caplog, as_if_queuing):
     vae, pixels = make_vae("Flux.2"), torch.rand(1, 16, 32, 3)
     ours(vae, pixels, ENCODE)
     ENCODE_CHANGES[cause](vae)

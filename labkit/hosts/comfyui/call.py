@@ -12,6 +12,7 @@ from comfy import model_management
 from torch import Tensor
 
 from labkit.hosts.comfyui import lowering, memory
+from labkit.hosts.comfyui.weight_check import Changed, checking
 from labkit.vae import inputs
 from labkit.vae.calls import check_call
 from labkit.vae.direction import Direction
@@ -21,6 +22,7 @@ from labkit.vae.graph.network import Graph
 from labkit.vae.plan.budget import Room, Tile
 from labkit.vae.plan.memory import GPU_FIXED_BYTES
 from labkit.vae.plan.tiles import Box
+from labkit.vae.run import side_stream
 from labkit.vae.run.clip_source import ClipSource
 from labkit.vae.run.engine import Engine
 from labkit.vae.run.interpreter import within
@@ -45,15 +47,9 @@ class Call(ABC):
         try:
             lowered = self._lowered(x, tile, in_own_dtype)
             x = self.arranged(x)
-            graph, engine = runner.current(lambda: lowered, x)
-            wanted_bytes = engine.wanted_bytes(x)
-            memory.make_room(vae, runner, wanted_bytes)
-            # Each copy from the host waits for the GPU, which would then idle before every chunk.
-            if x.nbytes <= _SMALL_SHARE * (wanted_bytes - _ALLOCATOR_BYTES):
-                x = self._moved(x, engine.identity.device)
-            bar, axis = _Bar(), 2 if engine.identity.takes_clips else 0
-            with contextlib.closing(self._pieces(graph, engine, x, bar)) as pieces:
-                result = self.joined(pieces, axis, engine.graph.output_size(x.shape))
+            bar = _Bar()
+            if (result := self._run_ahead(lowered, x, bar)) is None:
+                result = self._result(*runner.current(lambda: lowered, x), x, bar, lambda: None)
             bar.report(1, 1)
             return result
         except Unsupported:
@@ -83,7 +79,7 @@ class Call(ABC):
 
     def _moved(self, x: Tensor, device: torch.device) -> Tensor:
         # A GPU rearranges it faster than the host would, but no budget's plan counts this copy.
-        return x.to(device) if self.runner.setting.budget_bytes is None else x
+        return side_stream.uploaded(x, device) if self.runner.setting.budget_bytes is None else x
 
     def _lowered(self, x: Tensor, tile: Tile | None, in_own_dtype: bool) -> Lowered:
         vae, runner, direction = self.vae, self.runner, self.DIRECTION
@@ -99,17 +95,41 @@ class Call(ABC):
         memory.release_on_unload(vae.patcher)
         return lowering.lower(vae, direction, in_own_dtype=in_own_dtype)
 
+    def _run_ahead(self, lowered: Lowered, x: Tensor, bar: "_Bar") -> Tensor | None:
+        """On the last call's engine, while the weights are hashed. None if the VAE has changed."""
+        if side_stream.queues(lowered.device) and (engine := self.runner.unhashed(lowered, x)):
+            with contextlib.suppress(Changed), checking(lowered, engine) as confirm:
+                return self._result(lowered.graph, engine, x, bar, confirm)
+        return None
+
+    def _result(
+        self, graph: Graph, engine: Engine, x: Tensor, bar: "_Bar", confirm: Callable[[], None]
+    ) -> Tensor:
+        """`confirm` is called once the device has work, and before any result is looked at."""
+        wanted_bytes = engine.wanted_bytes(x)
+        memory.make_room(self.vae, self.runner, wanted_bytes)
+        # One copy from the host takes less of the host's time than one for each chunk.
+        if x.nbytes <= _SMALL_SHARE * (wanted_bytes - _ALLOCATOR_BYTES):
+            x = self._moved(x, engine.identity.device)
+        axis = 2 if engine.identity.takes_clips else 0
+        with contextlib.closing(self._pieces(graph, engine, x, bar, confirm)) as pieces:
+            return self.joined(pieces, axis, engine.graph.output_size(x.shape))
+
     def _pieces(
-        self, graph: Graph, engine: Engine, x: Tensor, bar: "_Bar"
+        self, graph: Graph, engine: Engine, x: Tensor, bar: "_Bar", confirm: Callable[[], None]
     ) -> Generator[Tensor, None, None]:
-        convert = functools.partial(self.converted, device=engine.identity.device)
+        runner, convert = (
+            self.runner,
+            functools.partial(self.converted, device=engine.identity.device),
+        )
         if engine.identity.takes_clips:
-            yield from self.runner.clip(graph, engine, _Converting(x, convert)).pieces(bar.report)
+            clip = runner.clip(graph, engine, _Converting(x, convert))
+            yield from clip.pieces(bar.report, confirm=confirm)
             return
         batch = engine.batch(x)
         for start in range(0, len(x), batch):
             progress = within(lambda done: bar.report(done, len(x)), start)
-            yield self.runner.images(graph, engine, convert(x[start : start + batch]), progress)
+            yield runner.images(graph, engine, convert(x[start : start + batch]), progress, confirm)
 
 
 class _Converting(ClipSource):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from labkit.hosts.comfyui.call import Call
-from labkit.hosts.comfyui.gather import gather
+from labkit.hosts.comfyui.gather import gather, new_image
 from labkit.vae import inputs
 from labkit.vae.direction import DECODE
 from labkit.vae.plan.budget import Tile
@@ -27,7 +27,7 @@ class DecodeCall(Call):
     def joined(self, pieces: Iterable[Tensor], axis: int, size: torch.Size) -> Tensor:
         items, colours, *frames, height, width = size
         shape = items, *(frames or [1]), height, width, colours
-        image = torch.empty(shape, dtype=self.output_dtype, device=self.vae.output_device)
+        image = new_image(shape, self.output_dtype, self.vae)
         gather(pieces, image, 1 if axis else 0, self.vae)
         return image.flatten(0, 1)
 

@@ -1,5 +1,6 @@
 """ComfyUI's IMAGE to a latent: the encoder's mean, and for Flux.2 that in normalised patches."""
 
+import contextlib
 from collections.abc import Iterable
 
 import torch
@@ -10,6 +11,7 @@ from labkit.errors import InputError
 from labkit.hosts.comfyui.call import Call
 from labkit.vae.direction import ENCODE
 from labkit.vae.families.stock import require
+from labkit.vae.run import side_stream
 
 
 class EncodeCall(Call):
@@ -35,7 +37,12 @@ class EncodeCall(Call):
         return self.vae.process_input(super().converted(part, device))
 
     def joined(self, pieces: Iterable[Tensor], axis: int, size: torch.Size) -> Tensor:
-        return torch.cat([self._latent(moments) for moments in pieces], axis)
+        latents, is_fetched = [], torch.device(self.vae.output_device).type == "cpu"
+        for moments in pieces:
+            # A copy to the host would wait for the next piece, which may be running.
+            with side_stream.aside(moments.device) if is_fetched else contextlib.nullcontext():
+                latents.append(self._latent(moments))
+        return torch.cat(latents, axis)
 
     def _latent(self, moments: Tensor) -> Tensor:
         mean = moments.chunk(2, 1)[0]

@@ -1,22 +1,25 @@
 """A clip's results as they are made. Between two pieces, nothing of the caller's is changed."""
 
+import collections
 import contextlib
 import functools
 import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from labkit.vae.direction import Direction
 from labkit.vae.graph.network import INPUT
 from labkit.vae.plan.planner import Plan
 from labkit.vae.plan.regions import leads
-from labkit.vae.run import finite
+from labkit.vae.run import finite, side_stream
 from labkit.vae.run.clip_source import ClipSource
 from labkit.vae.run.clips import Piece
 from labkit.vae.run.engine import Engine, plain_mode
 from labkit.vae.run.monitor import Monitor
+from labkit.vae.run.side_stream import Mark
 
 Report = Callable[[int, Any], None]  # the clip's frames that are done, and of how many if known
 
@@ -50,6 +53,7 @@ class ClipStream:
         words: Direction,
         widen: Callable[[Callable[[Engine], object]], Engine],
         notify: Callable[[str, type[Warning]], None],
+        has_budget: bool,
     ) -> None:
         self._engine, self._source, self._monitor = engine, source, monitor
         self._graph, self._words, self._widen = engine.graph, words, widen
@@ -57,7 +61,7 @@ class ClipStream:
         self._lead = leads(self._graph)[0] + 1  # two stages each round theirs up
         self._start = self._reported = 0  # in latent frames, and in frames
         self._busy_s, self._warned, self._notify = 0.0, set[str](), notify
-        self._is_with_caller = False
+        self._is_with_caller, self._has_budget = False, has_budget
         self._plan(engine)
 
     @property
@@ -71,9 +75,13 @@ class ClipStream:
         self._monitor.called(self._busy_s, None)
 
     def pieces(
-        self, report: Report, wrap: Callable[[Tensor], Any] = lambda piece: piece
+        self,
+        report: Report,
+        wrap: Callable[[Tensor], Any] = lambda piece: piece,
+        confirm: Callable[[], object] = lambda: None,
     ) -> Generator[Any, None, None]:
-        while not (yield from self._until_overflow(report, wrap)):
+        """`confirm` is called once the device has work, and before a piece is looked at."""
+        while not (yield from self._until_overflow(report, wrap, confirm)):
             self._monitor.events["overflow"] += 1
             self._engine.release()
             self._engine = self._widen(self._plan)
@@ -89,9 +97,9 @@ class ClipStream:
         self._report(report, self._source.latent_frames(self._graph, 2**62))
 
     def _until_overflow(
-        self, report: Report, wrap: Callable[[Tensor], Any]
+        self, report: Report, wrap: Callable[[Tensor], Any], confirm: Callable[[], object]
     ) -> Generator[Any, None, bool]:
-        """Whether it reached the end. Out of memory, it goes on from the last piece."""
+        """Whether it reached the end. Out of memory, it goes on from the last piece handed over."""
         engine, source = self._engine, self._source
         attempts = engine.attempts(engine.stream_fitter, source.size, self._plan(engine))
         progress = functools.partial(self._report, report)
@@ -101,11 +109,13 @@ class ClipStream:
             with (
                 attempt as plan,
                 contextlib.closing(engine.pieces(source, plan, self._start, progress)) as pieces,
+                _Launched(engine.identity.device) as launched,
             ):
-                # Reading comes first, so that the caller's code runs in the caller's own modes.
-                while self._read_ahead(plan):
-                    with self._working():
-                        ready = self._checked(next(pieces))
+                while self._launch(plan, pieces, launched):
+                    confirm()
+                    with self._working(), launched.oldest() as piece:
+                        ready = self._checked(piece)
+                    del piece
                     if not ready:
                         return False
                     self._is_with_caller = True
@@ -113,13 +123,29 @@ class ClipStream:
                     self._is_with_caller = False
                 return True
 
-    def _read_ahead(self, plan: Plan) -> bool:
-        """Whether there is another segment."""
+    def _launch(self, plan: Plan, pieces: Iterator[Piece], launched: "_Launched") -> bool:
+        """Gives the device as many segments as it may hold. Whether there is any to check."""
         assert plan.chunks is not None and plan.chunks.segment is not None
-        self._source.forget(self._graph, self._start - self._lead)
-        return (
-            self._source.latent_frames(self._graph, self._start + plan.chunks.segment) > self._start
-        )
+        source, graph = self._source, self._graph
+        source.forget(graph, self._start - self._lead)
+        while len(launched) < 1 + self._runs_ahead(plan):
+            start = launched.stop or self._start
+            # Reading comes first, so that the caller's code runs in the caller's own modes.
+            if source.latent_frames(graph, start + plan.chunks.segment) <= start:
+                break
+            with self._working():
+                launched.add(pieces)
+        return bool(launched)
+
+    def _runs_ahead(self, plan: Plan) -> bool:
+        """Whether the next piece is launched before this one is checked, so that a GPU never idles.
+
+        No budget counts that second piece, a tiled plan's is long, and frames that are still to be
+        read might be slow to come.
+        """
+        device = self._engine.identity.device
+        is_roomy = not self._has_budget and plan.tile is None
+        return is_roomy and self._source.is_whole and side_stream.queues(device)
 
     def _checked(self, piece: Piece) -> list[Tensor]:
         """The frames, or none if they overflowed. This waits for the device."""
@@ -157,3 +183,38 @@ class ClipStream:
         if notice not in self._warned:
             self._warned.add(notice)
             self._notify(notice, RuntimeWarning)
+
+
+class _Launched:
+    """The pieces that the device has been given, and that nobody has looked at yet."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._queue = device, collections.deque[tuple[Piece, Mark]]()
+        self._last: Mark | None = None
+        self.stop = 0  # the latent frame after the last
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def __enter__(self) -> "_Launched":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._queue.clear()
+        if self._last is not None:
+            self._last.wait()  # before its memory goes to work on some other stream
+
+    def add(self, pieces: Iterator[Piece]) -> None:
+        if self._last is not None:
+            self._last.precede()  # the caller may have changed streams since
+        piece = next(pieces)
+        self._last, self.stop = Mark(self._device), piece.stop
+        self._queue.append((piece, self._last))
+
+    @contextlib.contextmanager
+    def oldest(self) -> Iterator[Piece]:
+        """Work in here does not wait for the later pieces."""
+        piece, mark = self._queue.popleft()
+        with mark.beside() if self._queue else contextlib.nullcontext():
+            mark.precede()
+            yield piece

@@ -53,6 +53,19 @@ def test_what_pytorch_reserves_stays_within_the_budget(budget_gib, on_hopper, mo
     assert relative_error(clip, expected) < 0.05
 
 
+def test_a_stream_may_be_advanced_and_read_on_any_cuda_stream():
+    _, vae = vaes("Wan 2.1")
+    latent, decoder = clip_latent(vae, 6, 60, 104).bfloat16(), labkit.Decoder(vae, chunk=1)
+    expected = [piece.cpu() for piece in decoder.stream(latent)]
+    stream = decoder.stream(latent)
+    for frames in expected:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            piece = next(stream)
+        with torch.cuda.stream(torch.cuda.Stream()):  # which waits for no other
+            assert torch.equal(piece.cpu(), frames)
+    assert next(stream, None) is None
+
+
 def test_a_still_is_replayed_as_a_graph_that_sees_new_latents_and_weights():
     wide, vae = vaes("Qwen-Image")
     decoder = labkit.Decoder(vae)

@@ -21,7 +21,7 @@ import labkit
 from labkit.vae.graph.ops.frames import SumTaps
 from labkit.vae.plan import clips as clip_plans
 from labkit.vae.plan.regions import leads
-from labkit.vae.run import clips
+from labkit.vae.run import clips, side_stream
 from labkit.vae.run.clip_source import ClipSource
 
 
@@ -42,6 +42,13 @@ def live_bytes(decoder):
     return decoder.stats()["pool"]["live_bytes"]
 
 
+@pytest.fixture(params=[False, True], ids=["in turn", "a piece ahead"])
+def runs_ahead(request, monkeypatch):
+    """As on a GPU, where the next piece is launched before the last is checked."""
+    monkeypatch.setattr(side_stream, "queues", lambda device: request.param)
+    return request.param
+
+
 @pytest.fixture
 def fails(monkeypatch):
     """Append (call, error): that call of the last step raises it."""
@@ -57,13 +64,13 @@ def fails(monkeypatch):
     return failures
 
 
-def test_frames_do_not_blink_at_chunk_borders_and_come_as_they_are_ready(vae):
+def test_frames_do_not_blink_at_chunk_borders_and_come_as_they_are_ready(vae, runs_ahead):
     latent, reports = clip_latent(vae, 6, 4, 4, items=2), []
     decoder = labkit.Decoder(vae, chunk=4)
     stream = decoder.stream(latent, progress=lambda *report: reports.append(report))
     assert not reports
     first = next(stream)
-    assert reports[-1] == (1, 21)
+    assert reports[-1] == (17 if runs_ahead else 1, 21)
     pieces = [first, *stream]
     assert [piece.shape[2] for piece in pieces] == [1, 16, 4]
     assert worst_error(pieces, vae, latent) < 1e-4
@@ -132,7 +139,7 @@ def test_working_memory_is_flat_in_the_clips_length(tiled, longer, monkeypatch):
 
 
 @pytest.mark.parametrize("streams", [False, True])
-def test_running_out_of_memory_mid_clip_gives_the_same_frames(vae, fails, streams):
+def test_running_out_of_memory_mid_clip_gives_the_same_frames(vae, fails, streams, runs_ahead):
     latent, decoder = clip_latent(vae, 10, 2, 3), labkit.Decoder(vae)
     fails.append((3, torch.OutOfMemoryError("CUDA")))
     assert worst_error(decoder.stream(latent) if streams else [decoder(latent)], vae, latent) < 1e-4
@@ -141,11 +148,11 @@ def test_running_out_of_memory_mid_clip_gives_the_same_frames(vae, fails, stream
 
 
 @pytest.mark.parametrize("how", ["close", "drop", "raise", "fail", "out of memory"])
-def test_a_cancelled_or_failed_stream_leaves_nothing_behind(vae, fails, how):
+def test_a_cancelled_or_failed_stream_leaves_nothing_behind(vae, fails, how, runs_ahead):
     latent, decoder = clip_latent(vae, 4, 2, 2), labkit.Decoder(vae, chunk=1)
 
     def progress(done, total):
-        if how == "raise" and done > 4:
+        if how == "raise" and done > 8:
             raise Cancelled
 
     stream = decoder.stream(100 * latent, progress=progress)
@@ -166,6 +173,16 @@ def test_a_cancelled_or_failed_stream_leaves_nothing_behind(vae, fails, how):
     by_host = how in ("fail", "out of memory")
     assert live_bytes(decoder) == 0 and decoder.stats()["calls"] == by_host
     assert worst_error([decoder(latent)], vae, latent) < 1e-4
+
+
+def test_no_second_piece_is_made_in_a_budget_or_from_frames_still_to_be_read(vae, runs_ahead):
+    latent, reports = clip_latent(vae, 3, 2, 2), []
+    decoder = labkit.Decoder(vae, memory_budget="1GiB", chunk=1)
+    next(decoder.stream(latent, progress=lambda *report: reports.append(report)))
+    assert reports[-1] == (1, 9)
+    parts = iter(torch.rand(1, 3, 13, 16, 16).split([5, 4, 4], 2))
+    next(labkit.Encoder(vae, chunk=1).stream(parts, progress=lambda *done: reports.append(done)))
+    assert reports[-1] == (1, None)
 
 
 def test_the_collector_may_close_a_stream_while_the_pool_is_locked(vae):
@@ -200,7 +217,7 @@ def test_the_callers_modes_hold_between_pieces(vae):
     assert not next(stream).requires_grad and torch.is_grad_enabled()
 
 
-def test_after_an_fp16_overflow_the_rest_is_decoded_wider(vae):
+def test_after_an_fp16_overflow_the_rest_is_decoded_wider(vae, runs_ahead):
     latent, decoder = clip_latent(vae, 5, 2, 2), labkit.Decoder(vae, "fp16", chunk=1)
     latent[:, :, 3] *= 1e6
     for call in (decoder.stream, lambda latent: [decoder(latent)]):
@@ -210,7 +227,7 @@ def test_after_an_fp16_overflow_the_rest_is_decoded_wider(vae):
     assert decoder.stats()["retries"]["overflow"] == 2 and live_bytes(decoder) == 0
 
 
-def test_nan_in_a_latent_is_named_once_and_spares_earlier_frames_and_other_items(vae):
+def test_nan_in_a_latent_is_named_once_and_spares_earlier_frames_and_other_items(vae, runs_ahead):
     latent = clip_latent(vae, 4, 2, 2, items=2)
     expected, latent[0, 0, 2, 0, 0] = vae.decode(latent).sample, torch.nan
     with warnings.catch_warnings(record=True) as notices:
