@@ -12,7 +12,6 @@ import importlib
 import json
 import logging
 import re
-import threading
 import weakref
 from unittest import mock
 
@@ -33,6 +32,7 @@ import labkit
 from labkit.bench.peak_memory import Peak
 from labkit.cli.app import app
 from labkit.hosts.comfyui import _nodes, gather, lowering, memory, weight_check
+from labkit.ops import fingerprint
 from labkit.vae.calls import check_device
 from labkit.vae.direction import DECODE, ENCODE
 from labkit.vae.files.latent_file import for_vae, read_latent
@@ -333,24 +333,25 @@ def as_if_queuing(monkeypatch):
 def test_weights_are_hashed_beside_the_launches_and_a_change_shows_at_once(
     family, direction, as_if_queuing, monkeypatch
 ):
-    vae, launched = make_vae(family), threading.Event()
+    monkeypatch.setattr(fingerprint, "_THREAD_BYTES", 2**18)  # as for the real widths
+    vae, order = make_vae(family), []
     x = input_for(vae, direction, 7)
     first, built = ours(vae, x, direction), weakref.ref(kept(vae, direction))
 
     def launching(*args, _real=engine.execute, **kwargs):
-        launched.set()
+        order.append("launch")
         return _real(*args, **kwargs)
 
-    def hashed_after_a_launch(tensors, _real=weight_check.fingerprint):
-        assert launched.wait(10)
-        return _real(tensors)
+    def starting(*args, _real=weight_check.start_fingerprint):
+        order.append("start")
+        finish = _real(*args)
+        return lambda: order.append("finish") or finish()
 
     for module in (engine, clips):
         monkeypatch.setattr(module, "execute", launching)
-    hashed = mock.Mock(wraps=hashed_after_a_launch)
-    monkeypatch.setattr(weight_check, "fingerprint", hashed)
+    monkeypatch.setattr(weight_check, "start_fingerprint", starting)
     assert torch.equal(ours(vae, x, direction), first) and kept(vae, direction) is built()
-    assert hashed.call_count == 1
+    assert order[:2] == ["start", "launch"] and order.count("finish") == 1
 
     def packed(*args, _real=engine.pack):
         assert built() is None  # or the device would hold two copies of the weights
@@ -470,13 +471,13 @@ def test_running_out_of_memory_midway(family, where, direction, monkeypatch):
 def test_a_long_clip_takes_no_more_than_one_copy_of_its_frames():
     """Fault 14. On a GPU, the frames are on the host."""
     vae, beyond = make_vae("Wan 2.1"), {}
-    for frames in (5, 50):
+    for frames in (9, 50):  # from two whole chunks on, since a GPU holds two pieces
         latent = latent_for(vae, 1, frames, 4, 4)
         ours(vae, latent)
         memory.runner_of(vae, DECODE).setting.pools(vae.device).trim()
         image, peak_bytes = Peak(vae.device).call(lambda latent=latent: ours(vae, latent))
         beyond[frames] = peak_bytes - image.nbytes * (not ON_GPU)
-    assert 0 < beyond[50] <= 1.02 * beyond[5]
+    assert 0 < beyond[50] <= 1.02 * beyond[9]
 
 
 @pytest.mark.parametrize("family", ["SD", "Wan 2.1"])

@@ -11,8 +11,7 @@ import torch
 from comfy import model_management
 from torch import Tensor
 
-from labkit.hosts.comfyui import lowering, memory
-from labkit.hosts.comfyui.weight_check import Changed, checking
+from labkit.hosts.comfyui import lowering, memory, weight_check
 from labkit.vae import inputs
 from labkit.vae.calls import check_call
 from labkit.vae.direction import Direction
@@ -98,8 +97,10 @@ class Call(ABC):
     def _run_ahead(self, lowered: Lowered, x: Tensor, bar: "_Bar") -> Tensor | None:
         """On the last call's engine, while the weights are hashed. None if the VAE has changed."""
         if side_stream.queues(lowered.device) and (engine := self.runner.unhashed(lowered, x)):
-            with contextlib.suppress(Changed), checking(lowered, engine) as confirm:
-                return self._result(lowered.graph, engine, x, bar, confirm)
+            with contextlib.suppress(weight_check.Changed):
+                return self._result(
+                    lowered.graph, engine, x, bar, weight_check.start(lowered, engine)
+                )
         return None
 
     def _result(

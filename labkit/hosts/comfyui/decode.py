@@ -28,7 +28,8 @@ class DecodeCall(Call):
         items, colours, *frames, height, width = size
         shape = items, *(frames or [1]), height, width, colours
         image = new_image(shape, self.output_dtype, self.vae)
-        gather(pieces, image, 1 if axis else 0, self.vae)
+        has_budget = self.runner.setting.budget_bytes is not None
+        gather(pieces, image, 1 if axis else 0, self.vae, has_budget=has_budget)
         return image.flatten(0, 1)
 
     def input_tile(self, tile: Tile) -> Tile:

@@ -2,11 +2,10 @@
 
 import collections
 import contextlib
-import functools
 import math
 import mmap
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,16 @@ import torch
 from comfy.cli_args import args
 from torch import Tensor
 
+from labkit.hosts.comfyui.threads import helpers
 from labkit.vae.run import side_stream
 from labkit.vae.run.side_stream import Mark
 
-_STRIP_ELEMENTS = 2**22  # become fp32 on the device at a time, where no plan has counted them
+# So many become fp32 on the device at a time, where no plan has counted them. Each strip takes
+# most of a millisecond from the launches, so without a budget they are twice as large.
+_STRIP_ELEMENTS = 2**22
 # Writing a clip to fresh pages takes one core nearly as long as decoding it takes the GPU.
 _COPIERS = 4
-_LEAST_PART_BYTES = 2**21  # less is copied in the time that a thread takes to start
+_LEAST_PART_BYTES = 2**21  # less is copied in the time that a thread takes to wake
 
 
 def new_image(shape: tuple[int, ...], dtype: torch.dtype, vae: Any) -> Tensor:
@@ -31,22 +33,25 @@ def new_image(shape: tuple[int, ...], dtype: torch.dtype, vae: Any) -> Tensor:
     return torch.from_numpy(block).view(dtype).view(shape)
 
 
-def gather(pieces: Iterable[Tensor], image: Tensor, axis: int, vae: Any) -> None:
+def gather(
+    pieces: Iterable[Tensor], image: Tensor, axis: int, vae: Any, *, has_budget: bool
+) -> None:
     """Each piece must be ready. The host holds a few strips beside `image`."""
     is_staged = _is_fetched(vae) and not args.disable_pinned_memory
-    with _Copier(image) if is_staged else contextlib.nullcontext(Tensor.copy_) as copy:
-        start = 0
+    start, elements = 0, _STRIP_ELEMENTS * (1 if has_budget else 2)
+    with _Copier(image, elements) if is_staged else contextlib.nullcontext(Tensor.copy_) as copy:
         for piece in pieces:
             piece = (piece if piece.ndim == 5 else piece[:, :, None]).movedim(1, -1)
+            into = image.narrow(axis, start, piece.shape[axis])
             with side_stream.aside(piece.device):  # the next piece may be running
-                for source, target in _strips(piece, image.narrow(axis, start, piece.shape[axis])):
-                    wide = source.to(
-                        torch.float32, memory_format=torch.contiguous_format, copy=True
-                    )
-                    copy(target, vae.process_output(wide).to(target.dtype))
-                    del source, wide
+                for source, target in _strips(piece, into, elements):
+                    copy(target, vae.process_output(_widened(source)).to(target.dtype))
             start += piece.shape[axis]
-            del piece
+            del piece, source
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 def _is_fetched(vae: Any) -> bool:
@@ -58,11 +63,11 @@ def _is_fetched(vae: Any) -> bool:
 class _Copier:
     """From a GPU into `image`: through pinned memory, and from there on other threads."""
 
-    def __init__(self, image: Tensor) -> None:
-        self._threads = _threads()
-        # Nothing hides the last strip's copy, so its pages are mapped while the GPU is busy.
-        last = _as_bytes(image)[-_STRIP_ELEMENTS * image.itemsize :]
-        self._mapping = [self._threads.submit(_touch, part) for part in _shares(last)]
+    def __init__(self, image: Tensor, strip_elements: int) -> None:
+        # Nothing hides the time of the last strips' copies. So their pages are mapped while the
+        # GPU is busy, and all copiers share each of them.
+        self._end = _as_bytes(image)[-strip_elements * image.itemsize :]
+        self._mapping = [helpers().submit(_touch, self._end)]
         self._copies = collections.deque[list[Future[None]]]()
 
     def __enter__(self) -> Callable[[Tensor, Tensor], None]:
@@ -76,19 +81,12 @@ class _Copier:
         if len(self._copies) == _COPIERS:
             _finish(self._copies.popleft())
         pinned, arrived = source.to("cpu", non_blocking=True), Mark(source.device)
-        _finish(self._mapping)  # which writes too
-        pairs = zip(_shares(_as_bytes(pinned)), _shares(_as_bytes(target)), strict=True)
-        self._copies.append([self._threads.submit(_land, arrived, *pair) for pair in pairs])
-
-
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_COPIERS, "labkit-copier")
-
-
-def _shares(x: np.ndarray) -> list[np.ndarray]:
-    """All copiers share each strip, since nothing hides the time that the last one takes."""
-    return np.array_split(x, min(_COPIERS, -(-x.nbytes // _LEAST_PART_BYTES)))
+        pair, count = (_as_bytes(pinned), _as_bytes(target)), 1
+        if np.may_share_memory(pair[1], self._end):
+            _finish(self._mapping)  # which writes there too
+            count = min(_COPIERS, -(-target.nbytes // _LEAST_PART_BYTES))
+        parts = zip(*(np.array_split(each, count) for each in pair), strict=True)
+        self._copies.append([helpers().submit(_land, arrived, *part) for part in parts])
 
 
 def _touch(x: np.ndarray) -> None:
@@ -100,16 +98,16 @@ def _finish(copies: list[Future[None]]) -> None:
         each.result()
 
 
-def _strips(source: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _strips(source: Tensor, target: Tensor, elements: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Runs that are contiguous in `target`, or the host would rearrange them."""
-    if source.numel() <= _STRIP_ELEMENTS and target.is_contiguous():
+    if source.numel() <= elements and target.is_contiguous():
         yield source, target
     elif len(source) == 1:
-        yield from _strips(source[0], target[0])
+        yield from _strips(source[0], target[0], elements)
     else:
-        count = _STRIP_ELEMENTS // source[0].numel() if target.is_contiguous() else 1
+        count = elements // source[0].numel() if target.is_contiguous() else 1
         for pair in zip(source.split(count or 1), target.split(count or 1), strict=True):
-            yield from _strips(*pair)
+            yield from _strips(*pair, elements)
 
 
 def _as_bytes(tensor: Tensor) -> np.ndarray:

@@ -1,14 +1,13 @@
-"""Checks on another thread that a VAE's weights are still those that an engine was packed from.
+"""Checks, while an engine runs, that the VAE's weights are still those that it was packed from.
 
-Under dynamic VRAM they lie on the host, where hashing them takes as long as decoding an image.
+Under dynamic VRAM they lie on the host, where hashing them takes nearly as long as a decode.
 """
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import functools
+from collections.abc import Callable
 
-from labkit.ops.fingerprint import fingerprint
+from labkit.hosts.comfyui.threads import helpers
+from labkit.ops.fingerprint import start_fingerprint
 from labkit.vae.families.lookup import Lowered
 from labkit.vae.run.engine import Engine, plain_mode
 from labkit.vae.run.side_stream import Mark
@@ -18,20 +17,15 @@ class Changed(Exception):
     """The engine's results are of other weights, and must be dropped."""
 
 
-@contextlib.contextmanager
-def checking(lowered: Lowered, engine: Engine) -> Iterator[Callable[[], None]]:
-    """Gives a function that waits for the verdict, and raises `Changed`."""
+def start(lowered: Lowered, engine: Engine) -> Callable[[], None]:
+    """Gives a function that finishes the check, and may raise `Changed`."""
     edited = Mark(lowered.device)  # the current stream may still be editing them
+    finish = start_fingerprint(lowered.tensors, helpers())
 
-    def hashed() -> bytes:
+    @functools.cache
+    def confirm() -> None:
         with plain_mode(lowered.device), edited.beside():
-            return fingerprint(lowered.tensors)
-
-    with ThreadPoolExecutor(1) as thread:
-        digest = thread.submit(contextvars.copy_context().run, hashed)
-
-        def confirm() -> None:
-            if digest.result() != engine.identity.fingerprint:
+            if finish() != engine.identity.fingerprint:
                 raise Changed
 
-        yield confirm
+    return confirm
