@@ -97,10 +97,9 @@ class Call(ABC):
     def _run_ahead(self, lowered: Lowered, x: Tensor, bar: "_Bar") -> Tensor | None:
         """On the last call's engine, while the weights are hashed. None if the VAE has changed."""
         if side_stream.queues(lowered.device) and (engine := self.runner.unhashed(lowered, x)):
+            confirm = weight_check.start(lowered, engine)
             with contextlib.suppress(weight_check.Changed):
-                return self._result(
-                    lowered.graph, engine, x, bar, weight_check.start(lowered, engine)
-                )
+                return self._result(lowered.graph, engine, x, bar, confirm)
         return None
 
     def _result(
@@ -119,10 +118,8 @@ class Call(ABC):
     def _pieces(
         self, graph: Graph, engine: Engine, x: Tensor, bar: "_Bar", confirm: Callable[[], None]
     ) -> Generator[Tensor, None, None]:
-        runner, convert = (
-            self.runner,
-            functools.partial(self.converted, device=engine.identity.device),
-        )
+        runner = self.runner
+        convert = functools.partial(self.converted, device=engine.identity.device)
         if engine.identity.takes_clips:
             clip = runner.clip(graph, engine, _Converting(x, convert))
             yield from clip.pieces(bar.report, confirm=confirm)
