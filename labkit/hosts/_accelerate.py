@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from labkit.errors import InputError
+from labkit.hosts import cast
 from labkit.vae.direction import DECODE, ENCODE, Direction
 from labkit.vae.families import diffusers_vae
 from labkit.vae.families.lookup import Lowered, lowering
@@ -15,7 +16,7 @@ from labkit.vae.families.stock import StandIn, Unsupported, require
 from labkit.vae.plan.budget import BudgetTooSmall, Room, Tile
 from labkit.vae.runner import Runner
 
-_REPLACED = ("decode", "encode", "_apply", "_replicate_for_data_parallel")
+_REPLACED = ("decode", "encode", "to", "_apply", "_replicate_for_data_parallel")
 
 
 def accelerate(
@@ -155,18 +156,31 @@ class Accelerated(StandIn):
             vars(replica).pop(name, None)
         return replica
 
+    def _to(self, *args: Any, **kwargs: Any) -> Any:
+        vae, dtype = self._vae, cast.only_dtype(args, kwargs)
+        is_alone = (  # whatever else has replaced these methods expects to be called
+            self._earlier["to"] is self._earlier["_apply"] is None
+            and vars(vae).get("_apply") == self._apply
+        )
+        if self._is_on and is_alone and dtype is not None and cast.cast(vae, dtype):
+            return vae
+        return self._own("to", *args, **kwargs)
+
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        """`to`, `cpu` and `half` all come here. A VAE that leaves the GPU must leave nothing."""
-        before = self._placement()
+        """`to`, `cpu` and `half` all come here. A VAE that leaves the GPU must leave nothing.
+
+        A cast frees nothing, since SDXL's pipelines cast to fp32 and back for every image.
+        """
+        before = self._device()
         try:
             return self._own("_apply", *args, **kwargs)
         finally:
-            if self._placement() != before:
+            if self._device() != before:
                 self._release()
 
-    def _placement(self) -> object:
+    def _device(self) -> torch.device | None:
         weight = next(self._vae.parameters(), None)
-        return weight is not None and (weight.device, weight.dtype)
+        return None if weight is None else weight.device
 
     def _own(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if (earlier := self._earlier[name]) is not None:

@@ -156,13 +156,16 @@ class Packing(Protocol):
 class Op(ABC):
     """By default an op is pointwise, has one output like its first input, and needs no memory."""
 
-    # The inputs that it reduces over in space, and so needs whole. That makes it a barrier.
-    whole_inputs: ClassVar[tuple[int, ...]] = ()
     allocates: ClassVar[bool] = False  # whether it makes its own output, as part of its scratch
 
     @abstractmethod
     def run(self, call: Call) -> Sequence[Tensor]:
         """The outputs, and then the summary if it is wanted. Only `overwrites` may be changed."""
+
+    @property
+    def whole_inputs(self) -> tuple[int, ...]:
+        """Those that it reduces over in space, and so needs whole. That makes it a barrier."""
+        return ()
 
     @property
     def windows(self) -> Windows:
@@ -231,7 +234,7 @@ def elementwise_bytes(x: Shape, device: torch.device) -> float:
         return 0
     strip = min(x.elements, max(strips.elements(device), x.frames * x.channels))
     # On a CPU, an op on mixed dtypes also makes fp32 copies of its input and its output.
-    widened_bytes = 0 if x.dtype == torch.float32 else 8
+    widened_bytes = 0 if x.dtype == torch.float32 or device.type == "cuda" else 8
     return strip * (4 + 4 / x.channels + widened_bytes) + 128 * x.frames * x.channels
 
 
