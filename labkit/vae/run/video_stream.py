@@ -84,9 +84,12 @@ class ClipStream:
         while not (yield from self._until_overflow(report, wrap, confirm)):
             self._monitor.events["overflow"] += 1
             self._engine.release()
-            self._engine = self._widen(self._plan)
-            name, verb = self._engine.identity.precision.name, self._words.method
-            self._warn(f"fp16 overflowed, so labkit {verb}s the rest of the clip in {name}")
+            narrow, self._engine = self._engine.identity.precision, self._widen(self._plan)
+            wider, verb = self._engine.identity.precision, self._words.method
+            if finite.is_news(narrow, wider):
+                self._warn(
+                    f"fp16 overflowed, so labkit {verb}s the rest of the clip in {wider.name}"
+                )
 
     def rest(self) -> tuple[int, Tensor]:
         """An input for all that is left, and the frames of its result that were given already."""
