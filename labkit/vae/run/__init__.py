@@ -5,4 +5,5 @@ with their `spills` to the host, and `clips` a clip's tiles and chunks, from the
 `clip_source`. `engine` holds the packed weights and the memory, `cuda_graphs` and `workspace` among
 it, and `video_stream` hands a clip over piece by piece. `finite` checks results, and `monitor`
 counts calls.
+`side_stream` lets small jobs pass the kernels that a GPU has queued.
 """
