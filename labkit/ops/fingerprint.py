@@ -3,9 +3,10 @@
 Version counters miss edits through `.data`, and inference tensors have none. Only the bytes tell.
 """
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -14,6 +15,8 @@ from labkit import devices
 
 # One core hashes only a few GB/s, so this much is worth starting a thread for.
 _THREAD_BYTES, _MAX_THREADS = 2**25, 8
+# Each buffer takes the GIL from the thread that launches kernels, so smaller ones are joined.
+_LEAST_BUFFER_BYTES = 2**16
 # The largest request that PyTorch serves from its small pool. A larger one would reserve 20 MiB,
 # which no memory budget counts on.
 _BLOCK_BYTES = 2**20
@@ -22,11 +25,35 @@ _MULTIPLIER = 0x2545F4914F6CDD1D  # odd, so that multiplying by it loses no bit
 
 def fingerprint(tensors: Sequence[Tensor]) -> bytes:
     """Of floating-point tensors, in memory order. Waits for the current stream."""
+    with ThreadPoolExecutor(_MAX_THREADS) as threads:
+        return start_fingerprint(tensors, threads)()
+
+
+def start_fingerprint(tensors: Sequence[Tensor], threads: Executor) -> Callable[[], bytes]:
+    """`threads` begin on the host's tensors. The function hashes the rest, and gives the result."""
     by_device: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
         dense = tensor if tensor.is_contiguous() else _densely(tensor)
         by_device.setdefault(tensor.device, []).append(dense)
-    return b"".join(_on_one_device(group) for group in by_device.values())
+    shares = _shares(by_device.pop(torch.device("cpu"), []))
+    begun = [threads.submit(_hashed, share) for share in shares] if len(shares) > 1 else []
+
+    def finish() -> bytes:
+        digests = [_on_one_device(group) for group in by_device.values()]
+        digests += [each.result() for each in begun] or map(_hashed, shares)
+        return b"".join(digests)
+
+    return finish
+
+
+def _shares(tensors: list[Tensor]) -> list[list[np.ndarray]]:
+    """The host's bytes, in an even share for each thread."""
+    buffers = sorted(map(_bytes_of, tensors), key=len, reverse=True)
+    count = min(_MAX_THREADS, 1 + sum(map(len, buffers)) // _THREAD_BYTES)
+    large = [buffer for buffer in buffers if len(buffer) >= _LEAST_BUFFER_BYTES]
+    if small := buffers[len(large) :]:
+        large.append(np.concatenate(small))
+    return [large[i::count] for i in range(count)]
 
 
 def _on_one_device(tensors: list[Tensor]) -> bytes:
@@ -36,12 +63,7 @@ def _on_one_device(tensors: list[Tensor]) -> bytes:
         return _digest([hash_chunks.hash_chunks(tensors)])
     if tensors[0].is_cuda:
         return _digest([_folded(tensors)])
-    count = min(_MAX_THREADS, 1 + sum(tensor.nbytes for tensor in tensors) // _THREAD_BYTES)
-    if count == 1 or not tensors[0].is_cpu:
-        return _digest(tensors)
-    largest_first = sorted(tensors, key=lambda tensor: -tensor.nbytes)  # for even shares
-    with ThreadPoolExecutor(count) as threads:
-        return b"".join(threads.map(_digest, (largest_first[i::count] for i in range(count))))
+    return _digest(tensors)
 
 
 def _folded(tensors: list[Tensor]) -> Tensor:
@@ -81,10 +103,18 @@ def _blocks(tensors: list[Tensor]) -> Iterator[Tensor]:
 
 
 def _digest(tensors: list[Tensor]) -> bytes:
+    return _hashed(map(_bytes_of, tensors))
+
+
+def _hashed(buffers: Iterable[np.ndarray]) -> bytes:
     digest = xxhash.xxh3_128()
-    for tensor in tensors:
-        digest.update(tensor.detach().cpu().view(-1).view(torch.uint8).numpy().data)
+    for buffer in buffers:
+        digest.update(buffer.data)
     return digest.digest()
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().view(-1).view(torch.uint8).numpy()
 
 
 def _densely(tensor: Tensor) -> Tensor:

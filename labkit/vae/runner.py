@@ -25,7 +25,7 @@ from labkit.vae.graph.network import Graph
 from labkit.vae.plan.budget import BudgetTooSmall
 from labkit.vae.plan.planner import Policy
 from labkit.vae.precision import HOSTS_FP32, NAMES, Precision, resolve
-from labkit.vae.run import finite
+from labkit.vae.run import finite, side_stream
 from labkit.vae.run.clip_source import ClipSource
 from labkit.vae.run.engine import Engine, Identity, Setting, plain_mode
 from labkit.vae.run.interpreter import Progress
@@ -143,15 +143,34 @@ class Runner:
         self.monitor.looked_up("weights", engine.identity is earlier)
         return self._mended(graph, engine, x, result)
 
-    def images(self, graph: Graph, engine: Engine, x: Tensor, progress: Progress) -> Tensor:
-        """On an engine that is known to be current. `progress` counts items."""
+    def images(
+        self,
+        graph: Graph,
+        engine: Engine,
+        x: Tensor,
+        progress: Progress,
+        confirm: Callable[[], None],
+    ) -> Tensor:
+        """`progress` counts items. `confirm` raises if the engine turns out not to be current."""
         with plain_mode(engine.identity.device):
             result = engine(x, progress=progress)
+        confirm()
         return self._mended(graph, engine, x, result)
 
     def clip(self, graph: Graph, engine: Engine, source: ClipSource) -> ClipStream:
         widen = functools.partial(self._widened, graph, engine.identity)
-        return ClipStream(engine, source, self.monitor, self.direction, widen, self._notify)
+        shared = engine, source, self.monitor, self.direction, widen, self._notify
+        return ClipStream(*shared, has_budget=self.setting.budget_bytes is not None)
+
+    def unhashed(self, lowered: Lowered, x: Tensor) -> Engine | None:
+        """The last engine, if it is current unless the weights' contents have changed."""
+        if (engine := self.engine) is None or not lowered.stays:
+            return None
+        if engine.identity.structure != lowered.structure:
+            return None
+        inputs.check_shape(x, engine.graph, self.direction)
+        is_same = self._identity(lowered, x, engine.identity.fingerprint) == self._asked
+        return engine if is_same else None
 
     def current(
         self,
@@ -166,7 +185,7 @@ class Runner:
         `beside` hashes the weights. With `goes_on`, more frames will follow those of `x`.
         """
         try:
-            graph, structure, tensors, device, result_dtype, stays = lower()
+            graph, structure, tensors, device, _, stays = lowered = lower()
             check_device(device)
         except Unsupported:
             self.release()
@@ -176,16 +195,11 @@ class Runner:
         inputs.check_shape(
             x, self.engine.graph if self.engine and is_same else graph, self.direction
         )
-        takes_clips = graph.has_time and (goes_on or x.shape[2] > graph.frame_step)
-        precision = resolve(self._precision, device, result_dtype)
+        identity = self._identity(lowered, x, None, goes_on=goes_on)
         with plain_mode(device):
             is_beside = beside is not None and beside.device == device
             with torch.cuda.stream(beside) if is_beside else contextlib.nullcontext():
-                digest = fingerprint(tensors) if stays else None
-            kernels = devices.kernels(device, precision.dtype)
-            identity = Identity(
-                device, precision, result_dtype, structure, digest, takes_clips, kernels
-            )
+                identity = identity._replace(fingerprint=fingerprint(tensors) if stays else None)
             if self.engine is None or self._asked != identity or not stays:
                 self.drop_engines()  # free the old weights before packing the new
                 self.engine = self._built(graph, identity)
@@ -229,6 +243,15 @@ class Runner:
             text = "some of this VAE's values are too small for fp16, which loses their digits"
             self._notify(f'{text}. Try precision="bf16" or "tf32"', RuntimeWarning)
         return engine
+
+    def _identity(
+        self, lowered: Lowered, x: Tensor, digest: bytes | None, *, goes_on: bool = False
+    ) -> Identity:
+        graph, structure, _, device, result_dtype, _ = lowered
+        takes_clips = graph.has_time and (goes_on or x.shape[2] > graph.frame_step)
+        precision = resolve(self._precision, device, result_dtype)
+        kernels = devices.kernels(device, precision.dtype)
+        return Identity(device, precision, result_dtype, structure, digest, takes_clips, kernels)
 
     def _mended(self, graph: Graph, engine: Engine, x: Tensor, result: Tensor) -> Tensor:
         # This waits for the GPU, as it must: the next call may come on another stream.
@@ -283,12 +306,7 @@ class Runner:
             inputs.check_shape(x, engine.graph, self.direction)
             edited = torch.Event(x.device)  # torch.cuda's looks its stream up in Python
             edited.record()  # the caller's stream may still be editing them
-            result, beside = engine.at_once(x), _side_stream(x.device)
+            result, beside = engine.at_once(x), side_stream.of(x.device)
             edited.wait(beside)
             return result, beside
         return None, None
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)  # or its kernel would queue behind the engine's

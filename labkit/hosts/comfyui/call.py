@@ -85,7 +85,8 @@ class Call(ABC):
         lowering.family(vae, direction)
         inputs.check_kind(x, direction)
         check_call(x, direction)
-        runner.change(room=Room(tile and self.input_tile(tile), memory.FreeMemory.of(vae)))
+        pins = not model_management.args.disable_pinned_memory
+        runner.change(room=Room(tile and self.input_tile(tile), memory.FreeMemory.of(vae), pins))
         if runner.engine is None:  # with room for labkit's copy of the weights, to plan with
             weights = getattr(vae.first_stage_model, direction.network).parameters()
             memory.load(vae, sum(weight.nbytes for weight in weights))
