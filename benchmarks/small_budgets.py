@@ -4,6 +4,7 @@ VAE is a path or a hub id, and by default the weights are seeded. Calls come bac
 are against a whole decode in fp32, and memory is PyTorch's reserved peak without the image.
 """
 
+import gc
 import statistics
 import sys
 import time
@@ -38,9 +39,10 @@ def error(image: Tensor, exact: Tensor) -> float:
 
 
 def reserved_peak_bytes(decoder: labkit.Decoder, latent: Tensor) -> int:
-    """Of the first calls, which plan, capture any graph, and replay it."""
-    decoder(latent[:, :, :2, :2])  # packs the weights
-    torch.cuda.empty_cache()
+    """Of the calls that capture any graph, and replay it."""
+    decoder(latent)  # packs the weights
+    gc.collect()
+    decoder._runner.trim()
     torch.cuda.reset_peak_memory_stats()
     before_bytes = torch.cuda.memory_reserved()
     image_bytes = max(decoder(torch.randn_like(latent)).nbytes for _ in range(3))

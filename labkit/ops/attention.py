@@ -109,12 +109,10 @@ def _fuses(channels: int, device: torch.device, dtype: torch.dtype) -> bool:
 def _attend_fused(queries: Tensor, tokens: Tensor, out: Tensor, scratch: Tensor) -> None:
     from labkit.ops.kernels import attention_weights
 
-    (batch, rows, keys), (count, channels) = scratch.shape, tokens.shape[1:]
+    (batch, rows, keys), count = scratch.shape, tokens.shape[1]
     # The library gets an aligned number of keys, and the last kernel adds the few that are left.
     aligned = count - count % _KEY_ALIGNMENT
     most, rest = tokens[:, :aligned], tokens[:, aligned:]
-    if tokens.is_cuda:
-        attention_weights.compile_together(tokens.device, tokens.dtype, channels, _FUSED_TILE)
     levels = attention_weights.sampled_levels(queries, tokens, _FUSED_TILE)
     for chunk, level, into in zip(*(x.split(rows, 1) for x in (queries, levels, out)), strict=True):
         weights = scratch.view(-1, keys)[: batch * chunk.shape[1]].view(batch, -1, keys)

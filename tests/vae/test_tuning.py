@@ -126,9 +126,10 @@ def test_what_is_tuned_is_used_by_this_decoder_and_the_next(where, ran, capsys):
     for _ in range(3):
         decoder(latent)
     table = decoder.tune(latent, mode="find")
+    passes = 2 if where == "cuda" else 1  # the first call also captures its graph
     assert f"{len(table)}/{len(table)}" in capsys.readouterr().err
     assert (table["time_s"] <= table["before_s"]).all() and not any(table["rejected"])
-    tuned = {(row.shape, row.solver): row.calls for row in table.itertuples()}
+    tuned = {(row.shape, row.solver): passes * row.calls for row in table.itertuples()}
     for each in (decoder, labkit.Decoder(vae)):
         ran.clear()
         images = [each(latent)]

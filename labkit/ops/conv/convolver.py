@@ -45,9 +45,16 @@ class Convolver:
     def prepare(self, problem: Problem, weight: Tensor) -> tuple[Solver, Any]:
         """The problem's solver, and the weight as that wants it."""
         solver = self._choose(problem)
-        if (weight, solver) not in self._packed:
-            self._packed[weight, solver] = solver.pack(problem, weight)
-        return solver, self._packed[weight, solver]
+        if (packed := self._packed.get((weight, solver))) is None:
+            packed = self._packed[weight, solver] = solver.pack(problem, weight)
+        return solver, packed
+
+    def drop_large_weights(self) -> bool:
+        """Whether any solver had packed some."""
+        large = [key for key in list(self._packed) if key[1].weight_growth]
+        for key in large:
+            self._packed.pop(key, None)
+        return bool(large)
 
 
 def named(name: str) -> contextlib.AbstractContextManager[Any]:

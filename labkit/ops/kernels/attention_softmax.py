@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from labkit.ops.kernels import compiling
+
 # Wide programs mean few rows in flight, so that a row is still in L2 when it is read again.
 _BLOCK = 8192
 _WARPS = 16
@@ -19,6 +21,7 @@ def softmax(scores: Tensor, count: int, dtype: torch.dtype, gain: float) -> Tens
 
 
 # `columns` is always a multiple of 16, so its specialization never changes.
+@compiling.kernel
 @triton.jit(do_not_specialize=["count"])
 def _softmax_kernel(
     scores_ptr: tl.tensor,

@@ -6,15 +6,13 @@ weights would be too large takes a level of its own, and then the rest of its ro
 to match. So the second matmul is a plain one, and no fp32 score ever reaches memory.
 """
 
-import functools
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from labkit import devices
+from labkit.ops.kernels import compiling
 
 _DEPTH = 64
 # The best sampled weight is about 2⁶, which lifts a long row's small ones out of fp16's subnormals.
@@ -26,18 +24,6 @@ _ALIGN_ROWS = 8  # whose levels fill one 32-byte sector
 _ALIGN_TILES = 8  # that a program scales at once
 _ALIGN_PROGRAMS = 8  # for each multiprocessor
 _FINISH_ROWS = 32
-
-
-@functools.cache
-def compile_together(device: torch.device, dtype: torch.dtype, channels: int, side: int) -> None:
-    """Each kernel takes about a second, mostly in other programs. An empty batch runs nothing."""
-    x = torch.empty(0, 16, channels, device=device, dtype=dtype)
-    weights, sums = x.new_empty(0, 16, 16), x.new_empty(0, 1, 16, dtype=torch.float32)
-    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as pool:
-        # An error is left for the real launch to raise.
-        pool.submit(_tiles, x, x, sums[:, 0], weights, side)
-        pool.submit(_align, weights, sums, sums, side)
-        pool.submit(finish, sums, weights, x, sums, x)
 
 
 def sampled_levels(queries: Tensor, tokens: Tensor, side: int) -> Tensor:
@@ -94,6 +80,7 @@ def _align(weights: Tensor, tile_levels: Tensor, tile_totals: Tensor, side: int)
     return totals
 
 
+@compiling.kernel
 @triton.jit(
     do_not_specialize=["rows", "count", "levels_stride"],
     do_not_specialize_on_alignment=["levels_ptr"],
@@ -147,6 +134,7 @@ def _weights_kernel(
     tl.store(tile_totals_ptr + at, tl.sum(weights.to(tl.float32), 1), row < rows)
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=["rows", "tiles"])
 def _align_kernel(
     weights_ptr: tl.tensor,
@@ -190,6 +178,7 @@ def _align_kernel(
             tl.store(rows_ptr + key, weights.to(tl.float32) * scale, changes)
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=["rows", "count"])
 def _divide_kernel(
     mixed_ptr: tl.tensor,

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from labkit.ops.kernels import compiling
+
 _BLOCK = 1024
 
 
@@ -24,6 +26,7 @@ def compile_for(device: torch.device) -> None:
     exchange(rows, torch.empty_like(rows[:, :1]), 1)
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=["carried", "stop", "height", "row_elements"])
 def _exchange_kernel(
     strip_ptr: tl.tensor,

@@ -14,10 +14,13 @@ from labkit import devices
 from labkit.ops import rms_norm
 from labkit.ops.conv.problem import Problem
 from labkit.ops.epilogue import LEAST_SQUARES, Epilogue
+from labkit.ops.kernels import compiling
 from labkit.ops.kernels.descriptor import described
 from labkit.ops.kernels.frames_tile import Tile, tile_for
 from labkit.ops.kernels.group_norm_passes import silu
 from labkit.ops.kernels.rms_finish import inverse_norm
+
+_compiled: set[object] = set()
 
 
 class _Pair(NamedTuple):
@@ -35,7 +38,26 @@ def convolve(
     epilogue: Epilogue,
     out: Tensor,
 ) -> None:
+    # A small frame may take another tile. Both compile now, so that no later size waits for one.
+    if (kind := (x.device, x.dtype, problem.outputs, epilogue.gain is None)) not in _compiled:
+        with compiling.instead_of_launching(x.device):
+            for multiprocessors in (0, 2**31):
+                tile = tile_for(problem, multiprocessors)
+                _convolve(problem, tile, past, x, weight, epilogue, out)
+        _compiled.add(kind)
     tile = tile_for(problem, devices.multiprocessors(problem.device))
+    _convolve(problem, tile, past, x, weight, epilogue, out)
+
+
+def _convolve(
+    problem: Problem,
+    tile: Tile,
+    past: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    epilogue: Epilogue,
+    out: Tensor,
+) -> None:
     if epilogue.gain is None or problem.outputs <= sum(tile.parts):
         _launch(problem, tile, past, x, weight, epilogue, out)
         return
@@ -89,6 +111,7 @@ def _launch(
 _NUMBERS = "inputs outputs taps down across pad_y pad_x scale adds keeps norms"
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=_NUMBERS.split())
 def _frames_kernel(
     x_desc: tl.tensor_descriptor,

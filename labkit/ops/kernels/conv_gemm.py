@@ -7,6 +7,7 @@ from torch import Tensor
 from labkit import devices
 from labkit.ops.conv.problem import Problem
 from labkit.ops.epilogue import Moments
+from labkit.ops.kernels import compiling
 from labkit.ops.kernels.gemm_tile import Tile
 
 
@@ -47,6 +48,7 @@ def convolve(
     return moments
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=["height", "width", "rows", "columns", "pixels"])
 def _gemm_kernel(
     x_ptr: tl.tensor,

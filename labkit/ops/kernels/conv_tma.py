@@ -16,6 +16,7 @@ from torch import Tensor
 from labkit import devices
 from labkit.ops.conv.problem import Problem
 from labkit.ops.epilogue import Moments, Shortcut
+from labkit.ops.kernels import compiling
 from labkit.ops.kernels.descriptor import described
 
 _COLUMNS, _OUTPUTS, _INPUTS = 16, 128, 64
@@ -46,8 +47,9 @@ def convolve(
     if x.data_ptr() % 16:  # a caller's latent may start anywhere, and the copy engine cannot
         x = x.clone()
     if (x.device, x.dtype) not in _compiled:  # both now, so that no later size waits for one
-        for tile in (_LARGE, _SMALL):
-            _launch(problem, tile, x, weight, out, None, None)
+        with compiling.instead_of_launching(x.device):
+            for tile in (_LARGE, _SMALL):
+                _launch(problem, tile, x, weight, out, None, None)
         _compiled.add((x.device, x.dtype))
     tiles = (_LARGE, _SMALL) if addend is None else (_SMALL,)
     tile = min(tiles, key=lambda tile: _runs(problem, tile)[0] * tile.wave_time)
@@ -110,6 +112,7 @@ def _launch(
 _NUMBERS = "inputs skip_inputs outputs rows columns down across pad_y pad_x scale adds"
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=_NUMBERS.split())
 def _tma_kernel(
     x_desc: tl.tensor_descriptor,

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from labkit.ops.epilogue import Moments
+from labkit.ops.kernels import compiling
 
 # 128 half-precision channels are two whole cache lines, and the narrowest SD layer.
 _BLOCK_C = 128
@@ -77,6 +78,7 @@ def _cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=["pixels", "run_pixels"])
 def _measure_kernel(
     x_ptr: tl.tensor,
@@ -127,6 +129,7 @@ def _measure_kernel(
     tl.store(counts_ptr + run, count)
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=["runs", "group_channels", "reads_totals", "writes_totals"])
 def _affine_kernel(
     moments_ptr: tl.tensor,
@@ -187,6 +190,7 @@ def _affine_kernel(
         tl.store(out + channels, shift + tl.load(bias_ptr + c, in_c), in_c)
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=["pixels"])
 def _apply_kernel(
     x_ptr: tl.tensor,

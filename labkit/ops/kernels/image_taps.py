@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from labkit.ops.kernels import compiling
 from labkit.ops.kernels.group_norm_passes import load_normalized
 
 _TAPS_BLOCK_P = 128
@@ -47,6 +48,7 @@ def add_taps(taps: Tensor, bias: Tensor, image: Tensor) -> Tensor:
     return image
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=["pixels", "width"], do_not_specialize_on_alignment=["taps_ptr"])
 def _taps_kernel(
     x_ptr: tl.tensor,
@@ -75,6 +77,7 @@ def _taps_kernel(
     tl.store(taps_ptr + at, taps, (t < TAPS) & (p < pixels)[:, None])
 
 
+@compiling.kernel
 @triton.jit(
     do_not_specialize=["height", "width", "halo", "pixel_step", "output_step"],
     do_not_specialize_on_alignment=["taps_ptr"],

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from labkit.ops.epilogue import LEAST_SQUARES, Epilogue
+from labkit.ops.kernels import compiling
 from labkit.ops.kernels.group_norm_passes import silu
 
 _BLOCK_ELEMENTS = 4096  # 32 for each thread
@@ -20,6 +21,7 @@ def finish(y: Tensor, epilogue: Epilogue, out: Tensor, activates: bool) -> None:
     )  # fmt: skip
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=["pixels"])
 def _finish_kernel(
     y_ptr: tl.tensor,

@@ -13,6 +13,7 @@ from torch import Tensor
 from labkit import devices
 from labkit.ops.conv.problem import Problem
 from labkit.ops.epilogue import LEAST_SQUARES, Epilogue, Moments, Prologue
+from labkit.ops.kernels import compiling
 from labkit.ops.kernels.group_norm_passes import silu
 from labkit.ops.kernels.rms_finish import inverse_norm
 
@@ -158,6 +159,7 @@ def _column(rows: tl.tuple, j: tl.constexpr) -> tl.tuple:
     return column
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=["outputs", "taps"])
 def _filter_kernel(
     weight_ptr: tl.tensor,
@@ -187,6 +189,7 @@ def _filter_kernel(
 _INPUT_NUMBERS = "first tiles across frames past_frames height width pad_y pad_x"
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=_INPUT_NUMBERS.split())
 def _input_kernel(
     x_ptr: tl.tensor,
@@ -248,6 +251,7 @@ def _input_kernel(
 _OUTPUT_NUMBERS = "items first tiles across height width first_run all_runs biases adds keeps norms"
 
 
+@compiling.kernel
 @triton.jit(do_not_specialize=_OUTPUT_NUMBERS.split())
 def _output_kernel(
     products_ptr: tl.tensor,

@@ -18,8 +18,8 @@ from labkit.vae.plan.clips import chunk_buffers, chunk_program, chunks
 from labkit.vae.plan.planner import Chunks, Stage
 from labkit.vae.plan.regions import leads
 from labkit.vae.plan.tiles import Box, Grid, Tile
-from labkit.vae.run.chunk_graphs import ChunkGraphs
 from labkit.vae.run.clip_source import ClipSource
+from labkit.vae.run.graphs.chunks import ChunkGraphs
 from labkit.vae.run.interpreter import Progress, execute
 from labkit.vae.run.workspace import Carve
 

@@ -24,17 +24,19 @@ from labkit.vae.plan.images import ImagePlanner
 from labkit.vae.plan.planner import Plan, Planner, Policy
 from labkit.vae.plan.schedule import Schedule
 from labkit.vae.precision import Precision
-from labkit.vae.run.chunk_graphs import ChunkGraphs
 from labkit.vae.run.clip_source import ClipSource
 from labkit.vae.run.clips import Clips, Means, Piece
-from labkit.vae.run.cuda_graphs import Graphs
+from labkit.vae.run.graphs.chunks import ChunkGraphs
+from labkit.vae.run.graphs.images import Graphs
 from labkit.vae.run.interpreter import Progress, execute, unwatched, within
 from labkit.vae.run.monitor import Monitor
+from labkit.vae.run.rehearsal import rehearse
 from labkit.vae.run.spills import HostMemory
 from labkit.vae.run.sweeps import run_sweeps
 from labkit.vae.run.workspace import Workspace, one_block
 
 _UNTENDED_GROWTH = 3  # of a plan's size, in PyTorch's GPU allocator without `one_block`
+_REHEARSED: set[int] = set()
 
 
 class Identity(NamedTuple):
@@ -85,8 +87,7 @@ class Engine:
             self.graph = pack(graph, device, precision.dtype, precision.latent_dtype)
             self._pool = setting.pools(device)
             self.planner = self._planner()
-            if not identity.takes_clips:
-                carry.prepare(device)
+            self._compile()
         self.fitter = self._fitter(self.planner)
         # Each CUDA graph keeps memory, so a budget has room for one.
         self._graphs = Graphs() if setting.budget_bytes is None else Graphs(1)
@@ -183,6 +184,7 @@ class Engine:
             plan = plan._replace(graph=False)
         if self._setting.budget_bytes is not None and not plan.graph:
             self._drop_graphs()
+        self._drop_uncounted_weights(plan)
         for start in range(0, len(x), plan.batch):
             part, into = x[start : start + plan.batch], result[start : start + plan.batch]
             if plan.chunks is not None:
@@ -204,6 +206,7 @@ class Engine:
         """A clip, as the plan's segments: views of any `result`. Advance it inside `switched`."""
         assert plan.chunks is not None
         graph, size, block_bytes = self.graph, source.size, plan.chunks.block_bytes
+        self._drop_uncounted_weights(plan)
 
         def new(span: range) -> Tensor:
             first, stop = (graph.frames(graph.output, end) for end in (span.start, span.stop))
@@ -245,6 +248,17 @@ class Engine:
         self._pool.trim()
         if self.identity.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def _compile(self) -> None:
+        """Once for each kind of engine. A budget might have no room for the rehearsal."""
+        identity, setting, device = self.identity, self._setting, self.identity.device
+        if device.type == "cuda" and devices.runs_triton(device) and setting.budget_bytes is None:
+            kind = device, identity.precision, identity.takes_clips, identity.kernels
+            if (digest := hash((kind, *identity.structure))) not in _REHEARSED:
+                _REHEARSED.add(digest)
+                rehearse(self.planner, functools.partial(setting.policy.solver, large_weights=True))
+        if not identity.takes_clips:
+            carry.prepare(device)
 
     def _planner(self, *, streams: bool = False) -> Planner:
         (device, precision), setting = self.identity[:2], self._setting
@@ -344,6 +358,14 @@ class Engine:
         if not self._host.pin(schedule.host_bytes):
             self.forget_plans()  # later calls plan for the slower bus
         return self._host.may_pin
+
+    def _drop_uncounted_weights(self, plan: Plan) -> None:
+        """The large ones that an earlier, smaller input had room for in the budget."""
+        if self._setting.budget_bytes is None or plan.large_weights:
+            return
+        if self._convolvers[True].drop_large_weights():
+            self._drop_graphs()
+            self._prepared = None
 
     def _drop_graphs(self) -> None:
         """And with them the block whose addresses they hold."""

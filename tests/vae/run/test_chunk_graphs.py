@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from labkit.vae.run import chunk_graphs
+from labkit.vae.run.graphs import chunks as chunk_graphs
 from labkit.vae.run.monitor import Monitor
 
 

@@ -7,7 +7,7 @@ import weakref
 
 import torch
 
-from labkit.vae.run import cuda_graphs
+from labkit.vae.run.graphs import images as cuda_graphs
 from labkit.vae.run.monitor import Monitor
 
 

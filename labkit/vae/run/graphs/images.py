@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from labkit.errors import one_line
-from labkit.vae.run.capture import capture, library_settings
+from labkit.vae.run.graphs.capture import capture, library_settings
 
 _Setting = TypeVar("_Setting")
 

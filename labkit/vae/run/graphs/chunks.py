@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from labkit.errors import one_line
-from labkit.vae.run.capture import capture, library_settings
+from labkit.vae.run.graphs.capture import capture, library_settings
 from labkit.vae.run.monitor import Monitor
 
 _MAX_KINDS = 8
