@@ -109,7 +109,7 @@ def print_quickly(suite: labkit.Suite) -> None:
         distance = float((ours - theirs).norm() / theirs.norm())
         del theirs, ours
         times_ms: dict[str, list[float]] = {name: [] for name in suite.variants}
-        while len(times_ms["stock"]) < 3 or sum(times_ms["stock"]) < 1500:
+        while len(times_ms["stock"]) < 5 or sum(times_ms["stock"]) < 1500:
             for name, node in suite.variants.items():
                 start_s = time.perf_counter()
                 node(*arguments)  # whose result is on the host, so the GPU has finished
