@@ -35,7 +35,8 @@ def start_fingerprint(tensors: Sequence[Tensor], threads: Executor) -> Callable[
     for tensor in tensors:
         dense = tensor if tensor.is_contiguous() else _densely(tensor)
         by_device.setdefault(tensor.device, []).append(dense)
-    shares = _shares(by_device.pop(torch.device("cpu"), []))
+    host = torch.device("cpu")  # which runs the kernel too, under Triton's interpreter
+    shares = _shares([] if devices.runs_triton(host) else by_device.pop(host, []))
     begun = [threads.submit(_hashed, share) for share in shares] if len(shares) > 1 else []
 
     def finish() -> bytes:

@@ -111,6 +111,7 @@ def main(target, *dtypes):
     devices.is_rocm = lambda: not is_nvidia
     devices.runs_ptx = lambda device: is_nvidia
     devices.runs_tma = lambda device: target == "sm_90"
+    devices.flops_per_byte = lambda device: 230
     devices.is_before_ampere = lambda device: False
     if is_nvidia:
         devices.shared_bytes = lambda device: SHARED_BYTES[target]

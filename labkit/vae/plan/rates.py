@@ -28,7 +28,7 @@ class Rates(NamedTuple):
 
 
 def rates(device: torch.device, dtype: torch.dtype) -> Rates:
-    """A GPU's are fitted to decodes on an H200, and scaled by its multiprocessors."""
+    """A GPU's are fitted to runs on an H200, and scaled by its multiprocessors."""
     if device.type != "cuda":
         per_thread = 4e10 if devices.cpu_has_arithmetic(dtype) else 2e9
         return Rates(per_thread * torch.get_num_threads(), 5e9, 1e-4, 0)

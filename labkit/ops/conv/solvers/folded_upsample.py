@@ -25,7 +25,7 @@ class FoldedUpsample(Solver):
 
     def pack(self, problem: Problem, weight: Tensor) -> Tensor:
         layout = library.memory_format(problem.channels_first)
-        return fold_upsample(weight).to(problem.dtype, memory_format=layout, copy=True)
+        return fold_upsample(problem, weight).clone(memory_format=layout)
 
     def run(self, problem: Problem, x: Tensor, packed: Tensor, out: Tensor | None) -> Tensor:
         def fn(part: Tensor, has_halo: bool) -> Tensor:

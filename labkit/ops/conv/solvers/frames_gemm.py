@@ -35,7 +35,7 @@ class FramesGemm(CausalSolver):
 
     def pack(self, problem: Problem, weight: Tensor) -> Tensor:
         if weight.ndim == 4:
-            return by_phase(weight, problem.upsample).to(problem.dtype).contiguous()[:, :, None]
+            return by_phase(problem, weight)[:, :, None]
         return weight.permute(0, 2, 3, 4, 1).to(problem.dtype).contiguous()[None]
 
     def run_after(

@@ -42,7 +42,7 @@ class ImplicitGemm(Solver):
         return (1.3 + 0.1 * larger) * work
 
     def pack(self, problem: Problem, weight: Tensor) -> Tensor:
-        return by_phase(weight, problem.upsample).to(problem.dtype).contiguous()
+        return by_phase(problem, weight)
 
     def run(self, problem: Problem, x: Tensor, packed: Tensor, out: Tensor | None) -> Tensor:
         from labkit.ops.kernels.conv_gemm import convolve

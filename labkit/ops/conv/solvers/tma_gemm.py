@@ -39,7 +39,7 @@ class TmaGemm(Solver):
         return (4 / 9 if problem.upsample else 1) * (0.9 if gains and fills else 1.5)
 
     def pack(self, problem: Problem, weight: Tensor) -> Tensor:
-        return by_phase(weight, problem.upsample).to(problem.dtype).contiguous()
+        return by_phase(problem, weight)
 
     def run(self, problem: Problem, x: Tensor, packed: Tensor, out: Tensor | None) -> Tensor:
         from labkit.ops.kernels.conv_tma import convolve
