@@ -20,6 +20,7 @@ def fold_upsample(problem: Problem, weight: Tensor) -> Tensor:
     padded = F.pad(wide.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
     rows = padded[:, :, 1:] + padded[:, :, :-1]
     folded = rows[..., 1:] + rows[..., :-1]
+    del wide, padded, rows  # a small budget has no room for these beside the rounding's temporaries
     in_tf32 = problem.conv_rounds and problem.on_gpu and devices.has_tf32(problem.device)
     if problem.dtype.itemsize == 2 or in_tf32:
         _round_to_equal_sums(folded, problem.dtype)
