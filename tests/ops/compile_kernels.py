@@ -16,6 +16,7 @@ from triton.runtime.jit import JITFunction
 
 import labkit
 from labkit import devices
+from labkit.ops import attention
 from labkit.ops.conv.operands import Operands
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.registry import SOLVERS
@@ -155,6 +156,8 @@ def main(target, *dtypes):
     convolve("triton", "fp16", SHAPES[0], **LAYERS[1], half_sums=True)
     devices.rounds_fp32 = lambda device, op: op == "conv"  # as a GPU does by default
     convolve("triton", "fp32", SHAPES[0], **LAYERS[1])
+    tokens = torch.randn(1, 5, 8, dtype=devices.DTYPES[dtypes[0]])  # too narrow to be fused
+    attention.attend(tokens, tokens, tokens.clone(), 5)
     check_resizes(compiled)
     if target == "sm_90":
         for outputs in (128, 192, 256, 384):
