@@ -16,6 +16,7 @@ from torch import Tensor
 
 from labkit import devices
 from labkit.ops import pointwise
+from labkit.ops.conv.pieces import split
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import CausalSolver
 from labkit.ops.epilogue import LEAST_RMS, Epilogue, Moments, Prologue, Shortcut, Sum
@@ -203,8 +204,7 @@ def _direct_cost(problem: Problem) -> float:
 def _pieces(problem: Problem) -> list[range]:
     """Runs of a frame's tiles, of about one length. Each is taken through all frames at once."""
     tiles = _tiles(problem)
-    count = -(-tiles // (_MOST_BYTES // _tile_bytes(problem)))
-    length = -(-tiles // count)
+    _, length = split(1, tiles, _MOST_BYTES // _tile_bytes(problem))
     return [range(first, min(first + length, tiles)) for first in range(0, tiles, length)]
 
 
