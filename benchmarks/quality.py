@@ -22,6 +22,7 @@ from labkit.vae.families import diffusers_vae
 from labkit.vae.files.models import CAUSAL_FAMILIES, load_vae, seeded_causal_vae, seeded_vae
 
 CLIP_FRAMES = 5
+BLANK_PICTURES = {"black": -1.0, "grey": 0.0, "white": 1.0}
 # Of the distribution's mean. A trained encoder magnifies any rounding a hundredfold at a few of its
 # pixels, so its whole error is a matter of chance, and the median pixel's says more.
 ENCODES = ("encode", "its median")
@@ -53,8 +54,10 @@ def main(name: str, side: str | None = None) -> None:
     if graph.has_time:  # a slow pan
         pixels = torch.stack([pixels.roll(frame, 3) for frame in range(CLIP_FRAMES)], 2)
     with devices.fp32_as(device, "ieee"):
-        latent = wide.encode(pixels).latent_dist.mode()
-    cases = {kind: (DECODE, z) for kind, z in photograph.hard_latents(latent).items()}
+        latents = photograph.hard_latents(wide.encode(pixels).latent_dist.mode())
+        for kind, level in BLANK_PICTURES.items():
+            latents[kind] = wide.encode(torch.full_like(pixels, level)).latent_dist.mode()
+    cases = {kind: (DECODE, z) for kind, z in latents.items()}
     cases |= dict.fromkeys(ENCODES, (ENCODE, pixels))
 
     def true_results(vae: nn.Module) -> dict[str, Tensor]:

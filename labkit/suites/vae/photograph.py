@@ -17,6 +17,7 @@ from labkit.vae.families.diffusers_vae import distribution
 from labkit.vae.files.models import load_vae
 
 _SATURATION = 4  # standard deviations, as strong guidance leaves in a latent
+_FAINT_NOISE = 0.003  # standard deviations: enough that no two pixels round alike
 
 
 class Quality(NamedTuple):
@@ -86,11 +87,13 @@ def hard_latents(latent: Tensor) -> dict[str, Tensor]:
     """A photograph's latent, and others of its size that stretch a precision's range."""
     axes, generator = tuple(range(2, latent.ndim)), torch.Generator().manual_seed(0)
     mean, deviation = latent.mean(axes, keepdim=True), latent.std()
+    noise = torch.randn(latent.shape, generator=generator).to(latent) * deviation
     return {
         "photograph": latent,
         "flat": mean.expand_as(latent).contiguous(),
+        "nearly flat": mean + _FAINT_NOISE * noise,
         "saturated": (latent - mean).sign() * (_SATURATION * deviation),
-        "noisy": torch.randn(latent.shape, generator=generator).to(latent) * deviation,
+        "noisy": noise,
     }
 
 
