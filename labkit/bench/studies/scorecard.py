@@ -59,7 +59,7 @@ class Scorecard:
     def __init__(self, plan: Plan, suite: Suite) -> None:
         self.plan, self._suite = plan, suite
         self._variants: dict[str, VariantLike] = {}
-        self._by_techniques: dict[frozenset[str], str] = {}  # the phases' variants
+        self._by_techniques: dict[frozenset[str], str] = {}  # the baseline, and each phase
         self._own_cases: dict[str, Case] = {}
         try:
             self._lines = self._lines_of_plan()
@@ -115,6 +115,7 @@ class Scorecard:
         if plan.beside is not None:
             lines.append(_Line("baseline", plan.beside, "", self._named(plan.beside), baseline))
         before, on = baseline, set[str]()
+        self._by_techniques[frozenset()] = baseline.variant
         for phase in plan.phases:
             if phase.skip:
                 lines.append(_Line("phase", phase.name, phase.skip, "", None, phase.time_saved))
@@ -148,8 +149,6 @@ class Scorecard:
             about += f" (still with {', '.join(kept)})"
         finished, without = (
             self._by_techniques.get(frozenset(on)) or self._with(on)
-            if on
-            else self._named(plan.baseline or self._suite.baseline)
             for on in (plan.finished, plan.finished - off)
         )
         against, case = _Line("", "itself without them", "", without), self._own_case(phase.case)
