@@ -62,9 +62,7 @@ def _on_one_device(tensors: list[Tensor]) -> bytes:
         from labkit.ops.kernels import hash_chunks
 
         return _digest([hash_chunks.hash_chunks(tensors)])
-    if tensors[0].is_cuda:
-        return _digest([_folded(tensors)])
-    return _digest(tensors)
+    return _digest([_folded(tensors)])
 
 
 def _folded(tensors: list[Tensor]) -> Tensor:
