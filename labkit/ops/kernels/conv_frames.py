@@ -38,33 +38,23 @@ def convolve(
     epilogue: Epilogue,
     out: Tensor,
 ) -> None:
+    def run(multiprocessors: int) -> None:
+        tile = tile_for(problem, multiprocessors)
+        if epilogue.gain is None or problem.outputs <= sum(tile.parts):
+            _launch(problem, tile, past, x, weight, epilogue, out)
+            return
+        _launch(problem, tile, past, x, weight, epilogue._replace(gain=None), out)
+        rms_norm.finish(
+            out if epilogue.total is None else epilogue.total, Epilogue(gain=epilogue.gain), out
+        )
+
     # A small frame may take another tile. Both compile now, so that no later size waits for one.
     if (kind := (x.device, x.dtype, problem.outputs, epilogue.gain is None)) not in _compiled:
         with compiling.instead_of_launching(x.device):
             for multiprocessors in (0, 2**31):
-                tile = tile_for(problem, multiprocessors)
-                _convolve(problem, tile, past, x, weight, epilogue, out)
+                run(multiprocessors)
         _compiled.add(kind)
-    tile = tile_for(problem, devices.multiprocessors(problem.device))
-    _convolve(problem, tile, past, x, weight, epilogue, out)
-
-
-def _convolve(
-    problem: Problem,
-    tile: Tile,
-    past: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    epilogue: Epilogue,
-    out: Tensor,
-) -> None:
-    if epilogue.gain is None or problem.outputs <= sum(tile.parts):
-        _launch(problem, tile, past, x, weight, epilogue, out)
-        return
-    _launch(problem, tile, past, x, weight, epilogue._replace(gain=None), out)
-    rms_norm.finish(
-        out if epilogue.total is None else epilogue.total, Epilogue(gain=epilogue.gain), out
-    )
+    run(devices.multiprocessors(problem.device))
 
 
 def _launch(
