@@ -76,8 +76,12 @@ class Product(Op):
         return self.weight.numel()
 
     def workspace(self, site: Site) -> Shape | None:
-        """The bare product needs a place, while the output still holds the addend."""
-        return site.outputs[0] if self.overwrites and self.fused.gain is None else None
+        return site.outputs[0] if self._multiplies_aside else None
+
+    @property
+    def _multiplies_aside(self) -> bool:
+        """The bare product needs a place, while the only output still holds the addend."""
+        return self.overwrites is not None and self.fused.gain is None
 
     def scratch_bytes(self, site: Site) -> float:
         return elementwise_bytes(site.outputs[0], site.mode.device)
@@ -97,7 +101,7 @@ class Product(Op):
         total = outs[0] if fused.adds or len(outs) == 2 else None
         addend = copy_unless_same(outs[0], call.inputs[1]) if fused.adds else None
         out = outs[-1]
-        if fused.adds and fused.gain is None:
+        if self._multiplies_aside:
             assert call.workspace is not None
             out = call.workspace.view(-1)[: out.numel()].view(out.shape)
         self.multiply(call, Epilogue(self.bias, addend, fused.gain, total), out)
