@@ -16,6 +16,7 @@ from helpers import (
 from torch import nn
 
 import labkit
+from labkit.vae.families.diffusers_vae import numbers
 from labkit.vae.families.lookup import FAMILIES
 
 FLUX_1 = {"latent_channels": 16, "use_post_quant_conv": False, "use_quant_conv": False}
@@ -61,10 +62,6 @@ class Half(NamedTuple):
 
     def own(self, x, vae=None):
         return numbers(getattr(vae or self.vae, self.method)(x, return_dict=False)[0])
-
-
-def numbers(result):
-    return getattr(result, "parameters", result)
 
 
 def test_every_family_is_in_the_list():

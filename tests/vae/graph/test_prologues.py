@@ -19,6 +19,7 @@ from labkit import devices
 from labkit.ops.conv import select
 from labkit.ops.conv.database import Database, default_path
 from labkit.ops.conv.registry import SOLVERS
+from labkit.vae.families.diffusers_vae import numbers
 from labkit.vae.files.models import seeded_causal_vae, seeded_vae
 from labkit.vae.graph.ops.norm import GroupNorm
 
@@ -40,10 +41,6 @@ def ran(monkeypatch):
     monkeypatch.setattr(WINOGRAD, "cost", lambda problem: 0.01)
     monkeypatch.setattr(WINOGRAD, "run_all", counted)
     return calls
-
-
-def numbers(result):
-    return getattr(result, "parameters", result)
 
 
 def sd(device):

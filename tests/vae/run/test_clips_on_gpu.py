@@ -9,6 +9,7 @@ from torch import nn
 
 import labkit
 from labkit import devices
+from labkit.vae.families.diffusers_vae import numbers
 from labkit.vae.files.models import seeded_causal_vae
 
 pytestmark = pytest.mark.gpu
@@ -93,9 +94,6 @@ def test_a_still_is_replayed_as_a_graph_that_sees_new_latents_and_weights():
 def test_replayed_chunks_give_the_same_frames_wherever_their_block_lies(kind):
     _, vae = vaes("Wan 2.1")
     coder, plain, others = kind(vae, chunk=1), kind(vae, chunk=1, graphs=False), []
-
-    def numbers(result):
-        return getattr(result, "parameters", result)
 
     for call in range(5):
         size = (2, 16, 4, 9, 10) if kind is labkit.Decoder else (2, 3, 13, 72, 80)
