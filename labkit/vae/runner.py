@@ -24,7 +24,7 @@ from labkit.vae.families.stock import Unsupported
 from labkit.vae.graph.network import Graph
 from labkit.vae.plan.budget import BudgetTooSmall
 from labkit.vae.plan.planner import Policy
-from labkit.vae.precision import HOSTS_FP32, NAMES, Precision, resolve
+from labkit.vae.precision import NAMES, Precision, resolve
 from labkit.vae.run import finite, side_stream
 from labkit.vae.run.clip_source import ClipSource
 from labkit.vae.run.engine import Engine, Identity, Setting, plain_mode
@@ -235,10 +235,11 @@ class Runner:
     def _built(self, graph: Graph, identity: Identity) -> Engine:
         """Lost digits do not show in a result as an overflow does, so the weights have to tell."""
         engine = Engine(graph, identity, self.setting)
-        if identity.precision.stands_in:
-            if engine.graph.underflows or engine.graph.cancels:
+        if (own := identity.precision.stands_for) is not None:
+            # An offset takes up even more of bf16's digits.
+            if engine.graph.underflows or (engine.graph.cancels and own.dtype == torch.float32):
                 del engine  # free those weights first
-                return Engine(graph, identity._replace(precision=HOSTS_FP32), self.setting)
+                return Engine(graph, identity._replace(precision=own), self.setting)
         elif engine.graph.underflows and identity.result_dtype != torch.float16:
             text = "some of this VAE's values are too small for fp16, which loses their digits"
             self._notify(f'{text}. Try precision="bf16" or "tf32"', RuntimeWarning)
@@ -249,7 +250,9 @@ class Runner:
     ) -> Identity:
         graph, structure, _, device, result_dtype, _ = lowered
         takes_clips = graph.has_time and (goes_on or x.shape[2] > graph.frame_step)
-        precision = resolve(self._precision, device, result_dtype)
+        precision = resolve(
+            self._precision, device, result_dtype, has_statistics=graph.has_statistics
+        )
         kernels = devices.kernels(device, precision.dtype)
         return Identity(device, precision, result_dtype, structure, digest, takes_clips, kernels)
 
@@ -285,8 +288,8 @@ class Runner:
 
         tf32, bf16 = (resolve(name, identity.device, torch.float32) for name in ("tf32", "bf16"))
         with contextlib.suppress(BudgetTooSmall):  # tf32 still has fp16's digits
-            return used(HOSTS_FP32 if identity.precision.stands_in else tf32)
-        return used(bf16)
+            return used(identity.precision.stands_for or tf32)
+        return used(bf16._replace(unfolded=identity.precision.unfolded))  # whose plans fit as well
 
     def _run_ahead(self, x: Tensor) -> tuple[Tensor | None, torch.cuda.Stream | None]:
         """Start the GPU on the last call's weights, so that checking them costs it no idle time.

@@ -49,7 +49,7 @@ def plain_program(
     dtype: torch.dtype = torch.float32,
 ) -> program.Program:
     """Without weights, and with every convolution left to a solver."""
-    fused = fuse.fuse(pack(graph, _META, dtype), fuse.FOR_STRIPS)
+    fused = fuse.fuse(pack(graph, _META, dtype))
     return program.program(
         fused, Shape(frames, height, width, graph.channels, dtype), mode, pooled=False
     )

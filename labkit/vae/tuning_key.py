@@ -19,7 +19,7 @@ class Subject(NamedTuple):
 def tuning_key(graph: Graph, precision: str, size: torch.Size, budget_bytes: int | None) -> str:
     """For a packed graph. A chunk's length suits clips of any length, and any number of them."""
     layers: list[object]
-    if any(node.summary for node in graph.nodes):
+    if graph.has_statistics:
         side = graph.scales[INPUT]
         shapes = graph.shapes(Shape(1, side, side, graph.channels, torch.float32))
         values = [node.outputs[0] for node in graph.nodes if isinstance(node.op, Conv | Attend)]

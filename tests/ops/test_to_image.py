@@ -18,7 +18,7 @@ from labkit import devices
 def test_the_last_convolution(device, dtype, shape, outputs):
     if not devices.runs_triton(device):
         pytest.skip("without Triton it is a norm and a convolution")
-    from labkit.ops.kernels.image_taps import to_image
+    from labkit.ops.kernels.image_taps import add_taps, multiply_taps
 
     x = torch.randn(shape, device=device, dtype=dtype)
     affine = torch.randn(shape[0], 2, shape[3], device=device)
@@ -27,6 +27,6 @@ def test_the_last_convolution(device, dtype, shape, outputs):
     scale, shift = affine.double()[..., None, None].unbind(1)
     activated = F.silu(x.permute(0, 3, 1, 2) * scale + shift)
     exact = F.conv2d(activated, weight.double(), bias.double(), padding=1)
-    image = to_image(x, affine, weight, bias)
-    assert image.is_contiguous() and image.dtype == dtype
-    assert relative_error(image, exact) < TOLERANCES[dtype]
+    taps = multiply_taps(x, affine, weight, torch.empty(*shape[:3], 9 * outputs, device=device))
+    image = add_taps(taps, bias, x.new_empty(*shape[:3], outputs))
+    assert relative_error(image.movedim(3, 1), exact) < TOLERANCES[dtype]

@@ -84,7 +84,8 @@ def test_precision_and_autocast():
     lowered = labkit.Decoder(vae, precision="bf16")(latent)
     assert lowered.dtype == torch.float32 and 1e-3 < relative_error(lowered, exact) < 0.05
     with torch.autocast("cpu", torch.bfloat16):
-        assert torch.equal(decoder(latent), lowered.bfloat16())
+        assert 1e-3 < relative_error(decoder(latent), exact) < 0.05
+        assert decoder.stats()["plan"]["precision"] == "bf16"
         assert decoder(latent).dtype == vae.decode(latent).sample.dtype
     assert_decodes(decoder, vae, latent)
 

@@ -9,6 +9,7 @@ from torch import nn
 import labkit
 from labkit import devices
 from labkit.ops import group_norm
+from labkit.ops.conv.solvers.half_winograd import HalfWinograd
 from labkit.vae import precision
 from labkit.vae.families.diffusers_vae import numbers
 from labkit.vae.precision import NAMES
@@ -288,6 +289,55 @@ def test_a_cast_there_and_back_packs_and_plans_nothing_again(allows_tf32, way):
     for each in (vae, twin):
         each.decoder.conv_in.weight.data.neg_()
     as_a_pipeline()
+
+
+@pytest.fixture
+def has_fast_fp16(monkeypatch):
+    """A GPU. Without one, the CPU takes its part."""
+    monkeypatch.setattr(precision, "has_fast_fp16", lambda device: True)
+    return devices.resolve(None)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("change", "size", "name", "retries"),
+    [
+        (None, 1, "fp16", 0),
+        (large_mean, 1, "fp16", 0),
+        (None, 1e6, "bf16", 1),
+        (faint_norm, 1, "bf16", 0),
+    ],
+)
+def test_a_bf16_vae_with_group_norms_runs_in_fp16_where_that_has_the_range(
+    has_fast_fp16, change, size, name, retries
+):
+    vae, latent = (
+        small_vae().to(has_fast_fp16),
+        size * torch.randn(1, 4, 6, 6, device=has_fast_fp16),
+    )
+    if change:
+        change(vae.decoder)
+    exact = exactly(vae, latent)
+    decoder, latent = labkit.Decoder(nn.Module.to(vae, torch.bfloat16)), latent.bfloat16()
+    image, own = decoder(latent), relative_error(vae.decode(latent).sample, exact)
+    assert image.dtype == torch.bfloat16
+    assert relative_error(image, exact) < own * (1 if name == "fp16" else 1.25)
+    stats = decoder.stats()
+    assert (stats["plan"]["precision"], stats["retries"]["overflow"]) == (name, retries)
+
+
+@pytest.mark.parametrize("name", ["fp16", "mixed"])
+def test_equal_pixels_round_alike_in_the_first_levels(device, name, monkeypatch):
+    """With circular padding there are no borders, so a flat latent has a flat image."""
+    monkeypatch.setattr(HalfWinograd, "cost", lambda self, problem: 0)
+    vae = small_vae((32, 32), mid_block_add_attention=False).to(device)
+    del vae.decoder.up_blocks[-1].resnets[:]  # which come after those levels
+    for layer in vae.modules():
+        layer.padding_mode = "circular"
+    latent = torch.randn(1, 4, 1, 1, device=device).repeat(1, 1, 4, 4)
+    image = labkit.Decoder(vae, name)(latent)
+    assert relative_error(image, exactly(vae, latent)) < ERRORS[name]
+    assert torch.equal(image, image[..., :1, :1].expand_as(image))
 
 
 @pytest.mark.gpu

@@ -78,8 +78,7 @@ class _Node:
         tiles = {name: spec["default"] for name, (_, spec) in self._TILES.items()} | tiles
         tile = (tiles["temporal_size"], tiles["tile_size"], tiles["tile_size"]) if tiles else None
         runner = call.runner
-        # A graph would keep gigabytes between calls, which ComfyUI could not count.
-        runner.configure(precision, memory_budget, graphs=False)
+        runner.configure(precision, memory_budget, graphs=True)
 
         def ours() -> Any:
             result = call.run(x, tile, in_own_dtype=precision == "auto")

@@ -86,7 +86,8 @@ class Call(ABC):
         inputs.check_kind(x, direction)
         check_call(x, direction)
         pins = not model_management.args.disable_pinned_memory
-        runner.change(room=Room(tile and self.input_tile(tile), memory.FreeMemory.of(vae), pins))
+        room = Room(tile and self.input_tile(tile), memory.FreeMemory.of(vae), pins)
+        runner.change(room=room._replace(holds=False))  # ComfyUI could not count those gigabytes
         if runner.engine is None:  # with room for labkit's copy of the weights, to plan with
             weights = getattr(vae.first_stage_model, direction.network).parameters()
             memory.load(vae, sum(weight.nbytes for weight in weights))

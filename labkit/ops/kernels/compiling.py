@@ -20,13 +20,26 @@ def kernel(jitted: Any) -> Any:
     def run(*arguments: Any, warmup: bool, **options: Any) -> Any:
         requested = _REQUESTED.get()
         only_compiles = warmup or requested is not None
-        compiled = type(jitted).run(jitted, *arguments, warmup=only_compiles, **options)
+        by_address = not only_compiles and _has_unmapped_tensors()
+        compiled = type(jitted).run(
+            jitted, *arguments, warmup=only_compiles or by_address, **options
+        )
         if requested is not None:
             requested.append(compiled)
+        if by_address:
+            values = *arguments, *(options[name] for name in jitted.arg_names[len(arguments) :])
+            launch = compiled[(*options["grid"], 1, 1)[:3]]
+            launch(*(each.data_ptr() if torch.is_tensor(each) else each for each in values))
         return compiled
 
     jitted.run = run
     return jitted
+
+
+def _has_unmapped_tensors() -> bool:
+    """cudaMallocAsync maps a capture's tensors only for its replays, so Triton refuses them."""
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_capturing and not devices.has_native_allocator(torch.device("cuda"))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ The nine taps become extra outputs of one 1×1 product, and a second kernel adds
 So the activation is read once, and normalized on the way, instead of being written and reread.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,14 +14,6 @@ from labkit.ops.kernels.group_norm_passes import load_normalized
 _TAPS_BLOCK_P = 128
 _TAPS_BLOCK_C = 32  # wider tiles take so many registers that too few programs run at once
 _SUM_BLOCK_P = 512
-
-
-def to_image(x: Tensor, affine: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    batch, height, width, _ = x.shape
-    taps = x.new_empty((batch, height, width, 9 * len(weight)), dtype=torch.float32)
-    image = x.new_empty((batch, len(weight), height, width))
-    add_taps(multiply_taps(x, affine, weight, taps), bias, image.permute(0, 2, 3, 1))
-    return image
 
 
 def multiply_taps(x: Tensor, affine: Tensor, weight: Tensor, taps: Tensor) -> Tensor:

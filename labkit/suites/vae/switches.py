@@ -1,7 +1,7 @@
 """What makes a decode fast, each with a switch, so that a scorecard can measure it alone."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -67,8 +67,8 @@ class _Switched(Policy):
                 restore.enter_context(devices.without_triton())
             yield
 
-    def fuse(self, graph: Graph, rules: Sequence[fuse.Rule]) -> Graph:
-        return super().fuse(graph, rules if self._on.fusion else _IN_PLACE_RULES)
+    def fuse(self, graph: Graph) -> Graph:
+        return fuse.fuse(graph, fuse.RULES if self._on.fusion else _IN_PLACE_RULES)
 
     def solver(self, problem: Problem, large_weights: bool) -> Solver:
         if self._on.video_solvers if problem.taps > 1 else self._on.solvers:

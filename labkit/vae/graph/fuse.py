@@ -27,7 +27,7 @@ Edits = list[tuple[Node, Node | None]]  # each node, and what takes its place
 class _Editor:
     def __init__(self, graph: Graph) -> None:
         self.nodes: list[Node | None] = list(graph.nodes)
-        self.output, self.has_statistics = graph.output, any(n.summary for n in graph.nodes)
+        self.output, self.has_statistics = graph.output, graph.has_statistics
         self._positions = {node: index for index, node in enumerate(graph.nodes)}
         self._makers = {value: node for node in graph.nodes for value in node.outputs}
         self.readers = {value: list(nodes) for value, nodes in graph.readers.items()}
@@ -66,13 +66,14 @@ def upsampling(graph: _Editor, node: Node) -> Edits:
     if not (isinstance(conv, Conv) and conv.weight.shape[2:] == (3, 3) and conv.stride == 1):
         return []
     merged, pad = replace(conv, upsample=True), graph.maker(node.inputs[0], Pad)
-    if conv.padding == 1 and (nearest := graph.maker(node.inputs[0], Nearest)):
-        return [(nearest, None), (node, Node(merged, nearest.inputs, node.outputs))]
     is_padded = pad and not conv.padding and pad.op.before == pad.op.after == 1
-    if is_padded and (nearest := graph.maker(pad.inputs[0], Nearest)):
+    nearest = graph.maker((pad if is_padded else node).inputs[0], Nearest)
+    if not (nearest and nearest.op.folds and (is_padded or conv.padding == 1)):
+        return []
+    if is_padded:
         moved = pad._replace(inputs=nearest.inputs)
         return [(nearest, None), (pad, moved), (node, node._replace(op=merged))]
-    return []
+    return [(nearest, None), (node, Node(merged, nearest.inputs, node.outputs))]
 
 
 def residuals(graph: _Editor, node: Node) -> Edits:
@@ -118,7 +119,7 @@ def rms_norms(graph: _Editor, node: Node) -> Edits:
 
 
 def last_convolution(graph: _Editor, node: Node) -> Edits:
-    """For whole frames only, since its kernels pad the activation themselves."""
+    """It comes after `biases`, since its first op reads the norm's input as the norm would."""
     conv = node.op
     if not isinstance(conv, Conv) or node.outputs != (graph.output,) or conv.bias is None:
         return []
@@ -128,8 +129,11 @@ def last_convolution(graph: _Editor, node: Node) -> Edits:
         return []
     if conv.fused.adds or len(conv.weight) > to_image.MAX_OUTPUTS:
         return []
-    merged = Node(to_image.ToImage(conv.weight, conv.bias), norm.inputs, node.outputs)
-    return [(norm, None), (node, merged)]
+    multiply, add = (
+        to_image.MultiplyTaps(conv.weight),
+        to_image.AddTaps(conv.bias, conv.weight.dtype),
+    )
+    return [(norm, norm._replace(op=multiply)), (node, node._replace(op=add))]
 
 
 def biases(graph: _Editor, node: Node) -> Edits:
@@ -148,11 +152,12 @@ def biases(graph: _Editor, node: Node) -> Edits:
     return edits
 
 
-FOR_STRIPS = (activations, upsampling, residuals, shortcuts, statistics, rms_norms, biases)
-FOR_FRAMES = (*FOR_STRIPS[:-1], last_convolution, biases)
+RULES = (
+    activations, upsampling, residuals, shortcuts, statistics, rms_norms, biases, last_convolution,
+)  # fmt: skip
 
 
-def fuse(graph: Graph, rules: Sequence[Rule]) -> Graph:
+def fuse(graph: Graph, rules: Sequence[Rule] = RULES) -> Graph:
     editor = _Editor(graph)
     for rule in rules:
         for node in editor.nodes:  # with the edits made so far

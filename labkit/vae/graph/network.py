@@ -51,6 +51,11 @@ class Graph:
         return Graph(nodes, self.channels, has_time=self.has_time, frame_step=self.frame_step)
 
     @functools.cached_property
+    def has_statistics(self) -> bool:
+        """Of the whole image, as GroupNorm takes them."""
+        return any(node.summary for node in self.nodes)
+
+    @functools.cached_property
     def readers(self) -> dict[Value, list[Node]]:
         found: dict[Value, list[Node]] = {INPUT: []}
         for node in self.nodes:

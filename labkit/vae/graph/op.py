@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -149,14 +149,12 @@ class Packing(Protocol):
 
     def add(self, op: "Op", *inputs: Value) -> Value: ...
 
-    def follows_upsampling(self, x: Value) -> bool: ...
+    def follows_folded_upsampling(self, x: Value) -> bool: ...
 
 
 @dataclasses.dataclass(eq=False)
 class Op(ABC):
     """By default an op is pointwise, has one output like its first input, and needs no memory."""
-
-    allocates: ClassVar[bool] = False  # whether it makes its own output, as part of its scratch
 
     @abstractmethod
     def run(self, call: Call) -> Sequence[Tensor]:

@@ -16,6 +16,7 @@ from labkit.vae.graph.ops.conv import Conv
 from labkit.vae.graph.ops.elementwise import Copy
 from labkit.vae.graph.ops.norm import Norm
 from labkit.vae.graph.ops.product import Product
+from labkit.vae.graph.ops.resample import Nearest
 from labkit.vae.graph.ops.split import pack_unrounded
 
 _FEW_CHANNELS = 4  # cuDNN often convolves so few in true fp32, even where tf32 is allowed
@@ -42,6 +43,19 @@ def still(graph: Graph) -> Graph:
             same[node.outputs[0]] = inputs[0]
         else:
             nodes.append(node._replace(op=op, inputs=inputs))
+    return graph.with_nodes(nodes)
+
+
+def unfolded(graph: Graph, count: int) -> Graph:
+    """So many of the first upsamplings are not folded, if the graph has GroupNorms.
+
+    Folded weights and Winograd's tiles round neighbouring pixels differently. On a flat latent the
+    first GroupNorms have little else to divide by, and SDXL's decoder turns that into stripes.
+    """
+    nodes = list(graph.nodes)
+    places = [index for index, node in enumerate(nodes) if isinstance(node.op, Nearest)]
+    for index in places[:count] if graph.has_statistics else ():
+        nodes[index] = nodes[index]._replace(op=Nearest(folds=False))
     return graph.with_nodes(nodes)
 
 
@@ -137,6 +151,6 @@ class _Packer(Builder):
             self._casts[x, dtype] = self.add(Copy(dtype), x)
         return self._casts[x, dtype]
 
-    def follows_upsampling(self, x: Value) -> bool:
+    def follows_folded_upsampling(self, x: Value) -> bool:
         maker = next((node for node in reversed(self.nodes) if x in node.outputs), None)
-        return maker is not None and maker.op.windows.height.scale > 1
+        return maker is not None and isinstance(maker.op, Nearest) and maker.op.folds

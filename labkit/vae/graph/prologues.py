@@ -15,14 +15,20 @@ from labkit.vae.graph.op import Op, Value
 from labkit.vae.graph.ops.conv import Conv
 from labkit.vae.graph.ops.norm import GroupNorm, RmsNorm, Statistics
 from labkit.vae.graph.ops.product import Product
+from labkit.vae.graph.ops.resample import Nearest
 
 
 def with_prologues(graph: Graph, gains: Callable[[Conv, str], bool]) -> Graph:
-    """For whole frames. `gains` says whether a convolution is to have that kind of prologue."""
+    """For whole frames. `gains` says whether a convolution is to have that kind of prologue.
+
+    None has one before an upsampling that is `unfolded`, where equal pixels are to round alike.
+    """
     makers: dict[Value | None, Node] = {node.outputs[-1]: node for node in graph.nodes}
     makers |= {node.summary: node for node in graph.nodes}
     changed: dict[Node, Node | None] = {}
     for node in graph.nodes:
+        if isinstance(node.op, Nearest) and not node.op.folds:
+            changed.clear()
         conv, maker = node.op, makers.get(node.inputs[0])
         if not isinstance(conv, Conv) or maker is None:
             continue

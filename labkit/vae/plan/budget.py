@@ -32,6 +32,7 @@ class Room(NamedTuple):
     tile: Tile | None = None
     free_bytes: Callable[[torch.device], int] | None = None
     pins: bool = True  # whether its memory may be pinned for spills, with a budget too
+    holds: bool = True  # whether CUDA graphs may keep their working memory between calls
 
 
 class Fitter:

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from labkit import devices, units
+from labkit import units
 from labkit.memory.planner import aligned
 from labkit.memory.pool import ALIGNMENT_BYTES, Spec
-from labkit.vae.graph import fuse
 from labkit.vae.graph.network import INPUT, Graph
 from labkit.vae.graph.op import Mode, Shape
 from labkit.vae.plan import memory, tiles
@@ -44,7 +43,7 @@ class ClipPlanner(Planner):
     def __init__(self, *arguments: Any, chunk: int | None, streams: bool = False) -> None:
         super().__init__(*arguments)
         self._chunk, self._streams = chunk, streams
-        self._whole = self._policy.fuse(self.graph, fuse.FOR_STRIPS)
+        self._whole = self._policy.fuse(self.graph)
         self._graphs: dict[tuple[bool, bool], list[Graph]] = {}
         self._sized: dict[object, tuple[Chunks, int]] = {}
 
@@ -109,7 +108,7 @@ class ClipPlanner(Planner):
         assert plan.chunks is not None
         size_bytes = plan.size_bytes + plan.chunks.temporary_bytes
         has_room = self._budget_bytes is None and size_bytes <= allowed_bytes
-        if has_room and devices.has_native_allocator(self.device):
+        if has_room and self.device.type == "cuda":
             return plan._replace(graph=True, size_bytes=size_bytes)
         return plan
 
@@ -159,7 +158,7 @@ class ClipPlanner(Planner):
             if large_weights:
                 found = list(map(self.with_prologues, self._stage_graphs(is_tiled, False)))
             elif is_tiled and (parts := tiles.split_before_barrier(self.graph)):
-                found = [self._policy.fuse(part, fuse.FOR_STRIPS) for part in parts]
+                found = list(map(self._policy.fuse, parts))
             else:
                 found = [self._whole]
             self._graphs[key] = found

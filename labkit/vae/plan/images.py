@@ -14,9 +14,7 @@ from torch import Tensor
 from labkit import devices, units
 from labkit.memory import free
 from labkit.ops.conv.problem import Problem
-from labkit.vae.graph import fuse
 from labkit.vae.graph.network import INPUT, Graph
-from labkit.vae.graph.ops.to_image import in_two_ops
 from labkit.vae.plan import memory
 from labkit.vae.plan.clips import ClipPlanner
 from labkit.vae.plan.planner import MAX_BATCH, MAX_SHAPES, Plan, Planner, halvings
@@ -42,26 +40,24 @@ _MAX_REPLAYED_S, _MAX_REPLAYED_STEPS = 1.0, 20_000
 class ImagePlanner(Planner):
     """Sizes are [items, channels, height, width].
 
-    `graphs` says whether plans will be replayed if they may, and `pins` whether spills are pinned.
+    `holds` says whether CUDA graphs may keep their working memory between calls, and `pins`
+    whether spills are pinned.
     """
 
-    def __init__(self, *arguments: Any, graphs: bool = True, pins: bool = True) -> None:
+    def __init__(self, *arguments: Any, holds: bool = True, pins: bool = True) -> None:
         super().__init__(*arguments)
-        fused = self._policy.fuse(self.graph, fuse.FOR_FRAMES)
+        self.fused = fused = self._policy.fuse(self.graph)
         self._for_frames = {False: fused, True: self.with_prologues(fused)}  # by `large_weights`
         self._programs: dict[tuple[torch.Size, Graph], tuple[Program, memory.Buffers | None]] = {}
         self._scheduler: tuple[object, Scheduler] | None = None
-        self._arguments, self._graphs, self._pins = arguments, graphs, pins
+        self._arguments, self._pins = arguments, pins
+        self.holds = holds and devices.has_native_allocator(self.device)
 
     @functools.cached_property
     def _tiles(self) -> ClipPlanner | None:
         """For images so wide that no strip fits. Tiles have no summaries, and don't wrap."""
         is_local = not any(node.summary or node.op.wraps for node in self.graph.nodes)
         return ClipPlanner(*self._arguments, chunk=1) if is_local and self.graph.has_time else None
-
-    @functools.cached_property
-    def for_strips(self) -> Graph:
-        return in_two_ops(self._policy.fuse(self.graph, (*fuse.FOR_STRIPS, fuse.last_convolution)))
 
     @functools.cached_property
     def is_pooled(self) -> bool:
@@ -170,8 +166,7 @@ class ImagePlanner(Planner):
                 return None
         scheduler = self._scheduler_for(size, large_weights)
         # Without a budget, strips mean that memory is short, and then no graph may keep any.
-        may_graph = self._graphs and self._budget_bytes is not None
-        may_graph = may_graph and devices.has_native_allocator(self.device)
+        may_graph = self.holds and self._budget_bytes is not None
         for graph in (True, False) if may_graph else (False,):
             extra_bytes = weight_bytes + (self._graph_bytes(size, 1) if graph else 0)
             schedule = scheduler.fastest(allowed_bytes - extra_bytes, tile, is_replayed=graph)
@@ -196,12 +191,11 @@ class ImagePlanner(Planner):
         return 2 * (shapes[cast.outputs[0]].size_bytes + shapes[self.graph.output].size_bytes)
 
     def _may_graph(self, size: torch.Size, batch: int) -> bool:
-        # Under capture, cudaMallocAsync's addresses are not mapped yet, and Triton refuses them.
-        if not devices.has_native_allocator(self.device):
+        if self.device.type != "cuda" or self._latent_pixels(size) > _GRAPH_LATENT_PIXELS:
             return False
-        # Under a budget, a second shape would need memory of its own.
-        is_alike = self._budget_bytes is None or size[0] % batch == 0
-        return is_alike and self._latent_pixels(size) <= _GRAPH_LATENT_PIXELS
+        if self._budget_bytes is not None:  # where a second shape would need memory of its own
+            return self.holds and size[0] % batch == 0
+        return self.holds or self.is_pooled
 
     def _scheduler_for(self, size: torch.Size, large_weights: bool) -> Scheduler:
         """The last is kept, since one plan asks it several things."""
@@ -211,7 +205,7 @@ class ImagePlanner(Planner):
         key = size[2:], large_weights, free_bytes.bit_length()
         if self._scheduler is None or self._scheduler[0] != key:
             x, footprint = self.shape(1, *size[2:]), self._footprints[large_weights]
-            self._scheduler = key, Scheduler(self.for_strips, x, self.mode, footprint, host)
+            self._scheduler = key, Scheduler(self.fused, x, self.mode, footprint, host)
         return self._scheduler[1]
 
     def _latent_pixels(self, size: torch.Size) -> int:
@@ -220,7 +214,7 @@ class ImagePlanner(Planner):
 
     def _tile(self) -> int:
         if self.device.type == "cpu":
-            return math.isqrt(_CPU_STRIP_BYTES // widest_pixel_bytes(self.for_strips))
+            return math.isqrt(_CPU_STRIP_BYTES // widest_pixel_bytes(self.fused))
         return TILES[-1]
 
 

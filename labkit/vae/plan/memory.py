@@ -100,9 +100,7 @@ class Footprint:
 
 def _new_tensors(step: Step) -> list[tuple[Value | None, Shape]]:
     new: list[tuple[Value | None, Shape]] = [
-        (output.value, output.shape)
-        for output in step.outputs
-        if output.over is None and not step.op.allocates
+        (output.value, output.shape) for output in step.outputs if output.over is None
     ]
     return new if step.workspace is None else [*new, (None, step.workspace)]
 

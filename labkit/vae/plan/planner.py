@@ -6,7 +6,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -81,8 +81,8 @@ class Policy:
         """Around all planning and running."""
         return contextlib.nullcontext()
 
-    def fuse(self, graph: Graph, rules: Sequence[fuse.Rule]) -> Graph:
-        return fuse.fuse(graph, rules)
+    def fuse(self, graph: Graph) -> Graph:
+        return fuse.fuse(graph)
 
     def solver(self, problem: Problem, large_weights: bool) -> Solver:
         choose = select.immediate if large_weights else select.frugal

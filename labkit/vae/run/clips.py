@@ -13,13 +13,13 @@ from labkit.ops.conv.convolver import Convolver
 from labkit.vae.graph.network import INPUT, Graph
 from labkit.vae.graph.op import Mode, Shape, Value
 from labkit.vae.graph.ops.pad import cropped
-from labkit.vae.plan import memory, program
+from labkit.vae.plan import program
 from labkit.vae.plan.clips import chunk_buffers, chunk_program, chunks
 from labkit.vae.plan.planner import Chunks, Stage
 from labkit.vae.plan.regions import leads
 from labkit.vae.plan.tiles import Box, Grid, Tile
 from labkit.vae.run.clip_source import ClipSource
-from labkit.vae.run.graphs.chunks import ChunkGraphs
+from labkit.vae.run.graphs.lent import LentGraphs
 from labkit.vae.run.interpreter import Progress, execute
 from labkit.vae.run.workspace import Carve
 
@@ -38,7 +38,7 @@ class Means(NamedTuple):
     mode: Mode
     convolver: Convolver
     carve: Carve  # cuts up its block
-    graphs: ChunkGraphs | None
+    graphs: LentGraphs | None
 
 
 class Clips:
@@ -150,33 +150,23 @@ class _Lane:
             yield (span.stop - segment.start) / len(segment)
 
     def _result(self, read: _Read, span: range, cache: dict[Value, Tensor]) -> Tensor:
-        output = self._stage.graph.output
         if self._graphs is None:
-            return self._execute(read, span, cache)[output]
-        # The caller's frames lie elsewhere each time, so the steps that read them stay outside.
-        steps, buffers = self._program(span)
-        depth = max(i for i, step in enumerate(steps, 1) if INPUT in dict(step.inputs))
-        values = self._execute(read, span, cache, depth)
-
-        def rest() -> int:
-            later = buffers[len(memory.buffer_specs(steps[:depth])) :]
-            held, device = dict(values), self._mode.device
-            execute(steps[depth:], held, self._convolver, device, buffers=later, pasts=cache)
-            return next(index for index, each in enumerate(buffers) if each is held[output])
-
-        addresses = buffers[0].data_ptr(), *(past.data_ptr() for past in cache.values())
-        name = self._stage, self.x, self._convolver, span.start == 0, len(span), addresses
-        return buffers[self._graphs.run(name, rest)]
+            return self._execute(read, span, cache)[self._stage.graph.output]
+        (steps, buffers), x = self._program(span), self._input(read, span)
+        name = self._stage, self.x, span.start == 0, len(span)
+        return self._graphs.execute(name, steps, x, self._convolver, buffers, cache)
 
     def _execute(
         self, read: _Read, span: range, cache: dict[Value, Tensor], depth: int | None = None
     ) -> dict[Value, Any]:
-        (steps, buffers), graph = self._program(span), self._stage.graph
-        start, stop = (graph.frames(INPUT, end) for end in (span.start, span.stop))
-        values = {INPUT: read(start, stop, self._tile.source)}
+        (steps, buffers), values = self._program(span), {INPUT: self._input(read, span)}
         device = self._mode.device
         execute(steps[:depth], values, self._convolver, device, buffers=buffers, pasts=cache)
         return values
+
+    def _input(self, read: _Read, span: range) -> Tensor:
+        start, stop = (self._stage.graph.frames(INPUT, end) for end in (span.start, span.stop))
+        return read(start, stop, self._tile.source)
 
     def _program(self, span: range) -> tuple[program.Program, list[Tensor]]:
         if (kind := (span.start == 0, len(span))) not in self._work:

@@ -16,7 +16,7 @@ from labkit.memory.pool import Pool
 from labkit.ops import carry
 from labkit.ops.conv.convolver import Convolver
 from labkit.vae.graph.network import INPUT, Graph
-from labkit.vae.graph.pack import pack, still
+from labkit.vae.graph.pack import pack, still, unfolded
 from labkit.vae.plan import memory
 from labkit.vae.plan.budget import Attempt, Fitter, Room
 from labkit.vae.plan.clips import CHUNKS, ClipPlanner
@@ -26,8 +26,8 @@ from labkit.vae.plan.schedule import Schedule
 from labkit.vae.precision import Precision
 from labkit.vae.run.clip_source import ClipSource
 from labkit.vae.run.clips import Clips, Means, Piece
-from labkit.vae.run.graphs.chunks import ChunkGraphs
 from labkit.vae.run.graphs.images import Graphs
+from labkit.vae.run.graphs.lent import LentGraphs
 from labkit.vae.run.interpreter import Progress, execute, unwatched, within
 from labkit.vae.run.monitor import Monitor
 from labkit.vae.run.rehearsal import rehearse
@@ -84,6 +84,7 @@ class Engine:
         self._host = HostMemory(device, may_pin=setting.room.pins)
         with self.switched():
             graph = graph if identity.takes_clips else still(graph)
+            graph = unfolded(graph, precision.unfolded)
             self.graph = pack(graph, device, precision.dtype, precision.latent_dtype)
             self._pool = setting.pools(device)
             self.planner = self._planner()
@@ -91,7 +92,7 @@ class Engine:
         self.fitter = self._fitter(self.planner)
         # Each CUDA graph keeps memory, so a budget has room for one.
         self._graphs = Graphs() if setting.budget_bytes is None else Graphs(1)
-        self._chunk_graphs: ChunkGraphs | None = None
+        self._lent_graphs: LentGraphs | None = None
         self._workspace = Workspace(self._pool, device)
         large = Convolver(functools.partial(setting.policy.solver, large_weights=True))
         small = large.choosing(functools.partial(setting.policy.solver, large_weights=False))
@@ -190,7 +191,7 @@ class Engine:
             if plan.chunks is not None:
                 self._run_clip(plan, part, into, within(progress, start))
             elif plan.graph:
-                into.copy_(self._replay(plan, part))
+                self._replay(plan, part, into)
             else:
                 self._run_images(plan, part, into, within(progress, start, len(part)))
         return result
@@ -226,14 +227,14 @@ class Engine:
         x, convolver = self.planner.shape(1, *size[3:]), self._convolvers[plan.large_weights]
         graphs = None
         if plan.graph and self._setting.graphs:  # which are this run's alone until it ends
-            graphs, self._chunk_graphs = self._chunk_graphs, None
-            graphs = graphs or ChunkGraphs(self.identity.device, self._setting.monitor)
+            graphs, self._lent_graphs = self._lent_graphs, None
+            graphs = graphs or LentGraphs(self.identity.device, self._setting.monitor)
         with self._workspace.block(Layout([], block_bytes, block_bytes)) as carve:
             clips = Clips(graph, plan.chunks, x, Means(self.planner.mode, convolver, carve, graphs))
             try:
                 yield from clips.pieces(source, start, new, report, around)
             finally:
-                self._chunk_graphs = graphs
+                self._lent_graphs = graphs
 
     def forget_plans(self) -> None:
         """And the solvers that they counted on."""
@@ -265,7 +266,8 @@ class Engine:
         shared = self.graph, precision, device, setting.policy, setting.budget_bytes
         if self.identity.takes_clips:
             return ClipPlanner(*shared, chunk=setting.chunk, streams=streams)
-        return ImagePlanner(*shared, graphs=setting.graphs, pins=self._host.may_pin)
+        holds = setting.graphs and setting.room.holds
+        return ImagePlanner(*shared, holds=holds, pins=self._host.may_pin)
 
     def _fitter(self, planner: Planner) -> Fitter:
         budget_bytes, room = self._setting.budget_bytes, self._setting.room
@@ -278,7 +280,21 @@ class Engine:
         for _ in self.pieces(ClipSource(x), plan, 0, report, result):
             pass
 
-    def _replay(self, plan: Plan, x: Tensor) -> Tensor:
+    def _replay(self, plan: Plan, x: Tensor, result: Tensor) -> None:
+        planner, device = self.planner, self.identity.device
+        assert isinstance(planner, ImagePlanner)
+        if planner.holds:
+            result.copy_(self._replay_in_held_block(plan, x))
+            return
+        steps, planned = planner.frames(x.shape, plan.large_weights)
+        assert planned is not None
+        graphs = self._lent_graphs = self._lent_graphs or LentGraphs(device, self._setting.monitor)
+        with self._workspace.lent(planned) as buffers:
+            convolver = self._convolvers[plan.large_weights]
+            image = graphs.execute(x.shape, steps, x.movedim(1, -1), convolver, buffers, {})
+            result.copy_(image.movedim(-1, 1))
+
+    def _replay_in_held_block(self, plan: Plan, x: Tensor) -> Tensor:
         """The result lasts only until the next replay."""
         self._hold_buffers(plan, x.shape)
         (cast, *_), monitor = self.graph.nodes, self._setting.monitor
@@ -370,7 +386,7 @@ class Engine:
     def _drop_graphs(self) -> None:
         """And with them the block whose addresses they hold."""
         self._graphs.clear()
-        self._chunk_graphs = None
+        self._lent_graphs = None
         self._workspace.drop()
 
     def _hold_buffers(self, plan: Plan, size: torch.Size) -> None:

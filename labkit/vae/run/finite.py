@@ -40,8 +40,8 @@ def mend(
 
 
 def is_news(precision: Precision, wider: Precision) -> bool:
-    """Whether a retry is worth a warning. One that gives an fp32 VAE its own precision is not."""
-    return not (precision.stands_in and wider.dtype == torch.float32)
+    """Whether a retry is worth a warning. One that gives a VAE its own precision is not."""
+    return wider != precision.stands_for
 
 
 def overflowed(result: Tensor, parts: Sequence[Tensor], precision: Precision) -> bool:

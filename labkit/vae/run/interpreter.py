@@ -101,8 +101,7 @@ class _Run:
         if over is not None:
             return inputs[step.op.overwrites or 0]
         if rows is None:
-            is_planned = self._buffers is not None and not step.op.allocates
-            return next(self._buffers) if is_planned else None  # type: ignore[arg-type]
+            return None if self._buffers is None else next(self._buffers)
         carry = self._carries.get(value)
         if carry is not None and shape.height == rows.start:
             self._values[value] = carry  # nothing is new

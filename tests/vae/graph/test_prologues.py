@@ -54,7 +54,8 @@ def test_group_norms_are_merged_into_their_convolutions(device, ran):
     assert set(ran) == {"norm"} and decoder.stats()["fallback"] is None
     planner = decoder._runner.engine.planner
     steps, _ = next(planner.programs(latent.shape, planner.by_rule(latent.shape, 2**30)))
-    assert not any(isinstance(step.op, GroupNorm) for step in steps)
+    sides = {step.outputs[0].shape.height for step in steps if isinstance(step.op, GroupNorm)}
+    assert sides == {3}  # at the latent's resolution, convolutions stay direct
 
 
 @pytest.mark.parametrize("method", ["decode", "encode"])
@@ -72,7 +73,7 @@ def test_a_clip_carries_its_past_through_winograd(device, ran, method):
 def test_a_norms_bound_follows_its_weights(device, ran):
     """fp16 could not hold these activations, so a direct convolution would overflow."""
     vae, latent = sd(device), torch.randn(1, 4, 2, 2, device=device)
-    block = vae.decoder.up_blocks[0].resnets[0]
+    block = vae.decoder.up_blocks[1].resnets[0]
     block.norm1.weight.mul_(1e5)
     block.conv1.weight.mul_(1e-3)
     decoder = labkit.Decoder(vae, "fp16")

@@ -139,3 +139,19 @@ def test_the_published_sdxl_vae_runs_once_in_fp16(sdxl):
     assert not any(each._runner.engine.graph.cancels for each in (encoder, decoder))
     assert psnr_db["photograph"] >= 66 and min(psnr_db.values()) >= 60
     assert not encoder.stats()["retries"]["overflow"] + decoder.stats()["retries"]["overflow"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.bfloat16, 1), (torch.float32, 2)])
+def test_the_published_sdxl_vae_keeps_its_error_bound_on_flat_latents(
+    sdxl, dtype, bound, monkeypatch
+):
+    photo = sdxl.encode(photograph.pixels(8, sdxl.device)).latent_dist.mode()
+    latents = [*photograph.hard_latents(photo).values(), torch.zeros_like(photo)]
+    exact = [sdxl.decode(latent).sample for latent in latents]
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    vae = nn.Module.to(copy.deepcopy(sdxl), dtype)
+    decoder = labkit.Decoder(vae)
+    for latent, true in zip(latents, exact, strict=True):
+        own = relative_error(vae.decode(latent.to(dtype)).sample, true)
+        assert relative_error(decoder(latent.to(dtype)), true) <= bound * own

@@ -73,7 +73,7 @@ def test_a_pageable_spill_is_neither_staged_nor_replayed(planner, monkeypatch, w
     assert not any(leg.is_staged for leg, _, _ in plan.schedule.legs)
 
 
-@pytest.mark.parametrize("options", [{"graphs": False}, {"budget_bytes": None}], ids=str)
+@pytest.mark.parametrize("options", [{"holds": False}, {"budget_bytes": None}], ids=str)
 def test_a_plan_that_will_not_be_replayed_has_fewer_launches(planner, options):
     replayed, launched = (planner(**each).plan(SIZE, BUDGET_BYTES) for each in ({}, options))
     assert not launched.graph and launched.schedule.steps < replayed.schedule.steps

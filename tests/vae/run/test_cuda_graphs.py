@@ -206,17 +206,30 @@ def test_a_capture_that_fails_shows_in_the_statistics(monkeypatch):
     assert torch.cuda.memory_reserved() < before_bytes + 2**26
 
 
-def test_cuda_malloc_async():
+def test_cuda_malloc_async_replays_graphs_and_gets_their_memory_back():
     program = """if True:
         import helpers, labkit, torch
-        vae, latent = helpers.small_vae().cuda(), torch.randn(1, 4, 8, 8, device="cuda")
-        decoder = labkit.Decoder(vae)
-        errors = [helpers.relative_error(decoder(latent), vae.decode(latent)[0]) for _ in range(3)]
-        print(torch.cuda.get_allocator_backend(), max(errors) < 0.01, decoder.stats()["fallback"])
+        print(torch.cuda.get_allocator_backend())
+        for vae, size in [
+            (helpers.small_vae((128, 128)), (1, 4, 8, 8)),
+            (helpers.small_causal_vae(width=32), (1, 16, 6, 4, 4)),
+        ]:
+            decoder = labkit.Decoder(vae.cuda(), "fp16", chunk=1)
+            for _ in range(5):
+                latent = torch.randn(size, device="cuda")
+                assert helpers.relative_error(decoder(latent), vae.decode(latent)[0]) < 0.01
+            stats = decoder.stats()
+            print(stats["fallback"], stats["graph_error"], bool(stats["caches"]["graphs"]))
+        del decoder
+        import ctypes
+        reserved_bytes, attribute = ctypes.c_uint64(1), 2  # RESERVED_MEM_CURRENT
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.cuDeviceGetGraphMemAttribute(0, attribute, ctypes.byref(reserved_bytes))
+        print(reserved_bytes.value)
     """
     env = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
     done = run("-c", program, command=[sys.executable], cwd=ROOT / "tests", env=env)
-    assert done.stdout == "cudaMallocAsync True None\n", done.stderr
+    assert done.stdout == "cudaMallocAsync\n" + 2 * "None None True\n" + "0\n", done.stderr
 
 
 def test_a_real_shortage_is_survived():

@@ -162,7 +162,8 @@ class Conv(Product):
             x = graph.add(PadChannels(weight.shape[1] + spare), x)
             weight = F.pad(weight, (0, 0, 0, 0, 0, spare))
         # A solver that folds an upsampling in adds weights up, and should round them only then.
-        weight = _laid_out(weight, weight.dtype if graph.follows_upsampling(x) else graph.dtype)
+        is_folded = graph.follows_folded_upsampling(x)
+        weight = _laid_out(weight, weight.dtype if is_folded else graph.dtype)
         return graph.add(replace(self, weight=weight, bias=bias, time_stride=1), x)
 
 

@@ -13,6 +13,8 @@ from labkit.vae.graph.ops.elementwise import copy_pixels
 class Nearest(Op):
     """Upsamples by 2×2."""
 
+    folds: bool = True  # whether it may become part of the convolution after it
+
     @property
     def windows(self) -> Windows:
         return _upsampling(2)

@@ -1,1 +1,4 @@
-"""CUDA graphs: their `capture`, and when those of `images` and of `chunks` are replayed."""
+"""CUDA graphs: their `capture`, and when they are replayed.
+
+Those of `images` keep their working memory between calls. Those in a `lent` block keep none.
+"""

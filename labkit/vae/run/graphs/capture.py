@@ -1,14 +1,16 @@
 """Capture a function's kernels as a CUDA graph, and leave PyTorch as it was if that fails."""
 
 import contextlib
+import ctypes
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from labkit import fork
+from labkit import devices, fork
 
 _Result = TypeVar("_Result")
 
@@ -23,11 +25,24 @@ def capture(
     spare = torch.empty(1, device=device)
     with _CAPTURING:
         try:
-            with _own_matmul_workspace(), _capturing(device, pool) as graph:
-                return graph, fn()
+            _drop_matmul_workspaces()
+            with _capturing(device, pool) as graph:
+                try:
+                    return graph, fn()
+                finally:
+                    _drop_matmul_workspaces()  # cudaMallocAsync must see that inside the capture
         except Exception:
             _end_failed_capture(spare, pool)
             raise
+
+
+def destroy(graphs: dict[Any, Any], device: torch.device) -> None:
+    """Under cudaMallocAsync their temporaries are the driver's, and PyTorch never frees those."""
+    is_drivers = graphs and device.type == "cuda" and not devices.has_native_allocator(device)
+    graphs.clear()
+    if is_drivers:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver.cuDeviceGraphMemTrim(device.index)
 
 
 @contextlib.contextmanager
@@ -49,18 +64,13 @@ def _end_failed_capture(spare: Tensor, pool: Any) -> None:
         spare.zero_()
 
 
-@contextlib.contextmanager
-def _own_matmul_workspace() -> Iterator[None]:
-    """Have cuBLAS take its workspace from the graph's pool, as torch.compile's graphs do.
+def _drop_matmul_workspaces() -> None:
+    """So cuBLAS takes its workspace from the graph's pool, as in torch.compile's graphs.
 
     PyTorch caches one for each stream, and some versions free it whenever any graph of that stream
     is destroyed. Another graph that recorded its address would then write to freed memory.
     """
     torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from labkit.vae.run.graphs import chunks as chunk_graphs
+from labkit.vae.run.graphs import lent
 from labkit.vae.run.monitor import Monitor
 
 
@@ -18,12 +18,12 @@ def log(monkeypatch):
     def capture(fn, device, others):
         return types.SimpleNamespace(replay=lambda: entries.append("replayed")), 7
 
-    monkeypatch.setattr(chunk_graphs, "capture", capture)
+    monkeypatch.setattr(lent, "capture", capture)
     return entries
 
 
 def runner(log, monitor=None):
-    graphs = chunk_graphs.ChunkGraphs(torch.device("cpu"), monitor or Monitor())
+    graphs = lent.LentGraphs(torch.device("cpu"), monitor or Monitor())
     return lambda name: graphs.run(name, lambda: log.append("launched") or 7)
 
 
@@ -45,7 +45,7 @@ def test_after_a_failed_capture_chunks_are_launched_and_none_is_tried_again(log,
         log.append("refused")
         raise RuntimeError("no capture")
 
-    monkeypatch.setattr(chunk_graphs, "capture", refuse)
+    monkeypatch.setattr(lent, "capture", refuse)
     run = runner(log, monitor := Monitor())
     assert list(map(run, "aaa")) == [7] * 3 and "no capture" in monitor.graph_error
     assert log == ["launched", "refused", "launched", "launched"]

@@ -1,0 +1,94 @@
+"""Replay programs whose block is only lent for a call: a clip's chunks, or a host's images."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.errors import one_line
+from labkit.ops.conv.convolver import Convolver
+from labkit.vae.graph.network import INPUT
+from labkit.vae.graph.op import Value
+from labkit.vae.plan import memory
+from labkit.vae.plan.program import Program
+from labkit.vae.run import interpreter
+from labkit.vae.run.graphs.capture import capture, destroy, library_settings
+from labkit.vae.run.monitor import Monitor
+
+_MAX_KINDS = 8
+
+_Captured = tuple[torch.cuda.CUDAGraph, int]  # with what its function returned
+
+
+class LentGraphs:
+    """For one run at a time. They hold none of its block, so each is for one address of that.
+
+    A later run that gets the same block from the allocator then replays them from its start.
+    """
+
+    def __init__(self, device: torch.device, monitor: Monitor) -> None:
+        self._device, self._monitor, self._has_failed = device, monitor, False
+        self._captured: OrderedDict[Hashable, _Captured] = OrderedDict()
+        self._seen: OrderedDict[Hashable, None] = OrderedDict()
+        weakref.finalize(self, destroy, self._captured, device).atexit = False
+
+    def execute(
+        self,
+        name: Hashable,
+        steps: Program,
+        x: Tensor,
+        convolver: Convolver,
+        buffers: list[Tensor],
+        pasts: Mapping[Value, Tensor],
+    ) -> Tensor:
+        """The program's result, which is one of `buffers`. Programs of one `name` are the same."""
+        # The caller's input lies elsewhere each time, so the steps that read it stay outside.
+        depth = max(i for i, step in enumerate(steps, 1) if INPUT in dict(step.inputs))
+        values, device = {INPUT: x}, self._device
+        interpreter.execute(steps[:depth], values, convolver, device, buffers=buffers, pasts=pasts)
+
+        def rest() -> int:
+            later, held = buffers[len(memory.buffer_specs(steps[:depth])) :], dict(values)
+            interpreter.execute(steps[depth:], held, convolver, device, buffers=later, pasts=pasts)
+            result = held[steps[-1].outputs[0].value]
+            return next(index for index, each in enumerate(buffers) if each is result)
+
+        addresses = buffers[0].data_ptr(), *(past.data_ptr() for past in pasts.values())
+        return buffers[self.run((name, convolver, addresses), rest)]
+
+    def run(self, name: Hashable, fn: Callable[[], int]) -> int:
+        """The kernels of `fn` run exactly once. Functions of one `name` do the same."""
+        key = name, library_settings()
+        captured = self._captured.get(key)
+        self._monitor.looked_up("graphs", captured is not None)
+        # A first run compiles kernels and makes this thread's handles, which no capture can hold.
+        if captured is None and (key, threading.current_thread()) in self._seen:
+            captured = self._capture(fn)
+        if captured is None:
+            result = fn()
+            _remember(self._seen, (key, threading.current_thread()), None)
+            return result
+        _remember(self._captured, key, captured)
+        captured[0].replay()
+        return captured[1]
+
+    def _capture(self, fn: Callable[[], int]) -> _Captured | None:
+        """Meanwhile the GPU works on any chunks before."""
+        if self._has_failed:
+            return None
+        try:
+            return capture(fn, self._device, (graph for graph, _ in self._captured.values()))
+        except Exception as error:
+            self._has_failed, self._monitor.graph_error = True, one_line(error)
+            return None
+
+
+def _remember(recent: OrderedDict[Hashable, Any], key: Hashable, value: object) -> None:
+    recent[key] = value
+    recent.move_to_end(key)
+    if len(recent) > _MAX_KINDS:
+        recent.popitem(last=False)
