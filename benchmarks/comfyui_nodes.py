@@ -82,22 +82,25 @@ def inputs(node: str, vae: str, width: int, height: int, frames: int) -> tuple[A
     else:
         sides = [4] if family == "SD" else [16, (frames + 3) // 4]
         x = torch.randn(1, *sides, height // 8, width // 8)
-    return node, vaes(family), x, bool(unloaded)
+    # By name, since ComfyUI changes a VAE as it loads it, and a suite checks its arguments.
+    return node, family, x, bool(unloaded)
 
 
 @torch.inference_mode()
-def by(prefix: str, node: str, pair: Any, x: torch.Tensor, unloads: bool, which: int = 0) -> Any:
+def by(prefix: str, node: str, family: str, x: torch.Tensor, unloads: bool, which: int = 0) -> Any:
+    vae = vaes(family)[which]
     if unloads:  # as when the denoiser needs all the memory between two calls
         comfy.model_management.unload_all_models()
     made = (NODE_CLASS_MAPPINGS if prefix else nodes.NODE_CLASS_MAPPINGS)[f"{prefix}VAE{node}"]()
     if node == "Encode":
-        return made.encode(vae=pair[which], pixels=x)[0]["samples"]
-    return made.decode(vae=pair[which], samples={"samples": x})[0]
+        return made.encode(vae=vae, pixels=x)[0]["samples"]
+    return made.decode(vae=vae, samples={"samples": x})[0]
 
 
-def by_labkit(node: str, pair: Any, x: torch.Tensor, unloads: bool) -> Any:
-    result = by("Labkit", node, pair, x, unloads)
-    assert runner_of(pair[0], ENCODE if node == "Encode" else DECODE).monitor.fallback is None
+def by_labkit(node: str, family: str, x: torch.Tensor, unloads: bool) -> Any:
+    result = by("Labkit", node, family, x, unloads)
+    runner = runner_of(vaes(family)[0], ENCODE if node == "Encode" else DECODE)
+    assert runner.monitor.fallback is None
     return result
 
 

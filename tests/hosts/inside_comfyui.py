@@ -37,8 +37,10 @@ from labkit.vae.calls import check_device
 from labkit.vae.direction import DECODE, ENCODE
 from labkit.vae.files.latent_file import for_vae, read_latent
 from labkit.vae.files.models import load_vae
+from labkit.vae.plan import images
 from labkit.vae.plan.planner import Policy
 from labkit.vae.run import clips, engine, side_stream, sweeps
+from labkit.vae.run.graphs import lent
 
 ON_GPU = torch.cuda.is_available()
 NODES = _nodes.NODE_CLASS_MAPPINGS
@@ -347,7 +349,7 @@ def test_weights_are_hashed_beside_the_launches_and_a_change_shows_at_once(
         finish = _real(*args)
         return lambda: order.append("finish") or finish()
 
-    for module in (engine, clips):
+    for module in (engine, clips, lent):
         monkeypatch.setattr(module, "execute", launching)
     monkeypatch.setattr(weight_check, "start_fingerprint", starting)
     assert torch.equal(ours(vae, x, direction), first) and kept(vae, direction) is built()
@@ -463,7 +465,8 @@ def test_running_out_of_memory_midway(family, where, direction, monkeypatch):
             raise torch.OutOfMemoryError("out of memory")
         return real(*args, **kwargs)
 
-    monkeypatch.setattr(where, "execute", failing)
+    for module in (where, lent):
+        monkeypatch.setattr(module, "execute", failing)
     assert_same(ours(vae, x, direction), stock(vae, x, direction))
     assert stats()["retries"]["out_of_memory"] == 1
 
@@ -487,6 +490,8 @@ def test_a_long_clip_is_not_copied_to_be_encoded(family, monkeypatch):
     ours(vae, torch.rand(17, 32, 32, 3), ENCODE)
     for frames in (17, 49):
         pixels = torch.rand(frames, 34, 34, 4)
+        for _ in range(3 * ON_GPU):  # until its graphs are captured
+            ours(vae, pixels, ENCODE)
         memory.runner_of(vae, ENCODE).setting.pools(vae.device).trim()
         _, peaks[frames] = Peak(vae.device).call(lambda x=pixels: ours(vae, x, ENCODE))
     assert 0 < peaks[49] < peaks[17] + pixels.nbytes / 4
@@ -508,7 +513,8 @@ WAYS = [way for way in WAYS if not (ON_GPU and way[1])]
 
 @BOTH
 @pytest.mark.parametrize(("family", "options"), WAYS)
-def test_progress_and_cancel(family, options, direction, as_if_queuing):
+def test_progress_and_cancel(family, options, direction, as_if_queuing, monkeypatch):
+    monkeypatch.setattr(images, "_GRAPH_LATENT_PIXELS", 0)  # a small image's replay is one step
     vae, seen = make_vae(family), []
     x = input_for(vae, direction, 9, *([16, 16] if options else [3, 3]))
     with watching(lambda value, total: seen.append(value / total)):
@@ -675,10 +681,10 @@ def test_a_change_that_labkit_cannot_honour_goes_to_comfyui_with_one_notice(
     ours(vae, latent)
     CHANGES[cause](vae)
     with caplog.at_level(logging.WARNING):
-        images = [ours(vae, latent, falls_back=True) for _ in range(2)]
+        results = [ours(vae, latent, falls_back=True) for _ in range(2)]
     (notice,) = (line for line in caplog.messages if "labkit" in line)
     assert cause in notice and cause in stats()["fallback"] and kept(vae) is None
-    assert torch.equal(images[1], stock(vae, latent))
+    assert torch.equal(results[1], stock(vae, latent))
 
 
 def regularizer(vae):
@@ -731,7 +737,7 @@ def test_weights_and_padding_changed_after_an_encode_show_in_the_next():
 
 
 def break_the_engine(monkeypatch):
-    for module in (engine, clips, sweeps):
+    for module in (engine, clips, lent, sweeps):
         monkeypatch.setattr(module, "execute", mock.Mock(side_effect=RuntimeError("no kernel")))
 
 

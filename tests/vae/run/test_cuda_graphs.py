@@ -59,7 +59,7 @@ def test_twenty_decodes_of_three_sizes_by_the_pools_count_and_pytorchs(graphs):
     assert stats["requests"] == (3 if graphs else 20)  # graphs keep the block that they took
     assert stats["reserved_bytes"] == stats["peak_reserved_bytes"] * graphs
     before_bytes = torch.cuda.memory_allocated()
-    decoder._runner.engine._workspace.drop()
+    decoder._runner.engine._drop_graphs()
     freed_bytes = before_bytes - torch.cuda.memory_allocated()
     assert freed_bytes == pytest.approx(stats["reserved_bytes"], abs=2**20)
 
@@ -215,9 +215,9 @@ def test_cuda_malloc_async_replays_graphs_and_gets_their_memory_back():
             (helpers.small_causal_vae(width=32), (1, 16, 6, 4, 4)),
         ]:
             decoder = labkit.Decoder(vae.cuda(), "fp16", chunk=1)
-            for _ in range(5):
-                latent = torch.randn(size, device="cuda")
-                assert helpers.relative_error(decoder(latent), vae.decode(latent)[0]) < 0.01
+            latents = torch.randn(6, *size, device="cuda")
+            for latent, expected in [(each, vae.decode(each)[0].cpu()) for each in latents]:
+                assert helpers.relative_error(decoder(latent), expected) < 0.01
             stats = decoder.stats()
             print(stats["fallback"], stats["graph_error"], bool(stats["caches"]["graphs"]))
         del decoder

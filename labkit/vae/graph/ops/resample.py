@@ -21,7 +21,8 @@ class Nearest(Op):
 
     def run(self, call: Call) -> list[Tensor]:
         x, out = call.inputs[0], call.out()
-        _patches(out, 2).copy_(x[..., None, None])
+        places = _patches(out, 2).movedim(3, -1)
+        copy_pixels(places, x[:, :, :, None, None].expand_as(places))
         return [out]
 
 

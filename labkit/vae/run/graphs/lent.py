@@ -15,8 +15,8 @@ from labkit.vae.graph.network import INPUT
 from labkit.vae.graph.op import Value
 from labkit.vae.plan import memory
 from labkit.vae.plan.program import Program
-from labkit.vae.run import interpreter
 from labkit.vae.run.graphs.capture import capture, destroy, library_settings
+from labkit.vae.run.interpreter import execute
 from labkit.vae.run.monitor import Monitor
 
 _MAX_KINDS = 8
@@ -49,11 +49,11 @@ class LentGraphs:
         # The caller's input lies elsewhere each time, so the steps that read it stay outside.
         depth = max(i for i, step in enumerate(steps, 1) if INPUT in dict(step.inputs))
         values, device = {INPUT: x}, self._device
-        interpreter.execute(steps[:depth], values, convolver, device, buffers=buffers, pasts=pasts)
+        execute(steps[:depth], values, convolver, device, buffers=buffers, pasts=pasts)
 
         def rest() -> int:
             later, held = buffers[len(memory.buffer_specs(steps[:depth])) :], dict(values)
-            interpreter.execute(steps[depth:], held, convolver, device, buffers=later, pasts=pasts)
+            execute(steps[depth:], held, convolver, device, buffers=later, pasts=pasts)
             result = held[steps[-1].outputs[0].value]
             return next(index for index, each in enumerate(buffers) if each is result)
 
