@@ -23,7 +23,7 @@ from labkit.ops.conv.registry import SOLVERS
 from labkit.results import result_rows
 from labkit.results.cases import case_id
 from labkit.vae.direction import DECODE
-from labkit.vae.files.models import seeded_causal_vae, seeded_vae
+from labkit.vae.files.models import seeded_causal_vae, seeded_family, seeded_vae
 from labkit.vae.plan.planner import Policy
 
 AWKWARD = "=cmd|'/c calc'!A1 \"q\" <img src=x onerror=alert(1)> 100% $(touch pwned) \\ '); --"
@@ -53,6 +53,53 @@ def small_vae(widths=(16, 32), **config):
 def small_causal_vae(family="Wan 2.1", width=4, **config):
     widths = {"base_dim": width} | ({"decoder_base_dim": width} if family == "Wan 2.2" else {})
     return seeded_causal_vae(family, **{**widths, "num_res_blocks": 1, **config})
+
+
+_LTX_095 = {
+    "down_block_types": ("LTXVideo095DownBlock3D",) * 4, "block_out_channels": (8, 16, 16, 32, 32),
+    "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
+    "spatio_temporal_scaling": (True,) * 4, "layers_per_block": (1,) * 5,
+    "decoder_block_out_channels": (16, 32, 64), "decoder_layers_per_block": (1,) * 4,
+    "decoder_spatio_temporal_scaling": (True,) * 3, "decoder_inject_noise": (False,) * 4,
+    "upsample_residual": (True,) * 3, "upsample_factor": (2,) * 3, "timestep_conditioning": True,
+    "latent_channels": 8, "spatial_compression_ratio": 32, "temporal_compression_ratio": 8,
+}  # fmt: skip
+_DC_AE = {
+    "latent_channels": 4, "attention_head_dim": 16,
+    **{f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in {
+        "block_types": ("ResBlock", "ResBlock", "EfficientViTBlock"),
+        "block_out_channels": (8, 16, 32), "layers_per_block": (1, 1, 2),
+        "qkv_multiscales": ((), (), (5,)),
+    }.items()},
+}  # fmt: skip
+# By name: the family, and settings that make it narrow and shallow.
+SMALL_FAMILIES = {
+    "Qwen-Image 2.1": ("Qwen-Image 2.1", {
+        "base_dim": 4, "decoder_base_dim": 4, "z_dim": 8, "num_res_blocks": 1,
+    }),
+    "LTX-Video": ("LTX-Video", {
+        "block_out_channels": (8, 16, 32, 32), "decoder_block_out_channels": (8, 16, 32, 32),
+        "layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 5, "latent_channels": 8,
+    }),
+    "LTX-Video 0.9.5": ("LTX-Video", _LTX_095),
+    "LTX-2": ("LTX-2", {
+        "block_out_channels": (16, 16, 32, 32), "decoder_block_out_channels": (16, 32, 64),
+        "layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 4, "latent_channels": 8,
+    }),
+    "HunyuanVideo 1.5": ("HunyuanVideo 1.5", {
+        "block_out_channels": (8, 8, 16, 32, 32), "layers_per_block": 1, "latent_channels": 4,
+    }),
+    "DC-AE": ("DC-AE", _DC_AE),
+    "TAESD": ("TAESD", {
+        "encoder_block_out_channels": (16,) * 4, "decoder_block_out_channels": (16,) * 4,
+        "num_encoder_blocks": (1,) * 4, "num_decoder_blocks": (1,) * 4,
+    }),
+}  # fmt: skip
+
+
+def small_family(name, **config):
+    family, small = SMALL_FAMILIES[name]
+    return seeded_family(family, **small | config)
 
 
 def tiny_causal_vae(family="Wan 2.1", width=8):

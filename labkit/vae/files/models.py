@@ -26,6 +26,21 @@ CAUSAL_FAMILIES: dict[str, dict[str, Any]] = {
     },
     "Qwen-Image": {"kind": "AutoencoderKLQwenImage"},
 }  # fmt: skip
+_SANA_BLOCKS = ("ResBlock",) * 3 + ("EfficientViTBlock",) * 3
+# Each as it is published, but for what is its class's default.
+FAMILIES: dict[str, dict[str, Any]] = {
+    **{name: {"kind": "AutoencoderKLWan", **config} for name, config in CAUSAL_FAMILIES.items()},
+    "Qwen-Image 2.1": {"kind": "AutoencoderKLQwenImage21"},
+    "LTX-Video": {"kind": "AutoencoderKLLTXVideo"},
+    "LTX-2": {"kind": "AutoencoderKLLTX2Video", "decoder_causal": False},
+    "HunyuanVideo 1.5": {"kind": "AutoencoderKLHunyuanVideo15"},
+    "DC-AE": {
+        "kind": "AutoencoderDC", "encoder_block_types": _SANA_BLOCKS,
+        "decoder_block_types": _SANA_BLOCKS, "upsample_block_type": "interpolate",
+        "downsample_block_type": "Conv",
+    },
+    "TAESD": {"kind": "AutoencoderTiny"},
+}  # fmt: skip
 
 Config = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -152,7 +167,12 @@ def seeded_vae(
 
 def seeded_causal_vae(family: str = "Wan 2.1", **config: Any) -> Any:
     """The same for one of CAUSAL_FAMILIES."""
-    return _seeded(**{"kind": "AutoencoderKLWan", **CAUSAL_FAMILIES[family], **config})
+    return seeded_family(family, **config)
+
+
+def seeded_family(family: str, **config: Any) -> Any:
+    """The same for one of FAMILIES."""
+    return _seeded(**FAMILIES[family] | config)
 
 
 def _seeded(kind: str, **config: Any) -> Any:
@@ -163,9 +183,9 @@ def _seeded(kind: str, **config: Any) -> Any:
         vae = getattr(diffusers, kind)(**config)
         # A fresh norm has weight 1 and bias 0, which would hide a decoder that ignores them.
         for module in vae.modules():
-            if isinstance(module, nn.GroupNorm):
+            if hasattr(module, "gamma"):
+                module.gamma.uniform_(0.5, 1.5)
+            elif "Norm" in type(module).__name__ and getattr(module, "weight", None) is not None:
                 module.weight.uniform_(0.5, 1.5)
                 module.bias.normal_(0, 0.2)
-            elif hasattr(module, "gamma"):
-                module.gamma.uniform_(0.5, 1.5)
     return vae.eval().requires_grad_(False)
