@@ -2,6 +2,7 @@
 
 import functools
 import math
+import pkgutil
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from labkit.vae.plan.budget import BudgetTooSmall, Room, Tile
 from labkit.vae.runner import Runner
 
 _REPLACED = ("decode", "encode", "to", "_apply", "_replicate_for_data_parallel")
+_DECODED = "autoencoders.vae.DecoderOutput"
 
 
 def accelerate(
@@ -92,12 +94,12 @@ class Accelerated(StandIn):
             runner.release()
 
     def _decode(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(DECODE, self._decode_by_engine, args, kwargs)
+        return self._call(DECODE, args, kwargs)
 
     def _encode(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(ENCODE, self._encode_by_engine, args, kwargs)
+        return self._call(ENCODE, args, kwargs)
 
-    def _call(self, direction: Direction, by_engine: Any, args: Any, kwargs: Any) -> Any:
+    def _call(self, direction: Direction, args: Any, kwargs: Any) -> Any:
         # torch.compile could not trace the engine, and whoever calls it asks for its kernels.
         if not self._is_on or torch.compiler.is_compiling():
             return self._own(direction.method, *args, **kwargs)
@@ -106,43 +108,41 @@ class Accelerated(StandIn):
             self._runners[self._last].trim()
         self._last = direction
         return self._runners[direction].attempt(
-            lambda: by_engine(*args, **kwargs),
+            lambda: self._by_engine(direction, args, kwargs),
             lambda: self._own(direction.method, *args, **kwargs),
         )
 
-    def _decode_by_engine(
-        self,
-        z: object = None,
-        return_dict: object = True,
-        generator: object = None,  # diffusers takes it, and draws nothing
-        *more: object,
-        **others: object,
-    ) -> Any:
-        image = self._run(DECODE, z, bool(more or others))
-        return _output_classes()[0](sample=image) if return_dict else (image,)
-
-    def _encode_by_engine(
-        self, x: object = None, return_dict: object = True, *more: object, **others: object
-    ) -> Any:
-        try:
-            latents = diffusers_vae.distribution(self._run(ENCODE, x, bool(more or others)))
-        except BudgetTooSmall as error:  # a budget chosen for the decode must not stop a pipeline
-            raise Unsupported(str(error)) from None
-        return _output_classes()[1](latent_dist=latents) if return_dict else (latents,)
-
-    def _run(self, direction: Direction, x: object, has_unknown_arguments: bool) -> Tensor:
+    def _by_engine(self, direction: Direction, args: Any, kwargs: Any) -> Any:
         vae, runner = self._vae, self._runners[direction]
         lowering(vae, "diffusers", direction)  # first, since other families have other arguments
-        require(not has_unknown_arguments, "the call has arguments that labkit does not know")
+        known = diffusers_vae.interface(vae)
+        assert known is not None
+        names = getattr(known, direction.method)
+        require(
+            len(args) <= len(names) and kwargs.keys() <= set(names[len(args) :]),
+            "the call has arguments that labkit does not know",
+        )
+        options = dict(zip(names, args, strict=False), **kwargs)
+        x, return_dict = options.pop(names[0], None), options.pop("return_dict", True)
+        options.pop("generator", None)  # diffusers takes it, and draws nothing
         is_floats = isinstance(x, Tensor) and x.is_floating_point()
         require(is_floats, f"the {direction.input} is not of floats")
-        assert isinstance(x, Tensor)
         require(x.numel(), f"the {direction.input} is empty")
         runner.change(room=Room(_tile(vae, direction)))
-        return runner.run(functools.partial(self._lower, direction), x)
+        try:
+            output = runner.run(functools.partial(self._lower, direction, options), x)
+        except BudgetTooSmall as error:
+            if direction == DECODE:
+                raise
+            # A budget that was chosen for the decode must not stop a pipeline.
+            raise Unsupported(str(error)) from None
+        result = diffusers_vae.result(vae, direction, output)
+        kind = _output_class(_DECODED if direction == DECODE else known.encoded)
+        return kind(result) if return_dict else (result,)
 
-    def _lower(self, direction: Direction) -> Lowered:
-        lowered = diffusers_vae.lower(self._vae, direction, self._earlier[direction.method])
+    def _lower(self, direction: Direction, options: dict[str, Any]) -> Lowered:
+        method = self._earlier[direction.method]
+        lowered = diffusers_vae.lower(self._vae, direction, method, **options)
         require(
             not (torch.is_grad_enabled() and any(each.requires_grad for each in lowered.tensors)),
             "the VAE's weights require gradients. If none are wanted, call it in torch.no_grad()",
@@ -195,13 +195,10 @@ def _new_runners() -> dict[Direction, Runner]:
 def _tile(vae: Any, direction: Direction) -> Tile | None:
     """What diffusers would take at once, if it is told to save memory."""
     if tile := diffusers_vae.own_tile(vae, direction):
-        return math.inf, *tile
+        return tile
     return (math.inf, math.inf, math.inf) if getattr(vae, "use_slicing", False) else None
 
 
 @functools.cache
-def _output_classes() -> tuple[Any, Any]:
-    from diffusers.models.autoencoders.vae import DecoderOutput
-    from diffusers.models.modeling_outputs import AutoencoderKLOutput
-
-    return DecoderOutput, AutoencoderKLOutput
+def _output_class(name: str) -> Any:
+    return pkgutil.resolve_name(f"diffusers.models.{name}")

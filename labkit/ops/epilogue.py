@@ -49,6 +49,15 @@ class Sum(NamedTuple):
     moments: Moments | None = None  # of x, if they came for free; never given with an addend
 
 
+class Activation(NamedTuple):
+    """With a gain, it makes `function(sum / sqrt(|sum|² + eps) * gain + shift)` of each pixel."""
+
+    function: str = "silu"  # or "relu", or "none"
+    normalizes: bool = True  # if not, nothing divides the sum, and the gain must be all ones
+    eps: float = 0.0
+    shift: Tensor | None = None  # [channels], fp32
+
+
 class Epilogue(NamedTuple):
     """What follows a convolution's result `y`. The sum is `y + bias + addend`.
 
@@ -58,8 +67,9 @@ class Epilogue(NamedTuple):
 
     bias: Tensor | None = None  # [channels], fp32
     addend: Tensor | Shortcut | None = None
-    gain: Tensor | None = None  # like the bias. With it, the output is `silu(sum / |sum| * gain)`
+    gain: Tensor | None = None  # like the bias. With it, the output is the sum's `activation`
     total: Tensor | None = None  # takes the sum. With neither this nor a gain, the output does
+    activation: Activation = Activation()
 
     @property
     def adds(self) -> bool:

@@ -1,7 +1,7 @@
 """The end of a convolution in a network with RMS norms.
 
 Such a norm sees one pixel only. So one pass adds the bias and the residual, and applies the next
-norm and its SiLU.
+norm and its activation.
 """
 
 import torch
@@ -14,17 +14,17 @@ from labkit.ops.epilogue import LEAST_SQUARES, Epilogue
 from labkit.ops.strips import of_pixels
 
 
-def finish(y: Tensor, epilogue: Epilogue, out: Tensor, *, silu: bool = True) -> Tensor:
+def finish(y: Tensor, epilogue: Epilogue, out: Tensor) -> Tensor:
     """`out` may be `y`. With a total and no gain, it is left alone."""
     if epilogue.total is None and epilogue.gain is None:
         epilogue = epilogue._replace(total=out)
     if devices.runs_triton(y.device):
         from labkit.ops.kernels import rms_finish
 
-        rms_finish.finish(y, epilogue, out, silu)
+        rms_finish.finish(y, epilogue, out)
         return out
     if pointwise.has_fused_passes(y, out, epilogue.total):
-        _finish_in_passes(y, epilogue, out, silu)
+        _finish_in_passes(y, epilogue, out)
         return out
     totals = of_pixels(out if epilogue.total is None else epilogue.total)
     for strip, total, into in zip(of_pixels(y), totals, of_pixels(out), strict=True):
@@ -36,22 +36,29 @@ def finish(y: Tensor, epilogue: Epilogue, out: Tensor, *, silu: bool = True) -> 
         if epilogue.total is not None:
             total.copy_(wide)
         if epilogue.gain is not None:
-            wide /= torch.linalg.vector_norm(wide, dim=-1, keepdim=True).clamp_(LEAST_SQUARES**0.5)
+            function, normalizes, eps, shift = epilogue.activation
+            if normalizes:
+                length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+                wide /= length.hypot_(length.new_full((), eps**0.5)).clamp_(LEAST_SQUARES**0.5)
             wide *= epilogue.gain
-            into.copy_(F.silu(wide, inplace=True) if silu else wide)
+            if shift is not None:
+                wide += shift
+            into.copy_(_activated(wide, function, wide))
         del wide
     return out
 
 
-def _finish_in_passes(y: Tensor, epilogue: Epilogue, out: Tensor, silu: bool) -> None:
+def _finish_in_passes(y: Tensor, epilogue: Epilogue, out: Tensor) -> None:
     """On a GPU without Triton. Each pass computes in fp32, and stores in the dtype of `y`."""
     bias, gain, total = epilogue.bias, epilogue.gain, epilogue.total
-    channels = y.shape[-1]
+    channels, (function, normalizes, eps, shift) = y.shape[-1], epilogue.activation
     # As one item, so that each strip is contiguous.
     strips = (
         of_pixels(x.view(1, 1, -1, channels)) for x in (y, out if total is None else total, out)
     )
-    if gain is not None:  # this gives back the host's own weight, so the cast rounds nothing
+    if (
+        gain is not None and normalizes
+    ):  # this gives back the host's own weight, so the cast rounds nothing
         gain = torch.mul(gain, channels**-0.5, out=y.new_empty(channels))
     for strip, summed, into in zip(*strips, strict=True):
         if bias is not None:
@@ -62,9 +69,16 @@ def _finish_in_passes(y: Tensor, epilogue: Epilogue, out: Tensor, silu: bool) ->
             strip = summed.add_(strip)
         elif bias is None and total is not None:
             summed.copy_(strip)
-        if gain is not None:
-            strip = F.rms_norm(strip, [channels], gain, LEAST_SQUARES / channels)
-            if silu:
-                torch.ops.aten.silu.out(strip, out=into)
-            else:
-                into.copy_(strip)
+        if gain is None:
+            continue
+        if normalizes:
+            strip = F.rms_norm(strip, [channels], gain, max(eps, LEAST_SQUARES) / channels)
+        if shift is not None:
+            strip = pointwise.add_bias(strip, shift, into)
+        _activated(strip, function, into)
+
+
+def _activated(x: Tensor, function: str, out: Tensor) -> Tensor:
+    if function == "none":
+        return out.copy_(x)
+    return torch.ops.aten.silu.out(x, out=out) if function == "silu" else torch.clamp(x, 0, out=out)

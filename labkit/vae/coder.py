@@ -1,9 +1,10 @@
 """What `Decoder` and `Encoder` share: one half of a diffusers VAE, on the engine or by itself."""
 
+import functools
 import math
 import operator
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -26,6 +27,9 @@ from labkit.vae.runner import Runner
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Options = Mapping[str, Any]  # further arguments of the VAE's own method
+_NO_OPTIONS: Options = {}
 
 
 class Coder:
@@ -64,20 +68,23 @@ class Coder:
         return self._runner.stats()
 
     def _result(self, numbers: Tensor) -> Any:
-        """What the host would return for the graph's output."""
-        return numbers
+        return diffusers_vae.result(self._vae, self._DIRECTION, numbers)
 
-    def _call(self, x: Tensor) -> Any:
+    def _call(self, x: Tensor, options: Options) -> Any:
         inputs.check_kind(x, self._DIRECTION)
 
         def by_engine() -> Any:
             self._check_tiling(x)
-            return self._result(self._runner.run(self._lower, x))
+            return self._result(self._runner.run(functools.partial(self._lower, options), x))
 
-        return self._runner.attempt(by_engine, lambda: self._by_host(x))
+        return self._runner.attempt(by_engine, lambda: self._by_host(x, options))
 
     def _stream(
-        self, x: Tensor, progress: bool | Report, more: Iterable[Tensor] | None = None
+        self,
+        x: Tensor,
+        options: Options,
+        progress: bool | Report,
+        more: Iterable[Tensor] | None = None,
     ) -> Generator[Any, None, None]:
         """`more` are the frames that follow those of `x`, if they are yet to be read."""
         inputs.check_kind(x, self._DIRECTION)
@@ -90,22 +97,31 @@ class Coder:
 
         with self._runner.lock:
             try:
-                graph, engine = self._current(x, goes_on=more is not None)
+                graph, engine = self._current(x, options, goes_on=more is not None)
                 if not engine.identity.takes_clips:
                     count = engine.batch(x)  # which also refuses a small budget at once
                     # A video VAE's few frames make one latent frame together.
                     return self._stream_calls(
-                        kept(x), more, None if graph.has_time else count, progress
+                        kept(x), options, more, None if graph.has_time else count, progress
                     )
                 source = ClipSource(kept(x), None if more is None else map(kept, more))
-                return self._stream_clip(self._runner.clip(graph, engine, source), progress)
+                return self._stream_clip(
+                    self._runner.clip(graph, engine, source), options, progress
+                )
             except Exception as error:
                 self._runner.reason_for(error)  # each call below gives its own
             is_by_frame = diffusers_vae.takes_only_images(self._vae)
-            return self._stream_calls(x.clone(), more, 1 if is_by_frame else None, progress)
+            return self._stream_calls(
+                x.clone(), options, more, 1 if is_by_frame else None, progress
+            )
 
     def _tune(
-        self, x: Tensor, mode: str, workspace_limit: int | str | None, progress: bool
+        self,
+        x: Tensor,
+        options: Options,
+        mode: str,
+        workspace_limit: int | str | None,
+        progress: bool,
     ) -> "pd.DataFrame":
         # Here, since a program that never tunes should not wait for pandas and SciPy to load.
         from labkit.ops.conv.find import MODES
@@ -119,7 +135,7 @@ class Coder:
             limit_bytes = units.parse_size("workspace_limit", workspace_limit)
         with QUIET, self._runner.lock:  # in the order of a Lab that times this object
             try:
-                _, engine = self._current(x.detach())
+                _, engine = self._current(x.detach(), options)
             except Unsupported as reason:
                 raise InputError(f"there is nothing to tune, since {reason}") from None
             self._runner.drop_engines()  # their plans and graphs belong to the old choices
@@ -128,7 +144,12 @@ class Coder:
                 return tune(engine, x.detach(), policy, mode, limit_bytes, progress)
 
     def _stream_calls(
-        self, x: Tensor, more: Iterable[Tensor] | None, count: int | None, progress: bool | Report
+        self,
+        x: Tensor,
+        options: Options,
+        more: Iterable[Tensor] | None,
+        count: int | None,
+        progress: bool | Report,
     ) -> Generator[Any, None, None]:
         """So many frames at a time if they are independent. With None, they are not known to be."""
         axis, done = 2 if x.ndim == 5 else 0, 0
@@ -138,7 +159,7 @@ class Coder:
         with reporting(progress, self._DIRECTION) as report:
             for piece in (piece for pieces in ([x], more or ()) for piece in pieces):
                 for part in piece.split(count, axis) if count else [piece]:
-                    ready = [self._call(part)]
+                    ready = [self._call(part, options)]
                     length = part.shape[axis]
                     if isinstance(ready[0], Tensor):  # a clip may have grown
                         length = max(length, ready[0].shape[axis])
@@ -146,7 +167,9 @@ class Coder:
                     report(done, total and max(done, total))
                     yield ready.pop()  # so that only the caller holds it
 
-    def _stream_clip(self, clip: ClipStream, progress: bool | Report) -> Generator[Any, None, None]:
+    def _stream_clip(
+        self, clip: ClipStream, options: Options, progress: bool | Report
+    ) -> Generator[Any, None, None]:
         """If the engine fails midway, the host gives the frames that are left."""
         with reporting(progress, self._DIRECTION) as report:
             try:
@@ -160,28 +183,30 @@ class Coder:
                 raise Unsupported(reason)
 
             given, rest = clip.rest()
-            whole = self._runner.attempt(refuse, lambda: self._by_host(rest))
+            whole = self._runner.attempt(refuse, lambda: self._by_host(rest, options))
             clip.report_all(report)
             yield self._result(diffusers_vae.numbers(whole)[:, :, given:].clone())
 
-    def _by_host(self, x: Tensor) -> Any:
-        return diffusers_vae.call(self._vae, self._DIRECTION, x)
+    def _by_host(self, x: Tensor, options: Options) -> Any:
+        return diffusers_vae.call(self._vae, self._DIRECTION, x, **options)
 
-    def _current(self, x: Tensor, *, goes_on: bool = False) -> tuple[Graph, Engine]:
+    def _current(
+        self, x: Tensor, options: Options = _NO_OPTIONS, *, goes_on: bool = False
+    ) -> tuple[Graph, Engine]:
         check_call(x, self._DIRECTION)
         self._check_tiling(x)
         try:
-            return self._runner.current(self._lower, x, goes_on=goes_on)
+            return self._runner.current(functools.partial(self._lower, options), x, goes_on=goes_on)
         finally:
             self._runner.leave()
 
-    def _lower(self) -> Lowered:
+    def _lower(self, options: Options) -> Lowered:
         method = vars(self._vae).get(self._DIRECTION.method)
-        return diffusers_vae.lower(self._vae, self._DIRECTION, method)
+        return diffusers_vae.lower(self._vae, self._DIRECTION, method, **options)
 
     def _check_tiling(self, x: Tensor) -> None:
         if self._runner.setting.budget_bytes is not None:  # which asks for labkit's tiles instead
             return
         tile = diffusers_vae.own_tile(self._vae, self._DIRECTION)
-        if tile and any(map(operator.gt, x.shape[-2:], tile)):
+        if tile and any(map(operator.gt, x.shape[:1:-1], tile[::-1])):
             raise Unsupported("the VAE's own tiling is on")

@@ -5,12 +5,17 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from labkit.vae.coder import Coder
+from labkit.errors import InputError, switch
+from labkit.vae import inputs
+from labkit.vae.coder import Coder, Options
 from labkit.vae.direction import DECODE
+from labkit.vae.families import diffusers_vae
 from labkit.vae.run.video_stream import Report
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Timestep = Tensor | float | None
 
 
 class Decoder(Coder):
@@ -32,12 +37,23 @@ class Decoder(Coder):
 
     _DIRECTION = DECODE
 
-    def __call__(self, latent: Tensor) -> Tensor:
-        """Decode a latent whose scale and shift have been undone, as `vae.decode` expects."""
-        return self._call(latent)
+    def __call__(
+        self, latent: Tensor, *, temb: Timestep = None, causal: bool | None = None
+    ) -> Tensor:
+        """Decode a latent whose scale and shift have been undone, as `vae.decode` expects.
+
+        `temb` is the timestep, for an LTX VAE that takes one. `causal=True` keeps LTX-2's decoder
+        from looking at later frames.
+        """
+        return self._call(latent, self._options(latent, temb, causal))
 
     def stream(
-        self, latent: Tensor, *, progress: bool | Report = False
+        self,
+        latent: Tensor,
+        *,
+        progress: bool | Report = False,
+        temb: Timestep = None,
+        causal: bool | None = None,
     ) -> Generator[Tensor, None, None]:
         """The same decode in pieces, each as soon as it is ready. Join them along the frames' axis,
         or for a latent without frames along the batch.
@@ -45,7 +61,7 @@ class Decoder(Coder):
         `progress=True` draws a bar, and a function is called with the frames done and their total.
         To cancel, close the generator, or raise from that function.
         """
-        return self._stream(latent, progress)
+        return self._stream(latent, self._options(latent, temb, causal), progress)
 
     def tune(
         self,
@@ -54,6 +70,8 @@ class Decoder(Coder):
         mode: str = "hybrid",
         workspace_limit: int | str | None = None,
         progress: bool = True,
+        temb: Timestep = None,
+        causal: bool | None = None,
     ) -> "pd.DataFrame":
         """Time the tiles, batches or chunks that fit this latent's decode, then the solvers on
         each of its convolutions, and remember the fastest.
@@ -62,4 +80,17 @@ class Decoder(Coder):
         size. "find" times them all afresh. `workspace_limit` is bytes, or text such as "64MiB".
         Gives a row for each shape of convolution, and in `attrs["plans"]` one for each plan timed.
         """
-        return self._tune(latent, mode, workspace_limit, progress)
+        options = self._options(latent, temb, causal)
+        return self._tune(latent, options, mode, workspace_limit, progress)
+
+    def _options(self, latent: Tensor, temb: Timestep, causal: bool | None) -> Options:
+        options: dict[str, object] = {}
+        if temb is not None:
+            inputs.check_kind(latent, DECODE)
+            options["temb"] = inputs.timestep(temb, latent)
+        if causal is not None:
+            options["causal"] = switch("causal", causal)
+        if options and (known := diffusers_vae.interface(self._vae)):
+            for name in options.keys() - known.decode:
+                raise InputError(f"{type(self._vae).__name__}'s decode takes no {name}")
+        return options

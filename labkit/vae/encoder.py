@@ -9,7 +9,6 @@ from labkit.errors import InputError
 from labkit.vae import inputs
 from labkit.vae.coder import Coder
 from labkit.vae.direction import ENCODE
-from labkit.vae.families import diffusers_vae
 from labkit.vae.run.video_stream import Report
 
 if TYPE_CHECKING:
@@ -25,23 +24,26 @@ class Encoder(Coder):
     _DIRECTION = ENCODE
 
     def __call__(self, pixels: Tensor) -> Any:
-        """Encode pixels from −1 to 1. Gives diffusers' distribution, with `mode` and `sample`."""
-        return self._call(pixels)
+        """Encode pixels from −1 to 1. Gives diffusers' distribution, with `mode` and `sample`.
+
+        DC-AE and TAESD have none, and give the latent itself.
+        """
+        return self._call(pixels, {})
 
     def stream(
         self, pixels: Tensor | Iterable[Tensor], *, progress: bool | Report = False
     ) -> Generator[Any, None, None]:
-        """The same in pieces, as `Decoder.stream`. Each piece is a distribution.
+        """The same in pieces, as `Decoder.stream`. Each piece is what a call would give.
 
         In place of a clip it takes an iterable of the clip's parts, each [batch, colours, frames,
         height, width] with any number of frames. It reads them as it goes, and keeps only the last.
         """
         if isinstance(pixels, Tensor) or not isinstance(pixels, Iterable):
-            return self._stream(pixels, progress)
+            return self._stream(pixels, {}, progress)
         parts = _alike(pixels)
         if (first := next(parts, None)) is None:
             raise InputError("the clip has no frames")
-        return self._stream(first, progress, parts)
+        return self._stream(first, {}, progress, parts)
 
     def tune(
         self,
@@ -52,10 +54,7 @@ class Encoder(Coder):
         progress: bool = True,
     ) -> "pd.DataFrame":
         """As `Decoder.tune`, for pixels of this size."""
-        return self._tune(pixels, mode, workspace_limit, progress)
-
-    def _result(self, numbers: Tensor) -> Any:
-        return diffusers_vae.distribution(numbers)
+        return self._tune(pixels, {}, mode, workspace_limit, progress)
 
 
 def _alike(parts: Iterable[Tensor]) -> Iterator[Tensor]:

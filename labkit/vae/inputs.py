@@ -1,5 +1,7 @@
 """Refuses an input that the VAE cannot take, and says why. Unpacks ComfyUI's latent for Flux.2."""
 
+import math
+from numbers import Real
 from typing import Any
 
 import torch.nn.functional as F
@@ -12,8 +14,9 @@ from labkit.vae.graph.network import INPUT, Graph
 _FAMILIES_BY_CHANNELS = {
     4: "SD 1.5 or SDXL",
     16: "SD3, Flux or Wan",
-    32: "Flux.2",
+    32: "Flux.2, HunyuanVideo 1.5 or DC-AE",
     48: "Wan 2.2 5B",
+    64: "Qwen-Image 2.1",
     128: "LTX, or Flux.2 in ComfyUI",
 }
 
@@ -22,6 +25,16 @@ def check_kind(x: object, direction: Direction) -> None:
     if not isinstance(x, Tensor) or not x.is_floating_point():
         kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise InputError(f"the {direction.input} must be a floating-point tensor, not {kind}")
+
+
+def timestep(temb: object, latent: Tensor) -> Tensor | float:
+    """A tensor is copied, since a stream reads it later."""
+    if isinstance(temb, Tensor) and (temb.numel(),) in ((1,), latent.shape[:1]):
+        return temb.clone()
+    if isinstance(temb, Real) and not isinstance(temb, bool) and math.isfinite(temb):
+        return float(temb)
+    found = f"a tensor of shape {list(temb.shape)}" if isinstance(temb, Tensor) else repr(temb)
+    raise InputError(f"temb must be a number, or a tensor with one for each item, not {found}")
 
 
 def check_shape(x: Tensor, graph: Graph, direction: Direction) -> None:

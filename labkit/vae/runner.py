@@ -197,7 +197,7 @@ class Runner:
         )
         identity = self._identity(lowered, x, None, goes_on=goes_on)
         with plain_mode(device):
-            is_beside = beside is not None and beside.device == device
+            is_beside = beside is not None and beside.device == device and not graph.is_derived
             with torch.cuda.stream(beside) if is_beside else contextlib.nullcontext():
                 identity = identity._replace(fingerprint=fingerprint(tensors) if stays else None)
             if self.engine is None or self._asked != identity or not stays:
@@ -249,7 +249,7 @@ class Runner:
         self, lowered: Lowered, x: Tensor, digest: bytes | None, *, goes_on: bool = False
     ) -> Identity:
         graph, structure, _, device, result_dtype, _ = lowered
-        takes_clips = graph.has_time and (goes_on or x.shape[2] > graph.frame_step)
+        takes_clips = graph.links_frames and (goes_on or x.shape[2] > graph.frame_step)
         precision = resolve(
             self._precision, device, result_dtype, has_statistics=graph.has_statistics
         )

@@ -19,7 +19,7 @@ def input_size(graph: Graph, batch: int, height: int, width: int, frames: int = 
     side, stretch = max(graph.scales.values()), max(graph.stretches.values())
     if height % side or width % side:
         raise InputError(f"an image's sides must be multiples of {side}, not {width}×{height}")
-    if frames > 1 and not graph.has_time:
+    if frames > 1 and not graph.links_frames:
         raise InputError("only a video VAE's cases have frames")
     if (frames - 1) % stretch:
         raise InputError(

@@ -10,7 +10,7 @@ from helpers import TOLERANCES, relative_error
 import labkit
 from labkit import devices
 from labkit.ops import group_norm, pointwise, rms_norm, strips
-from labkit.ops.epilogue import Epilogue, Sum
+from labkit.ops.epilogue import Activation, Epilogue, Sum
 from labkit.profiles.peak_memory import peak_call
 from labkit.vae.files.models import seeded_causal_vae, seeded_vae
 from labkit.vae.graph.op import Shape, elementwise_bytes
@@ -116,7 +116,9 @@ def test_rms_norm_of_zeros_of_nan_and_of_the_largest_fp16(device):
     y = torch.full((1, 1, 3, 4), 65504, device=device, dtype=torch.float16)
     y[..., 0, :], y[..., 1, 0] = 0, torch.nan
     epilogue = Epilogue(gain=torch.ones(4, device=device))
-    zeros, spoiled, largest = rms_norm.finish(y, epilogue, y, silu=False)[0, 0]
+    zeros, spoiled, largest = rms_norm.finish(
+        y, epilogue._replace(activation=Activation("none")), y
+    )[0, 0]
     assert not zeros.any() and spoiled.isnan().all() and (largest == 0.5).all()
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from helpers import TOLERANCES, relative_error
 
-from labkit.ops.epilogue import Epilogue
+from labkit.ops.epilogue import Activation, Epilogue
 from labkit.ops.rms_norm import finish
 
 
@@ -26,5 +26,7 @@ def test_each_way_to_finish(device, dtype, channels, mode):
 def test_a_pixel_of_zeros_stays_so_and_nan_stays_in_its_pixel(device):
     y = torch.ones(1, 1, 3, 4, device=device)
     y[..., 0, :], y[..., 1, 0] = 0, torch.nan
-    zeros, spoiled, ones = finish(y, Epilogue(gain=y.new_ones(4)), y, silu=False)[0, 0]
+    zeros, spoiled, ones = finish(
+        y, Epilogue(gain=y.new_ones(4), activation=Activation("none")), y
+    )[0, 0]
     assert not zeros.any() and spoiled.isnan().all() and torch.allclose(ones, y.new_tensor(0.5))

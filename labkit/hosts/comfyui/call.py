@@ -89,7 +89,8 @@ class Call(ABC):
         room = Room(tile and self.input_tile(tile), memory.FreeMemory.of(vae), pins)
         runner.change(room=room._replace(holds=False))  # ComfyUI could not count those gigabytes
         if runner.engine is None:  # with room for labkit's copy of the weights, to plan with
-            weights = getattr(vae.first_stage_model, direction.network).parameters()
+            model = vae.first_stage_model
+            weights = getattr(model, direction.network, model).parameters()
             memory.load(vae, sum(weight.nbytes for weight in weights))
         elif not memory.is_loaded_as_it_is(vae):
             memory.load(vae, 0)

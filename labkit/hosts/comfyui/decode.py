@@ -11,6 +11,8 @@ from labkit.vae import inputs
 from labkit.vae.direction import DECODE
 from labkit.vae.plan.budget import Tile
 
+_USUAL_NOISE_SHARE = 0.025
+
 
 class DecodeCall(Call):
     DIRECTION = DECODE
@@ -22,7 +24,15 @@ class DecodeCall(Call):
             inputs.check_sides(x, bn.num_features, is_causal=is_causal)
         if x.ndim == 5 and x.shape[2] and not is_causal:
             x = x[:, :, 0]  # as the stock node does
+        if getattr(self.vae.first_stage_model, "timestep_conditioning", False):
+            return self._noised(x)
         return x if bn is None else inputs.unpacked(x, bn)
+
+    def _noised(self, x: Tensor) -> Tensor:
+        """For an LTX decoder that also denoises. It draws the numbers that the stock node would."""
+        share = getattr(self.vae.first_stage_model, "decode_noise_scale", _USUAL_NOISE_SHARE)
+        x = x.to(self.vae.device, self.vae.vae_dtype)
+        return torch.randn_like(x) * share + (1 - share) * x
 
     def joined(self, pieces: Iterable[Tensor], axis: int, size: torch.Size) -> Tensor:
         items, colours, *frames, height, width = size
@@ -37,4 +47,8 @@ class DecodeCall(Call):
         scale = self.vae.spacial_compression_decode()
         if getattr(self.vae.first_stage_model, "bn", None) is not None:
             scale //= 2
-        return max(2, frames // 4), height // scale, width // scale
+        return (
+            max(2, frames // (self.vae.temporal_compression_decode() or 1)),
+            height // scale,
+            width // scale,
+        )

@@ -10,6 +10,7 @@ from torch import Tensor
 from labkit.errors import InputError
 from labkit.hosts.comfyui.call import Call
 from labkit.vae.direction import ENCODE
+from labkit.vae.families.lookup import host_of
 from labkit.vae.families.stock import require
 from labkit.vae.run import side_stream
 
@@ -38,15 +39,16 @@ class EncodeCall(Call):
 
     def joined(self, pieces: Iterable[Tensor], axis: int, size: torch.Size) -> Tensor:
         latents, is_fetched = [], torch.device(self.vae.output_device).type == "cpu"
-        for moments in pieces:
+        for output in pieces:
             # A copy to the host would wait for the next piece, which may be running.
-            with side_stream.aside(moments.device) if is_fetched else contextlib.nullcontext():
-                latents.append(self._latent(moments))
+            with side_stream.aside(output.device) if is_fetched else contextlib.nullcontext():
+                latents.append(self._latent(output))
         return torch.cat(latents, axis)
 
-    def _latent(self, moments: Tensor) -> Tensor:
-        mean = moments.chunk(2, 1)[0]
-        if (bn := getattr(self.vae.first_stage_model, "bn", None)) is not None:
+    def _latent(self, output: Tensor) -> Tensor:
+        model = self.vae.first_stage_model
+        mean = output.chunk(2, 1)[0] if host_of(model, "comfyui").GIVES_MOMENTS else output
+        if (bn := getattr(model, "bn", None)) is not None:
             mean = F.pixel_unshuffle(mean.float(), 2)
             mean = F.batch_norm(mean, bn.running_mean.to(mean), bn.running_var.to(mean), eps=bn.eps)
         return mean.to(self.vae.output_device, self.output_dtype)

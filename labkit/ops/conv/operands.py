@@ -62,7 +62,7 @@ class Operands:
     def bind(self, solver: Solver) -> Callable[[], Result]:
         """With the epilogue, fused or not, so that all solvers are timed to the same point."""
         problem, packed = self.problem, solver.pack(self.problem, self.weight)
-        if problem.epilogue == problem.prologue == "none":
+        if problem.epilogue == problem.prologue == "none" and problem.padded is problem:
             return lambda: (self.run_bare(solver, packed), None)
         run = functools.partial(solver.run_all, problem, self.past, self.x, packed, self.prologue)
         if problem.finishes:
@@ -111,9 +111,9 @@ class Operands:
     def exact_convolution(self) -> Tensor:
         """In float64. An item at a time, since PyTorch unfolds all that it is given at once."""
         problem, weight = self.problem, self.stacked_weight.double()
-        geometry = problem.stride, problem.padding, problem.dilation, problem.groups
+        geometry = problem.stride, 0, problem.dilation, problem.groups
         outputs = [
-            F.conv2d(problem.upsampled(x.double()), weight, None, *geometry)
+            F.conv2d(problem.passed_over(x.double()), weight, None, *geometry)
             for x in torch.cat(self.taps_of_x(), 3).permute(0, 3, 1, 2).split(1)
         ]
         return torch.cat(outputs).permute(0, 2, 3, 1)

@@ -1,7 +1,7 @@
 """A convolution to be solved: all that decides which solvers can do it, and how fast."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import torch
@@ -20,7 +20,9 @@ FINISHES = ("rms", "residual rms")
 # What is known of the input: nothing; that it has passed a norm and SiLU; or that it has yet to
 # pass a GroupNorm and SiLU, which a solver may apply on the way.
 PROLOGUES = ("none", "normed", "norm")
-_LATER_FIELDS = {"shortcut": 0, "taps": 1, "half_sums": False, "prologue": "none"}
+_LATER_FIELDS = {
+    "shortcut": 0, "taps": 1, "half_sums": False, "prologue": "none", "padding_mode": "zeros",
+}  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,7 @@ class Problem:
     outputs: int
     filter: Pair = (3, 3)
     padding: Pair = (1, 1)
+    padding_mode: str = "zeros"  # or "replicate" or "reflect", which only `run_all` takes
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
     groups: int = 1
@@ -67,6 +70,7 @@ class Problem:
             f"stride {self.stride[0]}": self.stride[0] > 1,
             "causal": self.taps > 1,
             "upsampling": self.upsample,
+            f"{self.padding_mode} padding": self.padding_mode != "zeros",
             "rows unpadded": self.padding == (0, 1),
             f"{self.batch} frames" if self.taps > 1 else f"batch {self.batch}": self.batch > 1,
             "after norm": self.prologue == "norm",
@@ -100,6 +104,22 @@ class Problem:
         )
 
     @cached_property
+    def padded(self) -> "Problem":
+        """What a solver takes after the input and its past have been copied with their padding."""
+        if self.padding_mode == "zeros":
+            return self
+        height, width = self.height + 2 * self.padding[0], self.width + 2 * self.padding[1]
+        return replace(self, height=height, width=width, padding=(0, 0), padding_mode="zeros")
+
+    @cached_property
+    def padded_bytes(self) -> int:
+        """Of those copies."""
+        if self.padded is self:
+            return 0
+        frame_bytes = self.padded.in_elements // self.batch * self.dtype.itemsize
+        return (self.batch + self.taps - 1) * frame_bytes
+
+    @cached_property
     def scale(self) -> int:
         return 2 if self.upsample else 1
 
@@ -131,6 +151,11 @@ class Problem:
         x = F.interpolate(x, scale_factor=2)
         top, left = (1 - padding for padding in self.padding)
         return x[:, :, top : x.shape[2] - top, left : x.shape[3] - left]
+
+    def passed_over(self, x: Tensor) -> Tensor:
+        """The same, with its padding."""
+        (down, across), mode = self.padding, self.padding_mode.replace("zeros", "constant")
+        return F.pad(self.upsampled(x), (across, across, down, down), mode)
 
     @cached_property
     def in_elements(self) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from labkit.ops import group_norm, rms_norm
+from labkit.ops import group_norm, moves, rms_norm
 from labkit.ops.conv.problem import Problem
 from labkit.ops.epilogue import Epilogue, Prologue, Shortcut, Sum
 from labkit.ops.pointwise import add_conv
@@ -16,7 +16,7 @@ class Solver(ABC):
     dynamic: bool  # whether it needs no compilation for a new size
     may_need_workspace: bool  # False promises that no problem needs any; a test holds it to that
     weight_growth = 0.0  # what packing adds, in fp32 copies of the weight, where that is several
-    fuses_prologue = False  # whether `run_all` makes no normalized copy of the input
+    fuses_prologue = False  # whether `run_all` makes no normalized or padded copy of the input
 
     @abstractmethod
     def is_applicable(self, problem: Problem) -> bool: ...
@@ -80,10 +80,17 @@ class Solver(ABC):
         """`run_fused`, after the prologue, which is given if and only if the problem has one."""
         if prologue is not None and prologue.affine is not None:
             x = group_norm.apply(x, prologue.affine, silu=True)
-        return self.run_fused(problem, past, x, packed, epilogue, out)
+        if problem.padded is not problem:
+            past, x = None if past is None else _padded(problem, past), _padded(problem, x)
+        return self.run_fused(problem.padded, past, x, packed, epilogue, out)
 
     def __repr__(self) -> str:
         return f"<solver {self.name!r}>"
+
+
+def _padded(problem: Problem, x: Tensor) -> Tensor:
+    out = x.new_empty(len(x), problem.padded.height, problem.padded.width, problem.inputs)
+    return moves.pad(out, x, *problem.padding, problem.padding_mode)
 
 
 class CausalSolver(Solver):

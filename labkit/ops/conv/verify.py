@@ -8,7 +8,6 @@ import functools
 import itertools
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from labkit.ops.conv.operands import Operands, Result
@@ -62,9 +61,8 @@ class Verifier:
         filters = signed.unflatten(0, (problem.groups, -1)).sum(1).flatten(0, 1)  # [in, taps]
         frames = zip(self._operands.taps_of_x(), filters.chunk(problem.taps), strict=True)
         taps = functools.reduce(torch.add, itertools.starmap(_times, frames))
-        taps = problem.upsampled(taps.movedim(3, 1)).movedim(1, 3)
-        (pad_y, pad_x), (stride_y, stride_x) = problem.padding, problem.stride
-        taps = F.pad(taps, (0, 0, pad_x, pad_x, pad_y, pad_y))
+        taps = problem.passed_over(taps.movedim(3, 1)).movedim(1, 3)
+        stride_y, stride_x = problem.stride
         total = taps.new_zeros(problem.batch, problem.out_height, problem.out_width)
         for tap, (y, x) in enumerate(itertools.product(*map(range, problem.filter))):
             shifted = taps[

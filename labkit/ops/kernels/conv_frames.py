@@ -1,7 +1,7 @@
 """The implicit GEMM for Hopper in networks with RMS norms: causal in time, or on single frames.
 
 The past is read where it lies, so nothing is joined or padded. A tile takes all the channels of its
-pixels if it can, as a sum of powers of two, and then applies the next norm and SiLU itself.
+pixels if it can, as a sum of powers of two, and then applies the next norm and activation itself.
 """
 
 from typing import NamedTuple
@@ -17,8 +17,7 @@ from labkit.ops.epilogue import LEAST_SQUARES, Epilogue
 from labkit.ops.kernels import compiling
 from labkit.ops.kernels.descriptor import described
 from labkit.ops.kernels.frames_tile import Tile, tile_for
-from labkit.ops.kernels.group_norm_passes import silu
-from labkit.ops.kernels.rms_finish import inverse_norm
+from labkit.ops.kernels.rms_finish import activated, inverse_norm
 
 _compiled: set[object] = set()
 
@@ -38,18 +37,20 @@ def convolve(
     epilogue: Epilogue,
     out: Tensor,
 ) -> None:
+    function, normalizes, _, shift = epilogue.activation
+
     def run(multiprocessors: int) -> None:
         tile = tile_for(problem, multiprocessors)
-        if epilogue.gain is None or problem.outputs <= sum(tile.parts):
+        if epilogue.gain is None or not normalizes or problem.outputs <= sum(tile.parts):
             _launch(problem, tile, past, x, weight, epilogue, out)
             return
         _launch(problem, tile, past, x, weight, epilogue._replace(gain=None), out)
-        rms_norm.finish(
-            out if epilogue.total is None else epilogue.total, Epilogue(gain=epilogue.gain), out
-        )
+        rest = Epilogue(gain=epilogue.gain, activation=epilogue.activation)
+        rms_norm.finish(out if epilogue.total is None else epilogue.total, rest, out)
 
     # A small frame may take another tile. Both compile now, so that no later size waits for one.
-    if (kind := (x.device, x.dtype, problem.outputs, epilogue.gain is None)) not in _compiled:
+    activation = epilogue.gain is None, function, normalizes, shift is None
+    if (kind := (x.device, x.dtype, problem.outputs, activation)) not in _compiled:
         with compiling.instead_of_launching(x.device):
             for multiprocessors in (0, 2**31):
                 run(multiprocessors)
@@ -84,17 +85,18 @@ def _launch(
 
     # What is absent has a stand-in that is never used, since None would compile another kernel.
     present, written = like_x(x), like_out(out)
-    bias, _, gain, total = epilogue
+    bias, _, gain, total, (function, normalizes, eps, shift) = epilogue
     assert bias is not None
     series = frames * scale**2 * -(-outputs // sum(tile.parts))
     _frames_kernel[(series, -(-columns // tile.columns), -(-rows // (tile.rows * tile.lines)))](
         present, present if past is None else like_x(past),
         *pair(weight, [weight.numel() // depth, depth], [], [tile.inputs]),
         *(written if total is None else like_out(total)), *written,
-        bias, bias if gain is None else gain, LEAST_SQUARES,
+        bias, bias if gain is None else gain, shift, eps, LEAST_SQUARES,
         inputs, outputs, taps, down, across, *problem.padding, scale,
         int(epilogue.adds), int(total is not None or gain is None), int(gain is not None),
-        PARTS=len(tile.parts), LINES=tile.lines, num_warps=tile.warps, num_stages=tile.stages,
+        FUNCTION=function, NORMALIZES=normalizes, PARTS=len(tile.parts), LINES=tile.lines,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -114,6 +116,8 @@ def _frames_kernel(
     last_out_desc: tl.tensor_descriptor,
     bias_ptr: tl.tensor,
     gain_ptr: tl.tensor,
+    shift_ptr: tl.tensor,
+    eps: tl.float32,
     least_squares: tl.float32,
     inputs: tl.int32,
     outputs: tl.int32,
@@ -126,6 +130,8 @@ def _frames_kernel(
     adds: tl.int32,
     keeps: tl.int32,
     norms: tl.int32,
+    FUNCTION: tl.constexpr,
+    NORMALIZES: tl.constexpr,
     PARTS: tl.constexpr,
     LINES: tl.constexpr,
 ) -> None:
@@ -188,14 +194,19 @@ def _frames_kernel(
                 _store(total_descs[j], at, y)
             parts += (y,)
         if norms:
-            squares = tl.sum(parts[0] * parts[0], 1)
-            for j in tl.static_range(1, PARTS):
-                squares += tl.sum(parts[j] * parts[j], 1)
-            inverse = inverse_norm(squares, least_squares)[:, None]
+            if NORMALIZES:
+                squares = tl.sum(parts[0] * parts[0], 1)
+                for j in tl.static_range(1, PARTS):
+                    squares += tl.sum(parts[j] * parts[j], 1)
+                inverse = inverse_norm(squares + eps, least_squares)[:, None]
             for j in tl.static_range(PARTS):
-                gain = _by_channel(gain_ptr, j * WIDE, parts[j].shape[1], outputs)
+                z = parts[j]
+                if NORMALIZES:
+                    z = z * inverse * _by_channel(gain_ptr, j * WIDE, z.shape[1], outputs)
+                if shift_ptr is not None:
+                    z += _by_channel(shift_ptr, first_o + j * WIDE, z.shape[1], outputs)
                 place = [frame, top + i * ROWS, phase_y, left, channel + j * WIDE]
-                _store(out_descs[j], place, silu(parts[j] * inverse * gain))
+                _store(out_descs[j], place, activated(z, FUNCTION))
 
 
 @triton.jit

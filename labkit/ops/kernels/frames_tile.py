@@ -16,16 +16,17 @@ class Tile(NamedTuple):
     slowness: float = 1.0  # its time for a product, over the usual
 
 
+SPLIT = Tile((128,), 16, 16, inputs=64, warps=8, stages=4)
 WHOLE_PIXELS = (
+    Tile((64,), 16, 16, inputs=64, warps=4, stages=2, slowness=1.7),
     # With outputs on the left, 96 would be padded to 128. Two of these share a multiprocessor.
     Tile((64, 32), 1, 64, inputs=32, warps=4, stages=5, lines=4, slowness=1.45),
-    Tile((128,), 16, 16, inputs=64, warps=8, stages=4),
+    SPLIT,
     # Twice the pixels would not fit the registers. Two of these share a multiprocessor instead.
     Tile((64, 64, 64), 8, 16, inputs=64, warps=4, stages=2),
     Tile((256,), 8, 16, inputs=64, warps=8, stages=4),
     Tile((256, 128), 8, 16, inputs=64, warps=8, stages=3),
 )
-SPLIT = WHOLE_PIXELS[1]
 
 
 def tile_for(problem: Problem, multiprocessors: int) -> Tile:

@@ -1,7 +1,7 @@
 """Triton kernels for the last convolution, which has too few outputs to fill a matrix unit.
 
 The nine taps become extra outputs of one 1×1 product, and a second kernel adds them up, shifted.
-So the activation is read once, and normalized on the way, instead of being written and reread.
+So the activation is read once, and any GroupNorm is applied on the way.
 """
 
 import triton
@@ -16,7 +16,7 @@ _TAPS_BLOCK_C = 32  # wider tiles take so many registers that too few programs r
 _SUM_BLOCK_P = 512
 
 
-def multiply_taps(x: Tensor, affine: Tensor, weight: Tensor, taps: Tensor) -> Tensor:
+def multiply_taps(x: Tensor, affine: Tensor | None, weight: Tensor, taps: Tensor) -> Tensor:
     """Fill `taps`, which is like `x` but for its channels. In memory a row is [taps, width]."""
     batch, height, width, channels = x.shape
     pixels, count = height * width, taps.shape[3]
@@ -60,7 +60,11 @@ def _taps_kernel(
     taps = tl.zeros((BLOCK_P, BLOCK_T), tl.float32)
     for start in range(0, channels, BLOCK_C):
         c = start + tl.arange(0, BLOCK_C)
-        y = load_normalized(x_ptr, affine_ptr, item, p, c, pixels, channels, True)
+        if affine_ptr is None:
+            at = (item * pixels + p)[:, None] * channels + c[None, :]
+            y = tl.load(x_ptr + at, (p < pixels)[:, None] & (c < channels)[None, :], 0.0)
+        else:
+            y = load_normalized(x_ptr, affine_ptr, item, p, c, pixels, channels, True)
         inside = (t < TAPS) & (c < channels)[:, None]
         weight = tl.load(weight_ptr + t * channels + c[:, None], inside, 0.0)
         taps = tl.dot(y, weight, taps, input_precision="ieee")

@@ -11,13 +11,15 @@ from labkit.ops.kernels.group_norm_passes import silu
 _BLOCK_ELEMENTS = 4096  # 32 for each thread
 
 
-def finish(y: Tensor, epilogue: Epilogue, out: Tensor, activates: bool) -> None:
+def finish(y: Tensor, epilogue: Epilogue, out: Tensor) -> None:
     channels = y.shape[-1]
     pixels, block_c = y.numel() // channels, triton.next_power_of_2(channels)
     block_p = max(1, _BLOCK_ELEMENTS // block_c)
+    function, normalizes, eps, shift = epilogue.activation
     _finish_kernel[(triton.cdiv(pixels, block_p),)](
-        y, epilogue.bias, epilogue.gain, epilogue.total, out, pixels, channels, LEAST_SQUARES,
-        ADDS=epilogue.adds, SILU=activates, BLOCK_P=block_p, BLOCK_C=block_c,
+        y, epilogue.bias, epilogue.gain, shift, epilogue.total, out, pixels, channels,
+        eps, LEAST_SQUARES, ADDS=epilogue.adds, FUNCTION=function, NORMALIZES=normalizes,
+        BLOCK_P=block_p, BLOCK_C=block_c,
     )  # fmt: skip
 
 
@@ -27,13 +29,16 @@ def _finish_kernel(
     y_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     gain_ptr: tl.tensor,
+    shift_ptr: tl.tensor,
     total_ptr: tl.tensor,
     out_ptr: tl.tensor,
     pixels: tl.int64,
     channels: tl.tensor,
+    eps: tl.float32,
     least_squares: tl.float32,
     ADDS: tl.constexpr,
-    SILU: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    NORMALIZES: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
@@ -48,9 +53,21 @@ def _finish_kernel(
     if total_ptr is not None:
         tl.store(total_ptr + at, y, inside)
     if gain_ptr is not None:
-        y *= inverse_norm(tl.sum(y * y, 1), least_squares)[:, None]
-        y *= tl.load(gain_ptr + c, c < channels, 0.0)
-        tl.store(out_ptr + at, silu(y) if SILU else y, inside)
+        if NORMALIZES:
+            y *= inverse_norm(tl.sum(y * y, 1) + eps, least_squares)[:, None]
+            y *= tl.load(gain_ptr + c, c < channels, 0.0)
+        if shift_ptr is not None:
+            y += tl.load(shift_ptr + c, c < channels, 0.0)
+        tl.store(out_ptr + at, activated(y, FUNCTION), inside)
+
+
+@triton.jit
+def activated(y: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "silu":
+        y = silu(y)
+    elif FUNCTION == "relu":
+        y = tl.maximum(y, 0.0, tl.PropagateNan.ALL)
+    return y
 
 
 @triton.jit

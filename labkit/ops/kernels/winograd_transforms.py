@@ -15,7 +15,7 @@ from labkit.ops.conv.problem import Problem
 from labkit.ops.epilogue import LEAST_SQUARES, Epilogue, Moments, Prologue
 from labkit.ops.kernels import compiling
 from labkit.ops.kernels.group_norm_passes import silu
-from labkit.ops.kernels.rms_finish import inverse_norm
+from labkit.ops.kernels.rms_finish import activated, inverse_norm
 
 _A, _B = tl.constexpr(2 / 3), tl.constexpr(3 / 2)
 # The input transform multiplies a patch's length by at most 9.3, and a filter has length 1. So
@@ -43,7 +43,7 @@ def inputs(
         x, x if past is None else past, prologue.affine, prologue.most_rms, out, _gain(problem),
         channels, first, tiles, -(-problem.out_width // 4), frames, frames - problem.batch,
         problem.height, problem.width, *problem.padding,
-        BLOCK=_BLOCK, PTX=devices.runs_ptx(x.device),
+        PADDING=problem.padding_mode, BLOCK=_BLOCK, PTX=devices.runs_ptx(x.device),
         **({} if prologue.affine is None else _registers(168)),
     )  # fmt: skip
 
@@ -66,18 +66,18 @@ def outputs(
 ) -> None:
     """Of the tiles from `first` on. It finishes an RMS norm, or else fills runs of `moments`."""
     (block_t, block_c), tiles = _output_block(problem), products.shape[1]
-    bias, addend, gain, total = epilogue
+    bias, addend, gain, total, (function, normalizes, eps, shift) = epilogue
     warps = block_t * block_c // _WARP_CHANNELS
     # What is absent has a stand-in that is never used, since None would compile another kernel.
     _output_kernel[(problem.batch * -(-problem.outputs // block_c) * runs(problem, tiles),)](
         products, lengths, prologue.most_rms, lengths if bias is None else bias,
         out if addend is None else addend, out if total is None else total,
-        lengths if gain is None else gain, out, *(moments or (None, None)),
-        _gain(problem), LEAST_SQUARES, problem.outputs, problem.batch, first, tiles,
+        lengths if gain is None else gain, shift, out, *(moments or (None, None)),
+        _gain(problem), eps, LEAST_SQUARES, problem.outputs, problem.batch, first, tiles,
         -(-problem.out_width // 4), problem.out_height, problem.out_width,
         first_run, len(moments.counts) if moments else 0,
         int(bias is not None), int(addend is not None), int(total is not None or gain is None),
-        int(gain is not None),
+        int(gain is not None), FUNCTION=function, NORMALIZES=normalizes,
         BLOCK_T=block_t, BLOCK_C=block_c, PTX=devices.runs_ptx(out.device), num_warps=warps,
         **_registers(168 if warps < 8 else 128),
     )  # fmt: skip
@@ -98,7 +98,10 @@ def _registers(count: int) -> dict[str, int]:
 
 def _gain(problem: Problem) -> float:
     """The input is multiplied by this, over the bound on its root mean square."""
-    return _FRAME_LENGTH * (problem.taps * problem.in_elements // problem.batch) ** -0.5
+    pixels = problem.height * problem.width
+    if problem.padding_mode != "zeros":  # a patch then has 36 pixels, however few the frame has
+        pixels = max(pixels, 36)
+    return _FRAME_LENGTH * (problem.taps * pixels * problem.inputs) ** -0.5
 
 
 @triton.jit
@@ -149,6 +152,14 @@ def _of_products(m: tl.tuple) -> tl.tuple:
         near * (_A * _A) + far * (_B * _B),
         m[5] + odd_near * (_A * _A * _A) + odd_far * (_B * _B * _B),
     )
+
+
+@triton.jit
+def _within(index: tl.tensor, size: tl.tensor, PADDING: tl.constexpr) -> tl.tensor:
+    """The pixel that one of padding repeats. A last tile reaches further, for no output."""
+    if PADDING == "reflect":
+        index = size - 1 - tl.abs(size - 1 - tl.abs(index))
+    return tl.minimum(tl.maximum(index, 0), size - 1)
 
 
 @triton.jit
@@ -208,6 +219,7 @@ def _input_kernel(
     width: tl.int32,
     pad_y: tl.int32,
     pad_x: tl.int32,
+    PADDING: tl.constexpr,
     BLOCK: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
@@ -230,8 +242,14 @@ def _input_kernel(
     gains: tl.tuple = ()
     for k in tl.static_range(36):
         row, column = top + k // 6, left + k % 6
-        inside = (wanted & (row >= 0) & (row < height)) & ((column >= 0) & (column < width))
-        pixels += (tl.load(x_ptr + (k // 6 * width + k % 6) * channels, inside, 0.0),)
+        if PADDING == "zeros":
+            inside = (wanted & (row >= 0) & (row < height)) & ((column >= 0) & (column < width))
+            step = k // 6 * width + k % 6
+        else:
+            inside = wanted
+            step = (_within(row, height, PADDING) - top) * width
+            step += _within(column, width, PADDING) - left
+        pixels += (tl.load(x_ptr + step * channels, inside, 0.0),)
         gains += (gain if affine_ptr is None else tl.where(inside, gain, 0.0),)
     rows: tl.tuple = ()
     for i in tl.static_range(6):
@@ -261,10 +279,12 @@ def _output_kernel(
     addend_ptr: tl.tensor,
     total_ptr: tl.tensor,
     norm_ptr: tl.tensor,
+    shift_ptr: tl.tensor,
     out_ptr: tl.tensor,
     moments_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     gain: tl.float32,
+    eps: tl.float32,
     least_squares: tl.float32,
     channels: tl.tensor,
     items: tl.int32,
@@ -279,6 +299,8 @@ def _output_kernel(
     adds: tl.int32,
     keeps: tl.int32,
     norms: tl.int32,
+    FUNCTION: tl.constexpr,
+    NORMALIZES: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
     PTX: tl.constexpr,
@@ -324,12 +346,19 @@ def _output_kernel(
 
     if moments_ptr is None:
         half_norm, is_normed = tl.load(norm_ptr + c, in_c, 0.0) * 0.5, c < channels * norms
+        if shift_ptr is not None:
+            half_shift = tl.load(shift_ptr + c, in_c, 0.0) * 0.5
         for j in tl.static_range(0, 16, 4):
-            inverses = _inverse_norms(
-                (sums[j], sums[j + 1], sums[j + 2], sums[j + 3]), least_squares
-            )
+            if NORMALIZES:
+                four = sums[j], sums[j + 1], sums[j + 2], sums[j + 3]
+                inverses = _inverse_norms(four, eps, least_squares)
             for k in tl.static_range(j, j + 4):
-                y = _silu_of_twice(sums[k] * inverses[k - j] * half_norm, PTX)
+                y = sums[k] * half_norm
+                if NORMALIZES:
+                    y *= inverses[k - j]
+                if shift_ptr is not None:
+                    y += half_shift
+                y = _silu_of_twice(y, PTX) if FUNCTION == "silu" else activated(2 * y, FUNCTION)
                 tl.store(out_ptr + corner + steps[k], y, insides[k] & is_normed)
     else:
         # The tiles are in registers, so a second pass about their own mean reads nothing.
@@ -349,8 +378,8 @@ def _output_kernel(
 
 
 @triton.jit
-def _inverse_norms(y: tl.tuple, least_squares: tl.tensor) -> tl.tuple:
+def _inverse_norms(y: tl.tuple, eps: tl.tensor, least_squares: tl.tensor) -> tl.tuple:
     """Of four pixels in one reduction, since each makes all warps wait for one another."""
     squares = tl.join(tl.join(y[0] * y[0], y[1] * y[1]), tl.join(y[2] * y[2], y[3] * y[3]))
-    upper, lower = tl.split(inverse_norm(tl.sum(squares, 1, keep_dims=True), least_squares))
+    upper, lower = tl.split(inverse_norm(tl.sum(squares, 1, keep_dims=True) + eps, least_squares))
     return tl.split(upper) + tl.split(lower)

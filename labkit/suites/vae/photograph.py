@@ -13,7 +13,6 @@ from labkit.suites.vae.image_models import Checkpoint, by_engine, checked_graph,
 from labkit.vae.decoder import Decoder
 from labkit.vae.direction import DECODE, ENCODE
 from labkit.vae.encoder import Encoder
-from labkit.vae.families.diffusers_vae import distribution
 from labkit.vae.files.models import load_vae
 
 _SATURATION = 4  # standard deviations, as strong guidance leaves in a latent
@@ -71,7 +70,7 @@ def round_trips(
     vae, x = nn.Module.to(vae, dtype), x.to(dtype)
     latent = vae.encode(x).latent_dist.mode()
     results = {"diffusers": result(latent, vae.decode(latent).sample)}
-    latent = distribution(by_engine(Encoder(vae), x)).mode()
+    latent = by_engine(Encoder(vae), x).chunk(2, 1)[0]
     results["labkit"] = result(latent, by_engine(Decoder(vae), latent))
     return original, results
 

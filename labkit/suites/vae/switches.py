@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from labkit.ops.conv.database import Database
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.registry import SOLVERS
 from labkit.ops.conv.solver import Solver
+from labkit.vae.coder import Options
 from labkit.vae.decoder import Decoder
 from labkit.vae.graph import fuse
 from labkit.vae.graph.network import Graph
@@ -40,9 +41,9 @@ class SwitchedDecoder(Decoder):
         self._on = on
         self._runner.change(policy=_Switched(on, tuned), graphs=on.caches)
 
-    def __call__(self, latent: Tensor) -> Tensor:
+    def _call(self, x: Tensor, options: Options) -> Any:
         try:
-            return super().__call__(latent)
+            return super()._call(x, options)
         finally:
             if not self._on.caches:
                 self._runner.drop_engines()

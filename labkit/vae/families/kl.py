@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from labkit.vae.families import layers
+from labkit.vae.families.host import DiffusersHost, Host, Interface
 from labkit.vae.families.stock import (
     has_only,
     is_stock,
@@ -20,7 +21,6 @@ from labkit.vae.graph.ops.elementwise import Add, Silu
 from labkit.vae.graph.ops.product import Linear
 from labkit.vae.graph.ops.resample import Nearest
 
-_NOT_NEAREST = "an upsampler is not nearest 2× and a convolution"
 _NOT_STRIDED = "a downsampler is not a convolution with stride 2"
 
 
@@ -87,12 +87,13 @@ def _activated(graph: Builder, norm: Any, x: Value) -> tuple[Value, Value]:
     return x, graph.add(Silu(), normed)
 
 
-class _Diffusers:
+class _Diffusers(DiffusersHost):
+    CLASSES = dict.fromkeys(
+        ("AutoencoderKL", "AutoencoderKLFlux2"),
+        Interface(("z", "return_dict", "generator"), takes_only_images=True),
+    )
     # Fusing copies to_q, to_k and to_v into a layer of its own, so that processor is not listed.
     _PROCESSORS = ("AttnProcessor", "AttnProcessor2_0")
-
-    def knows(self, vae: Any) -> bool:
-        return is_stock(vae, "AutoencoderKL", "AutoencoderKLFlux2")
 
     def decoder(self, vae: Any) -> _Network:
         net = plain(vae.decoder, "Decoder")
@@ -153,7 +154,7 @@ class _Diffusers:
         block = plain(blocks[0], "Upsample2D")
         is_nearest = block.interpolate and not block.use_conv_transpose and block.norm is None
         is_plain = len(blocks) == 1 and block.use_conv and block.name == "conv"
-        require(is_nearest and is_plain, _NOT_NEAREST)
+        require(is_nearest and is_plain, layers.NOT_NEAREST)
         return block.conv
 
     def _downsampler(self, blocks: Any) -> Any:
@@ -165,7 +166,7 @@ class _Diffusers:
         return block.conv
 
 
-class _ComfyUI:
+class _ComfyUI(Host):
     _ENGINES = ("AutoencoderKL", "AutoencodingEngineLegacy", "AutoencodingEngine")
     _HOME = "comfy.ldm.models.autoencoder"
 
@@ -188,7 +189,7 @@ class _ComfyUI:
             blocks = self._blocks(level, "upsample", net.num_res_blocks + 1)
             if index:
                 block = self._own(level.upsample, "Upsample", "conv")
-                require(block.with_conv and block.scale_factor == 2, _NOT_NEAREST)
+                require(block.with_conv and block.scale_factor == 2, layers.NOT_NEAREST)
             levels.append((blocks, block.conv if index else None))
         return self._network(model, net, "post_quant_conv", levels[::-1])
 

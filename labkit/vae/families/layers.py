@@ -1,58 +1,156 @@
-"""PyTorch's and ComfyUI's plain layers, as ops."""
+"""PyTorch's and ComfyUI's plain layers, and the blocks that several families have, as ops."""
 
 from typing import Any
 
 from torch import Tensor
 
-from labkit.vae.families.stock import Unsupported, has_only, parameters, plain, require
+from labkit.vae.families.stock import (
+    Unsupported,
+    has_only,
+    is_stock,
+    parameter,
+    parameters,
+    plain,
+    require,
+    weights,
+)
 from labkit.vae.graph.network import Builder, summary_of
-from labkit.vae.graph.op import Value
+from labkit.vae.graph.op import Op, Value
 from labkit.vae.graph.ops.attention import SelfAttention
 from labkit.vae.graph.ops.conv import Conv
-from labkit.vae.graph.ops.elementwise import Add
-from labkit.vae.graph.ops.norm import GroupNorm, Statistics
+from labkit.vae.graph.ops.elementwise import Add, Clamp, Relu, Silu
+from labkit.vae.graph.ops.norm import GroupNorm, RmsNorm, Statistics
 from labkit.vae.graph.ops.pad import Pad
+from labkit.vae.graph.ops.resample import Layout, Rearrange
 
+CHANGED_BLOCK = "a block's layers have been changed"
 CHANGED_CONV = "a convolution's size, stride, padding or groups have been changed"
+CHANGED_NORM = "an RMS norm has weights that it should not have, or is not over the channels"
+NOT_NEAREST = "an upsampler is not nearest 2× and a convolution"
+NEAREST = ("nearest", "nearest-exact")  # which agree at 2×
 COMFY_LAYERS = "comfy.ldm.modules.diffusionmodules.model"
 
-Projection = tuple[Tensor, Tensor]  # a weight and a bias
+Projection = tuple[Tensor, Tensor | None]  # a weight and a bias
+_Sizes = tuple[int, ...]
 
 
-def conv2d(graph: Builder, layer: Any, x: Value, *, may_wrap: bool = True) -> Value:
+def conv2d(graph: Builder, layer: Any, x: Value) -> Value:
     """3×3, padded with zeros, or for a seamless texture circularly."""
-    weight, bias = _checked(layer, size=3, stride=1, padding=1)
-    if layer.padding_mode == "zeros":
-        return graph.add(Conv(weight, bias, padding=1), x)
-    if layer.padding_mode != "circular" or not may_wrap:
-        raise Unsupported(not_zeros(layer.padding_mode))
-    # Circular padding goes by this, and some tools change it to wrap one axis only.
-    require(set(layer._reversed_padding_repeated_twice) == {1}, CHANGED_CONV)
-    return graph.chain(x, Pad(1, 1, circular=True), Conv(weight, bias))
+    if getattr(layer, "padding_mode", None) != "circular":
+        return graph.add(zero_padded(layer), x)
+    return graph.chain(x, Pad(1, 1, circular=True), Conv(*checked(layer, (3, 3), None, (1, 1))))
+
+
+def zero_padded(layer: Any, stride: int = 1) -> Conv:
+    """3×3."""
+    weight, bias = checked(layer, (3, 3), (stride, stride), (1, 1))
+    require(layer.padding_mode == "zeros", other_padding(layer.padding_mode))
+    return Conv(weight, bias, padding=1, stride=stride)
 
 
 def downsample(graph: Builder, layer: Any, x: Value) -> Value:
     """3×3 with stride 2, after a row and a column of zeros."""
-    weight, bias = _checked(layer, size=3, stride=2, padding=0)
-    return graph.chain(x, Pad(0, 1), Conv(weight, bias, stride=2))
+    return graph.chain(x, Pad(0, 1), Conv(*checked(layer, (3, 3), (2, 2)), stride=2))
 
 
 def pointwise(layer: Any) -> Projection:
-    return _checked(layer, size=1, stride=1, padding=0)
+    return checked(layer, (1, 1))
+
+
+def checked(
+    layer: Any,
+    size: _Sizes,
+    stride: _Sizes | None = None,
+    padding: _Sizes | None = None,
+    groups: int = 1,
+) -> Projection:
+    """Of a plain convolution with so many axes. By default it has stride 1 and no padding."""
+    weight, bias = weights(plain(layer, f"Conv{len(size)}d"))
+    ones, padding = (1,) * len(size), padding or (0,) * len(size)
+    # Other padding than zeros goes by this, and some tools change it to wrap one axis only.
+    sides = tuple(layer._reversed_padding_repeated_twice)
+    require(
+        weight.shape[2:] == size
+        and layer.padding == padding
+        and (layer.padding_mode == "zeros" or sides[::2] == sides[1::2] == padding[::-1])
+        and layer.stride == (stride or ones)
+        and layer.dilation == ones
+        and layer.groups == groups,
+        CHANGED_CONV,
+    )
+    return weight, bias
+
+
+def with_shortcut(
+    graph: Builder, conv: Conv, layout: Layout | None, x: Value, skipped: Value | None = None
+) -> Value:
+    """Adds the convolution's input, or else `skipped`, once `layout` has given it more channels
+    or fewer. With no layout, it adds nothing.
+    """
+    if layout is None:
+        return graph.add(conv, x)
+    outputs, inputs = conv.weight.shape[:2]
+    shortcut = graph.add(Rearrange(layout, inputs, outputs), x if skipped is None else skipped)
+    return graph.add(Add(), graph.add(conv, x), shortcut)
+
+
+def activation(layer: Any) -> list[Op]:
+    match name := type(layer).__name__:
+        case "SiLU":
+            ops: list[Op] = [Silu()]
+        case "ReLU":
+            ops = [Relu()]
+        case "ReLU6":
+            ops = [Clamp(layer.min_val, layer.max_val)]
+        case "Identity":
+            ops = []
+        case _:
+            raise Unsupported(f"labkit has no lowering for the layer {name}")
+    plain(layer, name)
+    return ops
+
+
+def is_identity(layer: Any) -> bool:
+    return is_stock(layer, "Identity") and plain(layer, "Identity") is layer
+
+
+def check_nearest(upsample: Any) -> None:
+    require(upsample.mode in NEAREST and upsample.scale_factor in (2, (2, 2)), NOT_NEAREST)
 
 
 def group_norm(graph: Builder, layer: Any, x: Value) -> tuple[Value, Value]:
     """Gives `x` under its new name, and its norm."""
     weight, bias = parameters(plain(layer, "GroupNorm"))
     x = graph.add(Statistics(weight, bias, layer.num_groups, layer.eps), x)
-    return x, graph.add(GroupNorm(silu=False), x, summary_of(x))
+    return x, graph.add(GroupNorm(), x, summary_of(x))
 
 
-def attention(graph: Builder, x: Value, normed: Value, *projections: Projection) -> Value:
+def length_norm(layer: Any) -> Op:
+    """Wan's RMS norm, which Hunyuan has too. It divides by a pixel's length, with no epsilon."""
+    bias, gain = getattr(layer, "bias", None), parameter(layer, "gamma")
+    is_plain = getattr(layer, "channel_first", True) and isinstance(bias, float | None) and not bias
+    require(is_plain, CHANGED_NORM)
+    return RmsNorm(len(gain), gain, layer.scale)
+
+
+def middle(block: Any) -> tuple[Any, Any, Any]:
+    """diffusers' residual block, attention and residual block."""
+    require(
+        len(block.resnets) == 2 and [each is None for each in block.attentions] == [False],
+        "the middle block's layers have been changed",
+    )
+    return block.resnets[0], block.attentions[0], block.resnets[1]
+
+
+def attention(
+    graph: Builder, x: Value, normed: Value, *projections: Projection, across: str = "frame"
+) -> Value:
     """`x` plus attention over `normed`. The projections are of query, key, value and output."""
-    query, (key, _), value, out = projections
-    y = graph.add(SelfAttention(*query, key, *value, *out), normed, normed)
-    return graph.add(Add(), y, x)
+    (query, query_bias), (key, _), (value, value_bias), (out, out_bias) = projections
+    if query_bias is None or value_bias is None or out_bias is None:
+        raise Unsupported("an attention's projection has no bias")
+    op = SelfAttention(query, query_bias, key, value, value_bias, out, out_bias, across)
+    return graph.add(Add(), graph.add(op, normed, normed), x)
 
 
 def check_comfy_attention(block: Any, layers: str) -> None:
@@ -61,19 +159,5 @@ def check_comfy_attention(block: Any, layers: str) -> None:
     require(home == COMFY_LAYERS, "the attention function has been replaced")
 
 
-def not_zeros(padding: str) -> str:
+def other_padding(padding: str) -> str:
     return f"a convolution has {padding} padding, which labkit does not have for this family"
-
-
-def _checked(layer: Any, size: int, stride: int, padding: int) -> Projection:
-    weight, bias = parameters(plain(layer, "Conv2d"))
-    require(
-        weight.shape[2:] == (size, size)
-        and layer.padding == (padding, padding)
-        and (padding or not any(layer._reversed_padding_repeated_twice))
-        and layer.stride == (stride, stride)
-        and layer.dilation == (1, 1)
-        and layer.groups == 1,
-        CHANGED_CONV,
-    )
-    return weight, bias

@@ -17,8 +17,9 @@ def only_moves(hook: object) -> bool:
     return _is_accelerates(hook, *_MOVERS)
 
 
-def execution_device(vae: Any, layer: Any) -> torch.device | None:
+def execution_device(vae: Any, network: Any) -> torch.device | None:
     """Model offload names it in the VAE's hook, and sequential offload only in its layers'."""
+    layer = next(each for each in network.modules() if hasattr(each, "weight"))
     for hook in hooks(vae) + hooks(layer):
         if hook.execution_device is not None:
             return torch.empty(0, device=hook.execution_device).device  # "cuda" gets its index

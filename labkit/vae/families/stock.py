@@ -35,10 +35,16 @@ def no_dropout(layer: Any) -> None:
     require(not (plain(layer, "Dropout").training and layer.p), "dropout is active")
 
 
-def parameters(layer: Any) -> tuple[Tensor, Tensor]:
+def weights(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """The weight, and any bias."""
     attributes = vars(layer)
     require(not any(map(attributes.get, _PATCHES)), "a layer's weights are patched on every call")
-    return parameter(layer, "weight"), parameter(layer, "bias")
+    return parameter(layer, "weight"), None if layer.bias is None else parameter(layer, "bias")
+
+
+def parameters(layer: Any) -> tuple[Tensor, Tensor]:
+    """Of a layer that must have a bias."""
+    return weights(layer)[0], parameter(layer, "bias")
 
 
 def parameter(layer: Any, name: str) -> Tensor:

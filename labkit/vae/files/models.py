@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from labkit import text_files
 from labkit.errors import InputError, one_line

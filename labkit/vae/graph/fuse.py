@@ -8,18 +8,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from labkit import devices
+import torch
+
+from labkit.ops.epilogue import Activation
 from labkit.vae.graph.network import Graph, Node
-from labkit.vae.graph.op import Value, Window, Windows
+from labkit.vae.graph.op import Op, Value
 from labkit.vae.graph.ops import to_image
 from labkit.vae.graph.ops.conv import Conv
-from labkit.vae.graph.ops.elementwise import Add, Silu
+from labkit.vae.graph.ops.elementwise import Add, Relu, Silu
 from labkit.vae.graph.ops.norm import GroupNorm, Norm, RmsNorm, Statistics
 from labkit.vae.graph.ops.pad import Pad
 from labkit.vae.graph.ops.product import Linear, Product
 from labkit.vae.graph.ops.resample import Nearest
 
-_SAME_3 = Window(3, before=1, after=1)
+_FUNCTIONS: dict[type[Op], str] = {Silu: "silu", Relu: "relu"}
 
 Edits = list[tuple[Node, Node | None]]  # each node, and what takes its place
 
@@ -54,10 +56,11 @@ Rule = Callable[[_Editor, Node], Edits]
 
 
 def activations(graph: _Editor, node: Node) -> Edits:
-    if isinstance(node.op, Silu) and (norm := graph.maker(node.inputs[0], Norm)):
-        merged = Node(replace(norm.op, silu=True), norm.inputs, node.outputs)
-        return [] if norm.op.silu else [(norm, None), (node, merged)]
-    return []
+    function, norm = _FUNCTIONS.get(type(node.op)), graph.maker(node.inputs[0], Norm)
+    if norm is None or function not in norm.op.FUNCTIONS or norm.op.function != "none":
+        return []
+    merged = Node(replace(norm.op, function=function), norm.inputs, node.outputs)
+    return [(norm, None), (node, merged)]
 
 
 def upsampling(graph: _Editor, node: Node) -> Edits:
@@ -65,7 +68,10 @@ def upsampling(graph: _Editor, node: Node) -> Edits:
     conv = node.op
     if not (isinstance(conv, Conv) and conv.weight.shape[2:] == (3, 3) and conv.stride == 1):
         return []
-    merged, pad = replace(conv, upsample=True), graph.maker(node.inputs[0], Pad)
+    if conv.padding_mode != "zeros":
+        return []
+    merged = _with(replace(conv, upsample=True), is_in_place=not graph.has_statistics)
+    pad = graph.maker(node.inputs[0], Pad)
     is_padded = pad and not conv.padding and pad.op.before == pad.op.after == 1
     nearest = graph.maker((pad if is_padded else node).inputs[0], Nearest)
     if not (nearest and nearest.op.folds and (is_padded or conv.padding == 1)):
@@ -106,14 +112,25 @@ def statistics(graph: _Editor, node: Node) -> Edits:
 
 
 def rms_norms(graph: _Editor, node: Node) -> Edits:
-    if not (isinstance(node.op, RmsNorm) and node.op.silu) or graph.has_statistics:
+    """Or an activation with no norm before it."""
+    product, function = (
+        graph.maker(node.inputs[0], Product, alone=False),
+        _FUNCTIONS.get(type(node.op)),
+    )
+    if graph.has_statistics or product is None or product.op.fused.gain is not None:
         return []
-    product = graph.maker(node.inputs[0], Product, alone=False)
-    if product is None or product.op.fused.gain is not None:
+    if isinstance(node.op, RmsNorm):
+        gain, activation = node.op.gain, node.op.activation
+    elif function is not None:
+        gain, activation = torch.ones_like(product.op.bias), Activation(function, normalizes=False)
+    else:
+        return []
+    # Strips keep a tensor whole only if it is its op's first output.
+    if any(node.outputs[0] in each.whole_inputs for each in graph.readers[node.outputs[0]]):
         return []
     # With an addend, the sum is made in that one's place, whether or not it is read.
     keeps_sum = product.op.fused.adds or len(graph.readers[node.inputs[0]]) > 1
-    op = _with(product.op, gain=node.op.gain, keeps_sum=keeps_sum, is_in_place=True)
+    op = _with(product.op, gain=gain, activation=activation, keeps_sum=keeps_sum, is_in_place=True)
     outputs = (*product.outputs, *node.outputs) if keeps_sum else node.outputs
     return [(node, None), (product, Node(op, product.inputs, outputs))]
 
@@ -123,14 +140,11 @@ def last_convolution(graph: _Editor, node: Node) -> Edits:
     conv = node.op
     if not isinstance(conv, Conv) or node.outputs != (graph.output,) or conv.bias is None:
         return []
-    is_plain = conv.windows == Windows(height=_SAME_3, width=_SAME_3)
     norm = graph.maker(node.inputs[0], GroupNorm)
-    if not (is_plain and norm and norm.op.silu and devices.runs_triton(conv.weight.device)):
-        return []
-    if conv.fused.adds or len(conv.weight) > to_image.MAX_OUTPUTS:
+    if not (norm and norm.op.function == "silu" and conv.makes_image(conv.weight.device)):
         return []
     multiply, add = (
-        to_image.MultiplyTaps(conv.weight),
+        to_image.MultiplyTaps(conv.weight, applies_norm=True),
         to_image.AddTaps(conv.bias, conv.weight.dtype),
     )
     return [(norm, norm._replace(op=multiply)), (node, node._replace(op=add))]

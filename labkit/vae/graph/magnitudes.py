@@ -17,8 +17,8 @@ from torch.linalg import vector_norm
 from labkit.vae.graph.network import INPUT, Graph
 from labkit.vae.graph.op import Op, Shape, Value
 from labkit.vae.graph.ops.attention import SelfAttention
-from labkit.vae.graph.ops.elementwise import Add
-from labkit.vae.graph.ops.norm import GroupNorm, RmsNorm, Statistics
+from labkit.vae.graph.ops.elementwise import Add, Affine
+from labkit.vae.graph.ops.norm import GroupNorm, LayerNorm, RmsNorm, Statistics
 from labkit.vae.graph.ops.product import Product
 
 
@@ -67,12 +67,15 @@ def magnitudes(graph: Graph, device: torch.device) -> dict[Value, Magnitude]:
         x = found[inputs[0]]
         if isinstance(op, Statistics):
             norms[summary] = op
-        elif isinstance(op, GroupNorm):
-            norm = norms[inputs[1]]
+        elif isinstance(op, GroupNorm | LayerNorm):
+            norm = norms[inputs[1]] if isinstance(op, GroupNorm) else op
             x = _Estimate(torch.hypot(_wide(norm.weight, device), _wide(norm.bias, device))[None])
         elif isinstance(op, RmsNorm):
-            gain = _wide(op.gain, device).reshape(1, -1)
-            x = _Estimate(gain.abs() * (op.scale * gain.numel() ** -0.5))
+            gain, shift = op.vectors(device)
+            x = _Estimate(gain.abs()[None] * len(gain) ** -0.5, shift)
+        elif isinstance(op, Affine):
+            scale, shift = op.vectors(device)
+            x = _Estimate(x.size() * scale.abs(), shift.expand(x.spread.shape[1]))
         elif isinstance(op, Product):
             x = _product(x, op.weight, op.bias)
         elif isinstance(op, SelfAttention):  # at its largest, a query picks out one token

@@ -37,14 +37,23 @@ class Graph:
 
     Its caller's tensors are [items, channels, height, width], or if it `has_time`, [items,
     channels, frames, height, width]. Clips have one frame more than a multiple of `frame_step`,
-    and the host drops any others.
+    and the host drops any others. If it `is_derived`, lowering has just computed some tensors.
+
+    An op that looks ahead gives each frame late. So a clip takes `lag` more positions than it has
+    latent frames, and at each position every tensor is so many frames behind as its `delays` say.
     """
 
     def __init__(
-        self, nodes: Sequence[Node], channels: int, *, has_time: bool = False, frame_step: int = 1
+        self,
+        nodes: Sequence[Node],
+        channels: int,
+        *,
+        has_time: bool = False,
+        frame_step: int = 1,
+        is_derived: bool = False,
     ) -> None:
         self.nodes, self.channels = tuple(nodes), channels
-        self.has_time, self.frame_step = has_time, frame_step
+        self.has_time, self.frame_step, self.is_derived = has_time, frame_step, is_derived
         self.output = self.nodes[-1].outputs[0]
 
     def with_nodes(self, nodes: Sequence[Node]) -> "Graph":
@@ -53,7 +62,33 @@ class Graph:
     @functools.cached_property
     def has_statistics(self) -> bool:
         """Of the whole image, as GroupNorm takes them."""
-        return any(node.summary for node in self.nodes)
+        return any(node.summary and node.op.has_statistics for node in self.nodes)
+
+    @functools.cached_property
+    def links_frames(self) -> bool:
+        """If not, a clip's frames are only so many images."""
+        return self.has_time and any(node.op.windows.past_frames for node in self.nodes)
+
+    @functools.cached_property
+    def spanning(self) -> list[Node]:
+        """The nodes that read more frames the longer a clip is."""
+        return [node for node in self.nodes if node.op.span != "frame"]
+
+    @functools.cached_property
+    def delays(self) -> dict[Value, int]:
+        """Of each activation, in its own frames."""
+        found = {INPUT: 0}
+        for node in self.nodes:
+            time, delay = node.op.windows.time, found[node.inputs[0]]
+            others = [found[value] for value, _ in node.local_inputs()][1:]
+            delay = (delay + time.after) * time.scale
+            assert all(other == delay for other in others) and (time.stride == 1 or not delay)
+            found.update(dict.fromkeys(node.outputs, delay))
+        return found
+
+    @functools.cached_property
+    def lag(self) -> int:
+        return -(-self.delays[self.output] // self.stretches[self.output])
 
     @functools.cached_property
     def readers(self) -> dict[Value, list[Node]]:
@@ -87,6 +122,11 @@ class Graph:
 
     def frames(self, value: Value, latent_frames: int) -> int:
         return max(0, 1 + (latent_frames - 1) * self.stretches[value])
+
+    def frames_done(self, position: int, latent_frames: int) -> int:
+        """Of the output, before that position in a clip of this length."""
+        done = self.frames(self.output, position) - self.delays[self.output]
+        return min(max(done, 0), self.frames(self.output, latent_frames))
 
     def latent_frames(self, input_frames: int) -> int:
         if not self.has_time or not input_frames:

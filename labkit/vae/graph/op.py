@@ -87,7 +87,10 @@ class Window(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """Time is causal, so its window needs no padding: what it overlaps by lies in the past."""
+    """What the window in time overlaps by is kept as the op's past.
+
+    If it looks ahead, that is its `after`, and its output comes so many frames late.
+    """
 
     time: Window = Window()
     height: Window = Window()
@@ -110,6 +113,7 @@ class Mode(NamedTuple):
     # In a strip, an op's input comes with the rows above and below it, which may be padding.
     is_strip: bool = False
     scratch_elements: int | None = None  # of a frame: a limit for ops that work in chunks
+    clip_frames: int = 1  # latent frames, for ops that span the clip
 
 
 class Site(NamedTuple):
@@ -128,7 +132,7 @@ class Call(NamedTuple):
     outs: list[Tensor | None]
     workspace: Tensor | None
     past: Tensor | None  # the frames before the first input's. The op brings them up to date
-    running: Any  # in strips, what `Op.running_summary` gave
+    running: Any  # in strips, what `Op.running_summary` gave. In a clip, the op's history
     convolver: Convolver
 
     def out(self, index: int = 0) -> Tensor:
@@ -146,6 +150,7 @@ class Packing(Protocol):
     device: torch.device
     is_coarsest: bool  # whether the op works at the latent's resolution
     is_last_product: bool  # whether no later op has weights
+    has_statistics: bool  # as the graph's
 
     def add(self, op: "Op", *inputs: Value) -> Value: ...
 
@@ -171,9 +176,25 @@ class Op(ABC):
         return POINTWISE
 
     @property
+    def border(self) -> str:
+        """What lies beyond the image's borders: "zeros", "circular", "replicate" or "reflect"."""
+        return "zeros"
+
+    @property
     def wraps(self) -> bool:
-        """Whether its padding is circular, and not zeros."""
+        return self.border == "circular"
+
+    @property
+    def repeats_frames(self) -> bool:
+        """Whether the clip's first and last frames lie beyond its ends, and not zeros."""
         return False
+
+    @property
+    def span(self) -> str:
+        """The frames that its whole inputs are of: its own "frame", all the "past" ones too, or the
+        whole "clip". For the last two it is given a `History`.
+        """
+        return "frame"
 
     @property
     def overwrites(self) -> int | None:
@@ -187,6 +208,11 @@ class Op(ABC):
     @property
     def has_summary(self) -> bool:
         """Whether it also gives a result that sums up the whole image, as statistics do."""
+        return False
+
+    @property
+    def has_statistics(self) -> bool:
+        """Whether that summary is a norm's."""
         return False
 
     def summary(self, y: Shape) -> Shape:
@@ -217,7 +243,7 @@ class Op(ABC):
         return 0
 
     def still(self) -> "Op | None":
-        """The op for clips of one frame, whose past is zeros. None if it then does nothing."""
+        """The op for clips of one frame. None if it then does nothing."""
         return self
 
     def pack(self, graph: Packing, *inputs: Value) -> Value:

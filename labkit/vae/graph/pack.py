@@ -33,7 +33,7 @@ class Packed(Graph):
 
 
 def still(graph: Graph) -> Graph:
-    """For clips of one frame, whose past is zeros: of each filter only the last frame is left."""
+    """For clips of one frame, on which a filter over time comes to one over space alone."""
     if not graph.has_time:
         return graph
     nodes, same = [], dict[Value, Value]()
@@ -72,7 +72,7 @@ def pack(
     scaled = scaling.for_fp16(graph, device) if is_scaled else scaling.Scaling()
     wide_dtype = latent_dtype or dtype
     wide, unrounded = _kept_wide(graph) if wide_dtype != dtype else (set(), set())
-    packer, scales = _Packer(device), graph.scales
+    packer, scales = _Packer(device, graph.has_statistics), graph.scales
     last_product = [node for node in graph.nodes if isinstance(node.op, Product)][-1]
     packed, dtypes = {INPUT: INPUT}, dict[Value, torch.dtype]()
     for node in graph.nodes:
@@ -141,9 +141,9 @@ class _Packer(Builder):
     is_coarsest: bool
     is_last_product: bool
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, has_statistics: bool) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.has_statistics = device, has_statistics
         self._casts: dict[tuple[Value, torch.dtype], Value] = {}
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:

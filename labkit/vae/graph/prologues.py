@@ -14,7 +14,7 @@ from labkit.vae.graph.network import Graph, Node
 from labkit.vae.graph.op import Op, Value
 from labkit.vae.graph.ops.conv import Conv
 from labkit.vae.graph.ops.norm import GroupNorm, RmsNorm, Statistics
-from labkit.vae.graph.ops.product import Product
+from labkit.vae.graph.ops.product import Fused, Product
 from labkit.vae.graph.ops.resample import Nearest
 
 
@@ -34,14 +34,13 @@ def with_prologues(graph: Graph, gains: Callable[[Conv, str], bool]) -> Graph:
             continue
         if isinstance(maker.op, GroupNorm):
             is_alone = len(graph.readers[node.inputs[0]]) == 1
-            if maker.op.silu and is_alone and gains(conv, "norm"):
+            if maker.op.function == "silu" and is_alone and gains(conv, "norm"):
                 x, summary = maker.inputs
                 conv = replace(conv, prologue=_of_group_norm(makers[summary].op), applies_norm=True)
                 changed[node] = node._replace(op=conv, inputs=(x, *node.inputs[1:], summary))
                 changed[maker] = None
-        elif (gain := _rms_gain(maker.op)) is not None and gains(conv, "normed"):
-            prologue = Prologue.of(gain.abs().max() * len(gain) ** -0.5)
-            changed[node] = node._replace(op=replace(conv, prologue=prologue))
+        elif (norm := _rms_norm(maker.op)) is not None and gains(conv, "normed"):
+            changed[node] = node._replace(op=replace(conv, prologue=_of_rms_norm(*norm)))
     if not changed:
         return graph
     return graph.with_nodes([new for node in graph.nodes if (new := changed.get(node, node))])
@@ -54,8 +53,14 @@ def _of_group_norm(op: Op) -> Prologue:
     return Prologue.of(norm.weight.abs().max() + norm.bias.abs().max())
 
 
-def _rms_gain(op: Op) -> Tensor | None:
-    """Of any RMS norm that gives the op's last output."""
-    if isinstance(op, Product):
-        return op.fused.gain
-    return op.gain if isinstance(op, RmsNorm) else None
+def _of_rms_norm(gain: Tensor, shift: Tensor | None) -> Prologue:
+    most_rms = gain.abs().max() * len(gain) ** -0.5
+    return Prologue.of(most_rms if shift is None else most_rms + shift.abs().max())
+
+
+def _rms_norm(op: Op) -> tuple[Tensor, Tensor | None] | None:
+    """The gain and the shift of any RMS norm that gives the op's last output."""
+    norm = op.fused if isinstance(op, Product) else op
+    if not isinstance(norm, Fused | RmsNorm) or norm.gain is None or not norm.activation.normalizes:
+        return None
+    return norm.gain, norm.activation.shift

@@ -16,14 +16,14 @@ import torch
 from labkit.vae.graph.magnitudes import Magnitude, magnitudes
 from labkit.vae.graph.network import INPUT, Graph, Node
 from labkit.vae.graph.op import Op, Value
-from labkit.vae.graph.ops import resample
 from labkit.vae.graph.ops.attention import SelfAttention
 from labkit.vae.graph.ops.conv import Conv
 from labkit.vae.graph.ops.elementwise import Add
-from labkit.vae.graph.ops.frames import DepthToTime
-from labkit.vae.graph.ops.norm import Norm, RmsNorm, Statistics
+from labkit.vae.graph.ops.frames import Delay, DepthToTime
+from labkit.vae.graph.ops.norm import LayerNorm, Norm, RmsNorm, Statistics
 from labkit.vae.graph.ops.pad import Pad
 from labkit.vae.graph.ops.product import Product
+from labkit.vae.graph.ops.resample import Nearest, Rearrange
 
 # An estimate is brought between these powers of two. That leaves 2^14 above it for the peaks, and
 # below it keeps the weights that make it clear of the subnormals.
@@ -35,10 +35,7 @@ _MAX_NOISE = 2.0**-22  # over the signal's power: the square of fp16's worst rou
 _MAX_OFFSET = 4.0  # over the deviation that a GroupNorm leaves: it costs two bits
 
 # Their output is scaled as their inputs are. An op that no rule here names gets unscaled tensors.
-_PASS_FACTORS_ON = (
-    Add, Statistics, Pad, DepthToTime, resample.Nearest, resample.DepthToSpace,
-    resample.SpaceToDepth, resample.Repeat, resample.Mean,
-)  # fmt: skip
+_PASS_FACTORS_ON = (Add, Statistics, Pad, Delay, DepthToTime, Nearest, Rearrange)
 
 
 class Scaling(NamedTuple):
@@ -52,7 +49,7 @@ class Scaling(NamedTuple):
         before, after = (self.factors.get(values[0], 1.0) for values in node[1:3])
         if before == after == 1:
             return op
-        if isinstance(op, Statistics):
+        if isinstance(op, Statistics | RmsNorm | LayerNorm):
             return replace(op, eps=op.eps * before**2)
         if isinstance(op, Product):
             bias = None if op.bias is None else op.bias.to(device).float() * after
@@ -118,7 +115,7 @@ def _underflows(
         stored = _SUBNORMAL_NOISE / factors.get(output, 1.0) ** 2
         if isinstance(op, Statistics) and _is_noisy(error, variances[inputs[0]]):
             return True
-        if isinstance(op, RmsNorm) and _is_noisy(error, x.power):
+        if isinstance(op, RmsNorm | LayerNorm) and _is_noisy(error, x.power):
             return True
         if isinstance(op, Norm):
             error = np.full((1, 1), stored)

@@ -17,9 +17,11 @@ from labkit.vae.graph.network import INPUT, Graph
 from labkit.vae.graph.op import Mode, Shape
 from labkit.vae.plan import memory, tiles
 from labkit.vae.plan.planner import MAX_SHAPES, Chunks, Plan, Planner, Stage, halvings
-from labkit.vae.plan.program import Program, pasts, program
+from labkit.vae.plan.program import Program, pasts, program, within_clip
 
 CHUNKS = (1, 2, 4, 8)
+ENDLESS_FRAMES = 2**20  # stands for the length of a clip that is still being read
+_USUAL_LATENT_FRAMES = 32  # the history that such a clip is planned for
 
 # A chunk's largest tensor. On a GPU its kernels then outlast their launches. On a CPU it pays for
 # reading the weights.
@@ -62,13 +64,14 @@ class ClipPlanner(Planner):
 
     def programs(self, size: torch.Size, plan: Plan) -> Iterator[tuple[Program, int]]:
         assert plan.chunks is not None
-        spans = chunks(0, self.graph.latent_frames(size[2]), plan.chunks.length)
-        kinds = Counter(range(min(span.start, 1), min(span.start, 1) + len(span)) for span in spans)
-        x = self.shape(1, *size[3:])
+        total, x = self.graph.latent_frames(size[2]), self.shape(1, *size[3:])
+        spans = chunks(0, total + self.graph.lag, plan.chunks.length)
+        kinds = Counter(alike(self.graph, span, total) for span in spans)
         for stage in plan.chunks.stages:
             for tile in tiles.Grid(stage.graph, x, stage.side):
-                for span, count in kinds.items():
-                    yield chunk_program(stage, tile, x, span, self.mode), count * size[0]
+                for (span, frames), count in kinds.items():
+                    steps = chunk_program(stage, tile, x, span, self.mode)
+                    yield within_clip(steps, tile.graph, span, frames), count * size[0]
             x = stage.graph.shapes(x)[stage.graph.output]
 
     def named(self, kind: str, number: int, size: torch.Size, allowed_bytes: float) -> Plan | None:
@@ -130,13 +133,18 @@ class ClipPlanner(Planner):
             side = None
         elif side is not None:  # the same grid, by its largest tile
             side = max(-(-each // -(-each // side)) for each in latent_sides)
-        if (key := (length, size[3:], side, large_weights)) not in self._sized:
+        total = graph.latent_frames(size[2]) if graph.spanning else 1
+        total = _USUAL_LATENT_FRAMES if graph.spanning and size[2] == ENDLESS_FRAMES else total
+        if (key := (length, size[3:], side, large_weights, total)) not in self._sized:
             if len(self._sized) == MAX_SHAPES:
                 self._sized.clear()
             self._sized[key] = self._size(*key)
         found, size_bytes = self._sized[key]
         first, *others = found.stages
-        if self._streams and side is None and (side_by_side or items == 1):
+        if others and _needs_whole_clip(graph):  # so the last stage waits for all of the first
+            between_bytes = aligned(total * found.between_bytes, ALIGNMENT_BYTES)
+            found = found._replace(between_bytes=between_bytes)
+        elif self._streams and side is None and (side_by_side or items == 1):
             found = found._replace(segment=length, stages=(first._replace(caches=items),))
         elif self._streams or others:
             piece_bytes = 0
@@ -149,6 +157,7 @@ class ClipPlanner(Planner):
             size_bytes += (segment - length) * piece_bytes
             between_bytes = aligned(segment * found.between_bytes, ALIGNMENT_BYTES)
             found = Chunks(length, (first, *others), found.temporary_bytes, segment, between_bytes)
+        size_bytes += sum(stage.caches * stage.history_bytes for stage in found.stages)
         tile = side and side * max(graph.scales.values())
         return Plan(1, size_bytes + found.block_bytes, large_weights, chunks=found, tile=tile)
 
@@ -157,7 +166,9 @@ class ClipPlanner(Planner):
         if (key := (is_tiled, large_weights)) not in self._graphs:
             if large_weights:
                 found = list(map(self.with_prologues, self._stage_graphs(is_tiled, False)))
-            elif is_tiled and (parts := tiles.split_before_barrier(self.graph)):
+            elif (is_tiled or _needs_whole_clip(self.graph)) and (
+                parts := tiles.split_before_barrier(self.graph)
+            ):
                 found = list(map(self._policy.fuse, parts))
             else:
                 found = [self._whole]
@@ -165,7 +176,7 @@ class ClipPlanner(Planner):
         return self._graphs[key]
 
     def _size(
-        self, length: int, sides: torch.Size, side: int | None, large_weights: bool
+        self, length: int, sides: torch.Size, side: int | None, large_weights: bool, total: int
     ) -> tuple[Chunks, int]:
         """For one item and a segment of one latent frame; and what comes beside the block."""
         footprint, x = self._footprints[large_weights], self.shape(1, *sides)
@@ -176,14 +187,17 @@ class ClipPlanner(Planner):
             tile = tiles.Grid(graph, x, None if stages else side).largest()
             chunk = x._replace(frames=graph.stretches[INPUT], **_sides(tile))
             scratch_elements = math.ceil(_SCRATCH_SHARE * _largest(tile.graph, chunk).elements)
-            stage = Stage(graph, None if stages else side, scratch_elements, (), (), 0, 0)
+            stage = Stage(graph, None if stages else side, scratch_elements, (), (), 0, 0, total)
             steps = chunk_program(stage, tile, x, range(1, 1 + length), self.mode)
             if not pasts(steps):  # then it is a graph for single frames, which are all first
                 steps = chunk_program(stage, tile, x, range(1), self.mode)
             specs, layout = memory.plan_buffers(steps)
             places = tuple(layout.offsets), tuple(map(memory.spec_bytes, specs))
             cache_bytes = sum(aligned(p.size_bytes, ALIGNMENT_BYTES) for p in pasts(steps).values())
-            stages.append(Stage(*stage[:3], *places, layout.size_bytes, cache_bytes))
+            shapes = tile.graph.shapes(x._replace(**_sides(tile)))
+            history_bytes = total * sum(shapes[n.inputs[1]].size_bytes for n in tile.graph.spanning)
+            sizes = layout.size_bytes, cache_bytes, total, history_bytes
+            stages.append(Stage(*stage[:3], *places, *sizes))
             scratch_bytes = max(scratch_bytes, footprint.scratch_bytes(steps))
             weight_bytes += footprint.weight_bytes(steps)
             x = graph.shapes(x)[graph.output]
@@ -204,7 +218,19 @@ def chunk_program(stage: Stage, tile: tiles.Tile, x: Shape, span: range, mode: M
     """For these latent frames. `x` is a frame of the stage's input."""
     frames = len(span) * stage.graph.stretches[INPUT] if span.start else 1
     mode = mode._replace(is_first=not span.start, scratch_elements=stage.scratch_elements)
+    mode = mode._replace(clip_frames=stage.clip_frames)
     return program(tile.graph, x._replace(frames=frames, **_sides(tile)), mode, pooled=True)
+
+
+def alike(graph: Graph, span: range, latent_frames: int) -> tuple[range, int]:
+    """The first chunk that has the same program, and the length of a clip for it.
+
+    Only chunks that hold an end of the clip in some tensor have one of their own.
+    """
+    if span.stop > latent_frames:
+        return span, latent_frames
+    start = min(span.start, graph.lag + 1)
+    return range(start, start + len(span)), ENDLESS_FRAMES
 
 
 def chunk_buffers(stage: Stage, steps: Program) -> list[Spec]:
@@ -216,11 +242,15 @@ def chunk_buffers(stage: Stage, steps: Program) -> list[Spec]:
 
 
 def chunks(start: int, stop: int, length: int) -> Iterator[range]:
-    """Of latent frames. The first frame is unlike the others, so it goes alone."""
+    """Of positions. The first frame is unlike the others, so it goes alone."""
     if start == 0 < stop:
         yield range(start := 1)
     for first in range(start, stop, length):
         yield range(first, min(first + length, stop))
+
+
+def _needs_whole_clip(graph: Graph) -> bool:
+    return any(node.op.span == "clip" for node in graph.spanning)
 
 
 def _sides(tile: tiles.Tile) -> dict[str, Any]:

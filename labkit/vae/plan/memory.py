@@ -137,7 +137,8 @@ def _scratch_bytes(choose: Callable[[Problem], Solver], op: Op, site: Site | Non
     problem, _ = convolution
     if (solver := choose(problem)).fuses_prologue:  # its workspace is the op's
         return op.scratch_bytes(site)
-    solving_bytes = solver.workspace_bytes(problem) + _vendor_bytes(problem)
+    solving_bytes = solver.workspace_bytes(problem.padded) + _vendor_bytes(problem.padded)
+    solving_bytes += problem.padded_bytes
     if problem.prologue == "norm":
         x = site.inputs[0]
         solving_bytes += x.size_bytes + elementwise_bytes(x, problem.device)

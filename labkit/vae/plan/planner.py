@@ -42,6 +42,8 @@ class Stage(NamedTuple):
     sizes_bytes: tuple[int, ...]  # of their places
     working_bytes: int
     cache_bytes: int  # of each
+    clip_frames: int = 1  # as `Mode` has it
+    history_bytes: int = 0  # beside the block, for each cache
     caches: int = 1  # with fewer than tiles and items, each segment builds its cache up again
 
 
@@ -185,7 +187,8 @@ class Planner(ABC):
         problem = Problem(
             device=self.device, dtype=conv.weight.dtype, height=64, width=64, inputs=inputs,
             outputs=outputs, filter=(size, size), stride=(conv.stride, conv.stride),
-            upsample=conv.upsample, into=True, prologue=prologue, taps=conv.taps,
+            upsample=conv.upsample, padding_mode=conv.padding_mode,
+            into=True, prologue=prologue, taps=conv.taps,
             epilogue="rms" if conv.finishes else "norm", half_sums=self.mode.half_sums,
         )  # fmt: skip
         return self._policy.solver(problem, True).fuses_prologue

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from labkit.vae.graph.network import INPUT, Graph, Node, Shapes
 from labkit.vae.graph.op import Mode, Op, Shape, Site, Value
-from labkit.vae.plan.regions import shifted
+from labkit.vae.plan.regions import clipped, shifted
 
 
 class Rows(NamedTuple):
@@ -26,14 +26,26 @@ class Output(NamedTuple):
     over: Value | None = None  # a tensor that exists already: an input, or this one if it is given
 
 
+class Frames(NamedTuple):
+    """Where a chunk holds an end of its clip. All are indices into the chunk's tensors."""
+
+    first: int | None  # of the clip's first frame, if that is to fill the op's past
+    kept: range  # these only enter the past, since the op looks ahead of them
+    beyond: range  # these lie past the clip's end, and are to repeat its last frame
+    read: range
+    written: range
+
+
 class Step(NamedTuple):
     op: Op
-    site: Site | None  # None if a strip has no new rows for it
+    site: Site | None  # None if a strip has no new rows for it, or a chunk no frames
     inputs: tuple[tuple[Value, range | None], ...]  # with the rows that it reads, if not all
     outputs: tuple[Output, ...]
     workspace: Shape | None
     summary: Value | None  # if it is wanted
     frees: tuple[Value, ...]
+    past: Shape | None = None  # the frames that it keeps of its input
+    frames: Frames | None = None
 
 
 Program = list[Step]
@@ -90,7 +102,37 @@ def steps(
             into = pooled or outputs[0].rows is not None or outputs[0].over is not None
             site = Site(mode, in_shapes, out_shapes, into, summary is not None)
         workspace = site and op.workspace(site)
-        found.append(Step(op, site, inputs, tuple(outputs), workspace, summary, frees))
+        past_frames = op.windows.past_frames
+        past = in_shapes[0]._replace(frames=past_frames) if past_frames else None
+        found.append(Step(op, site, inputs, tuple(outputs), workspace, summary, frees, past))
+    return found
+
+
+def within_clip(steps: Program, graph: Graph, span: range, latent_frames: int) -> Program:
+    """A chunk's program for these positions. Each op takes only the frames that its clip has."""
+    found = []
+    for step in steps:
+        (x, _), site, ahead = step.inputs[0], step.site, step.op.windows.time.after
+        assert site is not None
+        count, end = site.inputs[0].frames, graph.frames(x, latent_frames)
+        origin = graph.frames(x, span.start) - graph.delays[x]
+        opening, kept, beyond, read = (
+            clipped(shifted(range(*ends), origin), range(count))
+            for ends in ((0, 1), (0, ahead), (end, end + ahead), (ahead, end + ahead))
+        )
+        first = opening.start if opening and step.op.repeats_frames else None
+        if first is None and len(read) == count and not beyond:
+            found.append(step)
+            continue
+        written = range(*(n * site.outputs[0].frames // count for n in (read.start, read.stop)))
+        x_shape, *others = site.inputs
+        inputs = (
+            x_shape._replace(frames=len(read)),
+            *(y._replace(frames=len(written)) for y in others),
+        )
+        outputs = tuple(y._replace(frames=len(written)) for y in site.outputs)
+        site = site._replace(inputs=inputs, outputs=outputs) if read else None
+        found.append(step._replace(site=site, frames=Frames(first, kept, beyond, read, written)))
     return found
 
 
@@ -135,11 +177,7 @@ def _overwritten(
 
 def pasts(steps: Program) -> dict[Value, Shape]:
     """The causal cache: the frames that each step keeps of its input, by its first output."""
-    return {
-        step.outputs[0].value: step.site.inputs[0]._replace(frames=frames)
-        for step in steps
-        if step.site is not None and (frames := step.op.windows.past_frames)
-    }
+    return {step.outputs[0].value: step.past for step in steps if step.past is not None}
 
 
 def flops(steps: Program) -> float:

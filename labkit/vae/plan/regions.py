@@ -8,6 +8,8 @@ from labkit.vae.graph.op import Value
 
 Spans = dict[Value, range]
 
+FROM_THE_START = 2**30  # a lead that no clip is as long as
+
 
 def regions(
     nodes: Sequence[Node], axis: int, span: range, shapes: Shapes | None, *, in_tiles: bool = False
@@ -45,6 +47,8 @@ def leads(graph: Graph) -> list[int]:
     for op, inputs, outputs, _ in reversed(graph.nodes):
         lead = max(needed.get(value, Fraction(0)) for value in outputs)
         lead += Fraction(op.windows.past_frames, graph.stretches[inputs[0]])
+        if op.span == "past":
+            lead += FROM_THE_START
         needed.update((value, max(lead, needed.get(value, lead))) for value in inputs)
         found.append(-(-lead.numerator // lead.denominator))
     return found[::-1]

@@ -93,7 +93,11 @@ class Sweep:
 
     @property
     def is_possible(self) -> bool:
-        """With circular padding, rows repeat without end. Zeros would have to come between them."""
+        """Carries begin as zeros. With circular padding, rows repeat without end instead, and
+        zeros would have to come between them.
+        """
+        if any(node.op.border not in ("zeros", "circular") for node in self.nodes):
+            return False
         return not self.wraps or all(
             node.op.wraps or not (node.op.windows.height.before or node.op.windows.height.after)
             for node in self.nodes

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from labkit.vae.graph.network import INPUT, Graph
+from labkit.vae.plan.clips import ENDLESS_FRAMES
 from labkit.vae.plan.tiles import Box
-
-_ENDLESS_FRAMES = 2**20  # for planning, which looks only at whether a clip is shorter than a chunk
 
 
 class ClipSource:
@@ -21,7 +20,7 @@ class ClipSource:
         self.start, self._stop = 0, first.shape[2]  # of the frames that are held
         self.is_whole = more is None
         self.error: Exception | None = None  # of reading, which is the caller's code
-        frames = self._stop if self.is_whole else _ENDLESS_FRAMES
+        frames = self._stop if self.is_whole else ENDLESS_FRAMES
         self.size = torch.Size((*first.shape[:2], frames, *first.shape[3:]))
 
     def latent_frames(self, graph: Graph, wanted: int) -> int:
@@ -40,8 +39,13 @@ class ClipSource:
             raise
         return min(wanted, graph.latent_frames(self._stop))
 
+    def positions(self, graph: Graph, wanted: int) -> int:
+        """The same, with those that a graph which looks ahead takes after the clip's end."""
+        return min(wanted, self.latent_frames(graph, wanted) + graph.lag)
+
     def frames(self, start: int, stop: int, box: Box | None = None) -> Tensor:
         """A view, if they lie in one piece."""
+        self._require_held(start)
         parts, first = [], self.start
         for piece in self._pieces:
             if start < first + piece.shape[2] and first < stop:
@@ -68,6 +72,15 @@ class ClipSource:
 
     def rest(self, graph: Graph) -> tuple[int, Tensor]:
         """All that is left, as a clip of its own, and the latent frame that it begins with."""
-        self.latent_frames(graph, _ENDLESS_FRAMES)
+        self.latent_frames(graph, ENDLESS_FRAMES)
+        if graph.spanning:
+            self._require_held(0)
         start = self.start + -self.start % graph.frame_step
         return start // graph.stretches[INPUT], self.frames(start, self._stop)
+
+    def _require_held(self, frame: int) -> None:
+        if frame < self.start:
+            raise RuntimeError(
+                "the stream cannot go on after a failure, since this VAE attends to all earlier "
+                "frames, and those are gone. Pass the clip as one tensor"
+            )

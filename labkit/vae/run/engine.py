@@ -210,7 +210,8 @@ class Engine:
         self._drop_uncounted_weights(plan)
 
         def new(span: range) -> Tensor:
-            first, stop = (graph.frames(graph.output, end) for end in (span.start, span.stop))
+            total = graph.latent_frames(size[2])
+            first, stop = (graph.frames_done(end, total) for end in (span.start, span.stop))
             if result is not None:
                 return result[:, :, first:stop]
             items, channels, _, *sides = graph.output_size(size)
@@ -230,7 +231,9 @@ class Engine:
             graphs, self._lent_graphs = self._lent_graphs, None
             graphs = graphs or LentGraphs(self.identity.device, self._setting.monitor)
         with self._workspace.block(Layout([], block_bytes, block_bytes)) as carve:
-            clips = Clips(graph, plan.chunks, x, Means(self.planner.mode, convolver, carve, graphs))
+            clips = Clips(
+                graph, plan.chunks, x, size, Means(self.planner.mode, convolver, carve, graphs)
+            )
             try:
                 yield from clips.pieces(source, start, new, report, around)
             finally:
@@ -276,7 +279,7 @@ class Engine:
     def _run_clip(self, plan: Plan, x: Tensor, result: Tensor, progress: Progress) -> None:
         if x.ndim == 4:
             x, result = x[:, :, None], result[:, :, None]
-        report = within(progress, 0, 1 / self.graph.latent_frames(x.shape[2]))
+        report = within(progress, 0, 1 / (self.graph.latent_frames(x.shape[2]) + self.graph.lag))
         for _ in self.pieces(ClipSource(x), plan, 0, report, result):
             pass
 
@@ -291,7 +294,7 @@ class Engine:
         graphs = self._lent_graphs = self._lent_graphs or LentGraphs(device, self._setting.monitor)
         with self._workspace.lent(planned) as buffers:
             convolver = self._convolvers[plan.large_weights]
-            image = graphs.execute(x.shape, steps, x.movedim(1, -1), convolver, buffers, {})
+            image = graphs.execute(x.shape, steps, x.movedim(1, -1), convolver, buffers, {}, {})
             result.copy_(image.movedim(-1, 1))
 
     def _replay_in_held_block(self, plan: Plan, x: Tensor) -> Tensor:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from labkit.ops import causal
 from labkit.ops.carry import exchange_rows
 from labkit.ops.conv.convolver import Convolver, named
 from labkit.vae.graph.op import Call, Shape, Value
-from labkit.vae.plan.program import Output, Program, Step
+from labkit.vae.plan.program import Frames, Output, Program, Step
 
 Progress = Callable[[float], None]
 
@@ -31,6 +32,7 @@ def execute(
     *,
     buffers: Iterable[Tensor] | None = None,
     pasts: Mapping[Value, Tensor] | None = None,
+    histories: Mapping[Value, causal.History] | None = None,
     carries: Mapping[Value, Tensor] | None = None,
     origins: Mapping[Value, int] | None = None,
     progress: Progress = unwatched,
@@ -38,11 +40,12 @@ def execute(
     """`values` has the given tensors, channels-last, and gains the result.
 
     `buffers` are those of `memory.buffer_specs`, if the program is pooled. The frames in `pasts`
-    and the rows in `carries` are brought up to date. A strip counts the rows of a given tensor
-    from its `origins`. `progress` gets the share that is done.
+    and `histories`, and the rows in `carries`, are brought up to date. A strip counts the rows of a
+    given tensor from its `origins`. `progress` gets the share that is done.
     """
     planned = None if buffers is None else iter(buffers)
-    run = _Run(values, convolver, device, planned, pasts or {}, carries or {}, origins or {})
+    states = pasts or {}, histories or {}, carries or {}, origins or {}
+    run = _Run(values, convolver, device, planned, *states)
     for index, step in enumerate(steps):
         progress(index / len(steps))
         with named(type(step.op).__name__):  # ops take the place of modules in a profile
@@ -59,24 +62,28 @@ class _Run:
         device: torch.device,
         buffers: Iterator[Tensor] | None,
         pasts: Mapping[Value, Tensor],
+        histories: Mapping[Value, causal.History],
         carries: Mapping[Value, Tensor],
         origins: Mapping[Value, int],
     ) -> None:
         self._values, self._convolver, self._buffers = values, convolver, buffers
         self._device, self._pasts, self._carries = device, pasts, carries
-        self._origins = origins
+        self._origins, self._histories = origins, histories
 
     def take(self, step: Step) -> None:
         values, site = self._values, step.site
         inputs = [self._rows(value, rows) for value, rows in step.inputs]
         outs = [self._destination(step, output, inputs) for output in step.outputs]
-        if site is not None:
+        if step.frames is not None:
+            self._take_frames(step, step.frames, inputs, outs)
+        elif site is not None:
             for value in step.frees if self._buffers is None else ():
                 if all(value != output.value for output in step.outputs):
                     del values[value]  # so that the op may free it early
-            running = values.get(step.summary) if step.summary else None
+            first = step.outputs[0].value
+            running = values.get(step.summary) if step.summary else self._histories.get(first)
             workspace = step.workspace and self._new(step.workspace)
-            past = self._pasts.get(step.outputs[0].value)
+            past = self._pasts.get(first)
             results = step.op.run(
                 Call(site, inputs, outs, workspace, past, running, self._convolver)
             )
@@ -92,6 +99,29 @@ class _Run:
                 values[value][:, rows.stop :].zero_()
             elif shape.height > rows.start:
                 exchange_rows(values[value], carry, rows.stop)
+
+    def _take_frames(
+        self, step: Step, frames: Frames, inputs: list[Tensor], outs: list[Any]
+    ) -> None:
+        """On the part of a chunk that lies within its clip."""
+        x, first = inputs[0], step.outputs[0].value
+        workspace, past = step.workspace and self._new(step.workspace), self._pasts.get(first)
+        self._values.update(zip((output.value for output in step.outputs), outs, strict=True))
+        if past is not None:
+            if frames.first is not None:
+                past[:] = x[frames.first]
+            if frames.kept:
+                causal.carry(past, x[frames.kept.start : frames.kept.stop])
+            for index in frames.beyond:
+                x[index] = x[index - 1] if index else past[-1]
+        if step.site is None:
+            return
+        # An op tells by identity that it is to work in place.
+        parts = {id(y): y[frames.written.start : frames.written.stop] for y in (*inputs, *outs)}
+        parts[id(x)] = x[frames.read.start : frames.read.stop]
+        inputs, outs = ([parts[id(y)] for y in each] for each in (inputs, outs))
+        history = self._histories.get(first)
+        step.op.run(Call(step.site, inputs, outs, workspace, past, history, self._convolver))
 
     def _destination(self, step: Step, output: Output, inputs: list[Tensor]) -> Tensor | None:
         """Where the op is to write. None leaves that to it."""

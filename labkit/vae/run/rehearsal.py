@@ -12,7 +12,7 @@ from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import Solver
 from labkit.vae.graph.network import INPUT
 from labkit.vae.graph.op import Shape
-from labkit.vae.plan import program
+from labkit.vae.plan import memory, program
 from labkit.vae.plan.clips import ClipPlanner
 from labkit.vae.plan.planner import Planner
 from labkit.vae.run.interpreter import execute
@@ -36,8 +36,9 @@ def rehearse(planner: Planner, choose: Callable[[Problem], Solver]) -> None:
         plan = planner.by_rule(size, math.inf)
         assert plan is not None
         for steps, _ in planner.programs(size, plan):
-            assert steps[0].site is not None
             pasts = {value: blank(past) for value, past in program.pasts(steps).items()}
-            execute(steps, {INPUT: blank(steps[0].site.inputs[0])}, convolver, device, pasts=pasts)
+            x, buffers = blank(steps[0].outputs[0].shape), memory.buffer_specs(steps)
+            planned = [x.new_empty(size, dtype=dtype) for size, dtype in buffers] if time else None
+            execute(steps, {INPUT: x}, convolver, device, buffers=planned, pasts=pasts)
         if not time:
             carry.prepare(device)

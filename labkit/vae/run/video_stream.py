@@ -13,7 +13,7 @@ from torch import Tensor
 from labkit.vae.direction import Direction
 from labkit.vae.graph.network import INPUT
 from labkit.vae.plan.planner import Plan
-from labkit.vae.plan.regions import leads
+from labkit.vae.plan.regions import FROM_THE_START, leads
 from labkit.vae.run import finite, side_stream
 from labkit.vae.run.clip_source import ClipSource
 from labkit.vae.run.clips import Piece
@@ -58,8 +58,9 @@ class ClipStream:
         self._engine, self._source, self._monitor = engine, source, monitor
         self._graph, self._words, self._widen = engine.graph, words, widen
         self._stretch = max(self._graph.stretches.values())
-        self._lead = leads(self._graph)[0] + 1  # two stages each round theirs up
-        self._start = self._reported = 0  # in latent frames, and in frames
+        # Two stages each round theirs up. For a history, the whole clip would have to be kept.
+        self._lead = leads(self._graph)[0] % FROM_THE_START + 1
+        self._start = self._reported = 0  # a position, and frames
         self._busy_s, self._warned, self._notify = 0.0, set[str](), notify
         self._is_with_caller, self._has_budget = False, has_budget
         self._plan(engine)
@@ -94,10 +95,12 @@ class ClipStream:
     def rest(self) -> tuple[int, Tensor]:
         """An input for all that is left, and the frames of its result that were given already."""
         first, x = self._source.rest(self._graph)
-        return self._graph.frames(self._graph.output, self._start - first), x
+        return self._graph.frames_done(
+            self._start - first, self._graph.latent_frames(x.shape[2])
+        ), x
 
     def report_all(self, report: Report) -> None:
-        self._report(report, self._source.latent_frames(self._graph, 2**62))
+        self._report(report, self._source.positions(self._graph, 2**62))
 
     def _until_overflow(
         self, report: Report, wrap: Callable[[Tensor], Any], confirm: Callable[[], object]
@@ -128,13 +131,13 @@ class ClipStream:
 
     def _launch(self, plan: Plan, pieces: Iterator[Piece], launched: "_Launched") -> bool:
         """Gives the device as many segments as it may hold. Whether there is any to check."""
-        assert plan.chunks is not None and plan.chunks.segment is not None
+        assert plan.chunks is not None
         source, graph = self._source, self._graph
         source.forget(graph, self._start - self._lead)
         while len(launched) < 1 + self._runs_ahead(plan):
             start = launched.stop or self._start
             # Reading comes first, so that the caller's code runs in the caller's own modes.
-            if source.latent_frames(graph, start + plan.chunks.segment) <= start:
+            if source.positions(graph, start + (plan.chunks.segment or 1)) <= start:
                 break
             with self._working():
                 launched.add(pieces)
@@ -172,9 +175,10 @@ class ClipStream:
             yield
         self._busy_s += time.perf_counter() - start_s
 
-    def _report(self, report: Report, latent_frames: float) -> None:
-        self._reported = max(self._reported, self._frames(latent_frames))  # even after a retry
+    def _report(self, report: Report, position: float) -> None:
         total = self._graph.latent_frames(self._source.size[2])
+        done = self._frames(position * total / (total + self._graph.lag))
+        self._reported = max(self._reported, done)  # even after a retry
         self._is_with_caller = True
         report(self._reported, self._frames(total) if self._source.is_whole else None)
         self._is_with_caller = False
@@ -194,7 +198,7 @@ class _Launched:
     def __init__(self, device: torch.device) -> None:
         self._device, self._queue = device, collections.deque[tuple[Piece, Mark]]()
         self._last: Mark | None = None
-        self.stop = 0  # the latent frame after the last
+        self.stop = 0  # the position after the last
 
     def __len__(self) -> int:
         return len(self._queue)

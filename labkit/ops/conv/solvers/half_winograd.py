@@ -189,7 +189,7 @@ def _matmul_cost(problem: Problem, frames: int) -> float:
 
 
 def _direct_cost(problem: Problem) -> float:
-    """A direct convolution takes channels in whole blocks, and any norm before it takes a pass."""
+    """A direct convolution takes channels in whole blocks, and a norm or padding takes a pass."""
     blocks, slowness = (64, 64), 0.5 if problem.half_sums else 1.0
     if problem.finishes and devices.runs_tma(problem.device):
         tile = tile_for(problem, 0)
@@ -198,7 +198,8 @@ def _direct_cost(problem: Problem) -> float:
     channels = [count + -count % block if count > 64 else count for count, block in pairs]
     flops = 2 * 9 * problem.taps * math.prod(channels) * slowness
     norm_bytes = 2 * _FP16_BYTES * problem.inputs if problem.prologue == "norm" else 0
-    return flops / devices.flops_per_byte(problem.device) + norm_bytes
+    padding_bytes = 3 * _FP16_BYTES * problem.inputs * (problem.padding_mode != "zeros")
+    return flops / devices.flops_per_byte(problem.device) + norm_bytes + padding_bytes
 
 
 def _pieces(problem: Problem) -> list[range]:

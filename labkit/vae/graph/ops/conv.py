@@ -1,4 +1,4 @@
-"""Convolution, in space alone or causal in time."""
+"""Convolution, in space alone or over time too."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -12,23 +12,27 @@ from labkit.ops import causal, rms_norm
 from labkit.ops.conv import select
 from labkit.ops.conv.problem import FINISHES, Problem
 from labkit.ops.epilogue import Epilogue, Prologue, Sum
-from labkit.vae.graph.op import Call, Op, Packing, Shape, Site, Value, Window, Windows, in_fp32
-from labkit.vae.graph.ops.frames import StackFrames, SumTaps
+from labkit.vae.graph.op import Call, Op, Packing, Shape, Site, Value, Window, Windows
+from labkit.vae.graph.ops.frames import ZEROS_BEFORE, Ends, StackFrames, SumTaps
 from labkit.vae.graph.ops.pad import PadChannels
 from labkit.vae.graph.ops.product import Product
+from labkit.vae.graph.ops.to_image import MAX_OUTPUTS, AddTaps, MultiplyTaps
 
 _ALIGNED_CHANNELS = 8  # 16 bytes in half precision, which the fast kernels need of every pixel
 _MAX_SITES = 256
+_SAME_3 = Window(3, before=1, after=1)
 _FEW_OUTPUTS = 16  # with fewer, a convolution is bound by its reads
 
 
 @dataclass(eq=False)
 class Conv(Product):
-    """The weight is [out, in, k, k], or if it is causal, [out, in, frames, k, k]."""
+    """The weight is [out, in, k, k], or over time, [out, in, frames, k, k]."""
 
-    padding: int = 0  # of zeros, on all four sides
+    padding: int = 0  # on all four sides
     stride: int = 1
     time_stride: int = 1
+    padding_mode: str = "zeros"  # or "replicate" or "reflect"
+    ends: Ends = ZEROS_BEFORE
     # A clip's first frame goes through unchanged, and does not enter the past. If the channels
     # grow it is repeated over them, and if they shrink its last ones are taken.
     skips_first_frame: bool = False
@@ -44,7 +48,16 @@ class Conv(Product):
     def windows(self) -> Windows:
         size, scale = self.weight.shape[-1], 2 if self.upsample else 1
         side = Window(size, self.stride, self.padding, self.padding, scale)
-        return Windows(Window(self.taps, self.time_stride), side, side)
+        ahead = self.ends.ahead if self.taps > 1 else 0
+        return Windows(Window(self.taps, self.time_stride, after=ahead), side, side)
+
+    @property
+    def border(self) -> str:
+        return self.padding_mode
+
+    @property
+    def repeats_frames(self) -> bool:
+        return self.taps > 1 and self.ends.repeats
 
     @property
     def whole_inputs(self) -> tuple[int, ...]:
@@ -104,6 +117,7 @@ class Conv(Product):
             outputs=len(self.weight),
             filter=(size, size),
             padding=(0 if mode.is_strip else self.padding, self.padding),
+            padding_mode=self.padding_mode,
             stride=(self.stride, self.stride),
             upsample=self.upsample,
             into=site.into or self.finishes,
@@ -118,6 +132,8 @@ class Conv(Product):
         x = call.inputs[0]
         if (convolution := self.convolution(call.site)) is None:
             return self._passed(x, epilogue, call.out() if out is None else out)
+        if self.padding_mode == "reflect" and min(x.shape[1:3]) <= self.padding:
+            raise ValueError("a single row or column cannot be padded by reflection")
         prologue = self.prologue
         if prologue is not None:
             affine = call.inputs[-1] if self.applies_norm else None
@@ -135,26 +151,38 @@ class Conv(Product):
             rms_norm.finish(out, epilogue._replace(bias=torch.zeros_like(self.bias)), out)
         return Sum(out)
 
+    def makes_image(self, device: torch.device) -> bool:
+        """Whether the kernels for a few outputs could do it."""
+        is_plain = self.windows == Windows(height=_SAME_3, width=_SAME_3) and self.weight.ndim == 4
+        is_plain = is_plain and self.padding_mode == "zeros" and not self.fused.adds
+        return is_plain and len(self.weight) <= MAX_OUTPUTS and devices.runs_triton(device)
+
     def still(self) -> Op | None:
         if self.skips_first_frame:
             return None
+        if self.repeats_frames:
+            weight = self.weight.sum(2, keepdim=True, dtype=torch.float32)
+            return replace(self, weight=weight, time_stride=1)
         return replace(self, weight=self.weight[:, :, -1:]) if self.taps > 1 else self
 
     def pack(self, graph: Packing, *inputs: Value) -> Value:
         (x,), weight, taps = inputs, self.weight.to(graph.device), self.taps
-        assert self.bias is not None
-        bias, (outputs, channels) = in_fp32(self.bias, graph.device), weight.shape[:2]
+        bias, (outputs, channels) = self.packed_bias(graph.device), weight.shape[:2]
+        # After a GroupNorm, fusion does this instead, and merges the norm in.
+        if graph.is_last_product and not graph.has_statistics and self.makes_image(graph.device):
+            y = graph.add(MultiplyTaps(_laid_out(weight, graph.dtype)), x)
+            return graph.add(AddTaps(bias, graph.dtype), y)
         if weight.ndim == 5 and graph.is_last_product and outputs < _FEW_OUTPUTS:
             # All its taps in time run as one 2-D convolution, which reads a third as much.
             weight = weight.movedim(2, 0).flatten(0, 1)
             weight = F.pad(weight, (*[0] * 7, -len(weight) % _ALIGNED_CHANNELS))
             y = graph.add(replace(self, weight=_laid_out(weight, graph.dtype), bias=None), x)
-            return graph.add(SumTaps(bias, taps), y)
+            return graph.add(SumTaps(bias, taps, self.ends), y)
         # A picture's colours would leave most of each matrix instruction empty.
         is_narrow = channels % _ALIGNED_CHANNELS and not graph.is_coarsest
         is_narrow = is_narrow and graph.dtype.itemsize == 2 and devices.runs_triton(graph.device)
         if self.time_stride > 1 or (is_narrow and taps > 1):
-            x = graph.add(StackFrames(taps, self.time_stride), x)
+            x = graph.add(StackFrames(taps, self.time_stride, self.ends), x)
             weight = weight.transpose(1, 2).flatten(1, 2)
         elif weight.ndim == 5 and taps == 1:
             weight = weight[:, :, 0]

@@ -1,13 +1,13 @@
 """Ops on each number alone."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from labkit.vae.graph.op import Call, Op, Shape, Site, elementwise_bytes
+from labkit.ops.strips import of_pixels
+from labkit.vae.graph.op import Call, Op, Packing, Shape, Site, Value, elementwise_bytes
 
 
 @dataclass(eq=False)
@@ -42,6 +42,53 @@ class Silu(InPlace):
 
 
 @dataclass(eq=False)
+class Relu(InPlace):
+    def run(self, call: Call) -> list[Tensor]:
+        return [self.start(call).relu_()]
+
+
+@dataclass(eq=False)
+class SoftClamp(InPlace):
+    """`tanh(x / limit) * limit`."""
+
+    limit: float
+
+    def run(self, call: Call) -> list[Tensor]:
+        return [self.start(call).div_(self.limit).tanh_().mul_(self.limit)]
+
+
+@dataclass(eq=False)
+class Affine(InPlace):
+    """`x * scale + shift`, or the inverse of that. Each is one number, or one for each channel."""
+
+    scale: Tensor | float
+    shift: Tensor | float
+    is_inverse: bool = False
+
+    def vectors(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The scale and the shift that it comes to, in fp32."""
+        scale, shift = (
+            torch.as_tensor(each).to(device, torch.float32, copy=True).view(-1)
+            for each in (self.scale, self.shift)
+        )
+        return (1 / scale, -shift / scale) if self.is_inverse else (scale, shift)
+
+    def scratch_bytes(self, site: Site) -> float:
+        return elementwise_bytes(site.outputs[0], site.mode.device)
+
+    def pack(self, graph: Packing, *inputs: Value) -> Value:
+        return graph.add(Affine(*self.vectors(graph.device)), *inputs)
+
+    def run(self, call: Call) -> list[Tensor]:
+        x, out = call.inputs[0], call.out()
+        assert isinstance(self.scale, Tensor) and isinstance(self.shift, Tensor)
+        # In strips, since a CPU widens all that it is given of a half-precision tensor.
+        for strip, into in zip(of_pixels(x), of_pixels(out), strict=True):
+            torch.addcmul(self.shift, strip, self.scale, out=into)
+        return [out]
+
+
+@dataclass(eq=False)
 class Clamp(InPlace):
     low: float
     high: float
@@ -65,16 +112,3 @@ class Add(Op):
 
 def copy_unless_same(out: Tensor, x: Tensor) -> Tensor:
     return out if out is x else out.copy_(x)
-
-
-def copy_pixels(out: Tensor, x: Tensor) -> Tensor:
-    """`out.copy_(x)`, 16 bytes at a time. A GPU would copy strided tensors number by number."""
-    if out.is_cuda and x.dtype == out.dtype and _has_wide_pixels(x) and _has_wide_pixels(out):
-        out.view(torch.complex128).copy_(x.view(torch.complex128))
-        return out
-    return out.copy_(x)
-
-
-def _has_wide_pixels(x: Tensor) -> bool:
-    *strides, last = x.stride()
-    return last == 1 and math.gcd(x.shape[-1], x.storage_offset(), *strides) * x.itemsize % 16 == 0

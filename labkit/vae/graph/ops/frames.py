@@ -1,13 +1,46 @@
-"""Ops that move numbers between channels and time."""
+"""Ops that move numbers along time, or between channels and time."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from labkit.ops import causal
+from labkit.ops.moves import copy_pixels
 from labkit.vae.graph.op import Call, Op, Shape, Site, Window, Windows
-from labkit.vae.graph.ops.elementwise import copy_pixels
+
+
+class Ends(NamedTuple):
+    """How a filter over time meets a clip's ends."""
+
+    repeats: bool = False  # the first frame and the last, in place of zeros
+    ahead: int = 0  # the frames that it reads after its own. If none, it is causal
+
+
+ZEROS_BEFORE = Ends()
+
+
+@dataclass(eq=False)
+class Delay(Op):
+    """Holds its input back, for a sum with one that has looked so many frames ahead."""
+
+    frames: int
+
+    @property
+    def windows(self) -> Windows:
+        return Windows(time=Window(1 + self.frames, after=self.frames))
+
+    def still(self) -> None:
+        return None
+
+    def run(self, call: Call) -> list[Tensor]:
+        x, out = call.inputs[0], call.out()
+        assert call.past is not None
+        out[: self.frames] = call.past[: len(x)]
+        out[self.frames :] = x[: -self.frames]
+        causal.carry(call.past, x)
+        return [out]
 
 
 @dataclass(eq=False)
@@ -39,10 +72,15 @@ class StackFrames(Op):
 
     size: int
     stride: int
+    ends: Ends
 
     @property
     def windows(self) -> Windows:
-        return Windows(time=Window(self.size, self.stride))
+        return Windows(time=Window(self.size, self.stride, after=self.ends.ahead))
+
+    @property
+    def repeats_frames(self) -> bool:
+        return self.ends.repeats
 
     def outputs(self, x: Shape) -> tuple[Shape]:
         return (x._replace(channels=x.channels * self.size),)
@@ -52,7 +90,7 @@ class StackFrames(Op):
         assert call.past is not None
         parts = out.chunk(self.size, 3)
         if call.site.mode.is_first:
-            out.zero_()
+            out.unflatten(3, (self.size, -1))[..., :-1, :] = call.past[-1:, :, :, None]
             parts[-1].copy_(x)
         else:
             for first, part in enumerate(parts, -len(call.past)):
@@ -66,7 +104,7 @@ class StackFrames(Op):
 
 @dataclass(eq=False)
 class SumTaps(Op):
-    """The sum in time of a causal convolution, in fp32.
+    """The sum in time of a convolution over frames, in fp32.
 
     Its input has each frame's products with the filter's first frame, then with its second, and
     so on. So its past is those products, and not the convolution's wide input.
@@ -74,10 +112,15 @@ class SumTaps(Op):
 
     bias: Tensor
     taps: int
+    ends: Ends
 
     @property
     def windows(self) -> Windows:
-        return Windows(time=Window(self.taps))
+        return Windows(time=Window(self.taps, after=self.ends.ahead))
+
+    @property
+    def repeats_frames(self) -> bool:
+        return self.ends.repeats
 
     def outputs(self, x: Shape) -> tuple[Shape]:
         return (x._replace(channels=len(self.bias), dtype=torch.float32),)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from labkit.ops.moves import copy_pixels, pad
 from labkit.vae.graph.op import Call, Op, Shape, Window, Windows
-from labkit.vae.graph.ops.elementwise import copy_pixels
 
 
 @dataclass(eq=False)
@@ -22,22 +22,12 @@ class Pad(Op):
         return Windows(height=side, width=side)
 
     @property
-    def wraps(self) -> bool:
-        return self.circular
+    def border(self) -> str:
+        return "circular" if self.circular else "zeros"
 
     def run(self, call: Call) -> list[Tensor]:
-        x, out = call.inputs[0], call.out()
         top = 0 if call.site.mode.is_strip else self.before
-        copy_pixels(out[:, top : top + x.shape[1], self.before : self.before + x.shape[2]], x)
-        for axis, before in ((1, top), (2, self.before)):
-            size = x.shape[axis]
-            for index in (*range(before), *range(before + size, out.shape[axis])):
-                if self.circular:
-                    source = before + (index - before) % size
-                    out.select(axis, index).copy_(out.select(axis, source))
-                else:
-                    out.select(axis, index).zero_()
-        return [out]
+        return [pad(call.out(), call.inputs[0], top, self.before, self.border)]
 
 
 @dataclass(eq=False)

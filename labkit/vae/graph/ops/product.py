@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from labkit.ops import group_norm, pointwise, rms_norm
-from labkit.ops.epilogue import Epilogue, Shortcut, Sum
+from labkit.ops.epilogue import Activation, Epilogue, Shortcut, Sum
 from labkit.vae.graph.op import Call, Op, Packing, Shape, Site, Value, elementwise_bytes, in_fp32
 from labkit.vae.graph.ops.elementwise import copy_unless_same
 from labkit.vae.graph.ops.norm import Statistics
@@ -21,7 +21,8 @@ class Fused(NamedTuple):
     adds: bool = False  # its second input
     shortcut: Tensor | None = None  # a 1×1 weight that the second input passes first
     statistics: Statistics | None = None  # of the sum
-    gain: Tensor | None = None  # of an RMS norm of the sum. That and SiLU give its last output
+    gain: Tensor | None = None  # with it, the sum's `activation` is its last output
+    activation: Activation = Activation()
     keeps_sum: bool = True  # whether the sum is its first output
     defers_bias: bool = False  # the sum lacks the bias, which its readers make up for
     # Kernels for networks with GroupNorm leave additions to the pass that takes the statistics.
@@ -45,7 +46,7 @@ class Product(Op):
     @property
     def finishes(self) -> bool:
         """Whether its whole epilogue is done at once, as `rms_norm.finish` does it."""
-        return self.fused.is_in_place and (self.fused.adds or self.fused.gain is not None)
+        return self.fused.is_in_place
 
     @property
     def overwrites(self) -> int | None:
@@ -54,6 +55,10 @@ class Product(Op):
     @property
     def has_summary(self) -> bool:
         return self.fused.statistics is not None
+
+    @property
+    def has_statistics(self) -> bool:
+        return self.has_summary
 
     def summary(self, y: Shape) -> Shape:
         assert self.fused.statistics is not None
@@ -93,6 +98,11 @@ class Product(Op):
             bias = self.fused.shortcut.flatten(1).float() @ bias
         return replace(self, bias=self.bias + bias)
 
+    def packed_bias(self, device: torch.device) -> Tensor:
+        if self.bias is None:
+            return torch.zeros(len(self.weight), dtype=torch.float32, device=device)
+        return in_fp32(self.bias, device)
+
     def run(self, call: Call) -> list[Tensor]:
         return self._finish(call) if self.finishes else self._add_and_measure(call)
 
@@ -104,7 +114,7 @@ class Product(Op):
         if self._multiplies_aside:
             assert call.workspace is not None
             out = call.workspace.view(-1)[: out.numel()].view(out.shape)
-        self.multiply(call, Epilogue(self.bias, addend, fused.gain, total), out)
+        self.multiply(call, Epilogue(self.bias, addend, fused.gain, total, fused.activation), out)
         return outs
 
     def _add_and_measure(self, call: Call) -> list[Tensor]:
@@ -130,8 +140,7 @@ class Linear(Product):
         weight = self.weight.flatten(1).to(
             graph.device, graph.dtype, memory_format=torch.contiguous_format, copy=True
         )
-        assert self.bias is not None
-        return graph.add(Linear(weight, in_fp32(self.bias, graph.device)), *inputs)
+        return graph.add(Linear(weight, self.packed_bias(graph.device)), *inputs)
 
     def multiply(self, call: Call, epilogue: Epilogue, out: Tensor | None) -> Sum:
         x, fused = call.inputs[0], self.fused

@@ -1,6 +1,6 @@
-"""GroupNorm, SiLU and a 3×3 convolution to a few channels, in kernels of their own.
+"""A 3×3 convolution to a few channels, and any GroupNorm and SiLU before it.
 
-Only fusion adds these. They are two ops, so that strips can carry rows where the padding belongs.
+They are two ops, so that strips can carry rows where the padding belongs.
 """
 
 from dataclasses import dataclass
@@ -15,11 +15,14 @@ MAX_OUTPUTS = 7  # 9 taps each must fit a 64-wide accumulator
 
 @dataclass(eq=False)
 class MultiplyTaps(Op):
-    """Its second input is the norm's summary. Only AddTaps knows the order within a row."""
-
-    whole_inputs = (1,)
+    """Only AddTaps knows the order within a row of its output."""
 
     weight: Tensor
+    applies_norm: bool = False  # then its second input is the norm's summary
+
+    @property
+    def whole_inputs(self) -> tuple[int, ...]:
+        return (1,) if self.applies_norm else ()
 
     def outputs(self, x: Shape) -> tuple[Shape]:
         return (x._replace(channels=9 * len(self.weight), dtype=torch.float32),)
@@ -30,7 +33,7 @@ class MultiplyTaps(Op):
     def run(self, call: Call) -> list[Tensor]:
         from labkit.ops.kernels import image_taps
 
-        x, affine = call.inputs
+        x, affine = call.inputs[0], call.inputs[1] if self.applies_norm else None
         return [image_taps.multiply_taps(x, affine, self.weight, call.out())]
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from labkit.errors import one_line
+from labkit.ops.causal import History
 from labkit.ops.conv.convolver import Convolver
 from labkit.vae.graph.network import INPUT
 from labkit.vae.graph.op import Value
@@ -19,7 +20,7 @@ from labkit.vae.run.graphs.capture import capture, destroy, library_settings
 from labkit.vae.run.interpreter import execute
 from labkit.vae.run.monitor import Monitor
 
-_MAX_KINDS = 8
+_MAX_KINDS = 64  # where a decoder looks ahead, each chunk near the clip's ends is of its own kind
 
 _Captured = tuple[torch.cuda.CUDAGraph, int]  # with what its function returned
 
@@ -44,12 +45,18 @@ class LentGraphs:
         convolver: Convolver,
         buffers: list[Tensor],
         pasts: Mapping[Value, Tensor],
+        histories: Mapping[Value, History],
     ) -> Tensor:
         """The program's result, which is one of `buffers`. Programs of one `name` are the same."""
-        # The caller's input lies elsewhere each time, so the steps that read it stay outside.
-        depth = max(i for i, step in enumerate(steps, 1) if INPUT in dict(step.inputs))
+        # The caller's input lies elsewhere each time, and a history grows. Their steps stay out.
+        depth = max(
+            index
+            for index, step in enumerate(steps, 1)
+            if INPUT in dict(step.inputs) or step.outputs[0].value in histories
+        )
         values, device = {INPUT: x}, self._device
-        execute(steps[:depth], values, convolver, device, buffers=buffers, pasts=pasts)
+        state: dict[str, Any] = {"pasts": pasts, "histories": histories}
+        execute(steps[:depth], values, convolver, device, buffers=buffers, **state)
 
         def rest() -> int:
             later, held = buffers[len(memory.buffer_specs(steps[:depth])) :], dict(values)
@@ -57,6 +64,8 @@ class LentGraphs:
             result = held[steps[-1].outputs[0].value]
             return next(index for index, each in enumerate(buffers) if each is result)
 
+        if not any(step.site for step in steps[depth:]):  # CUDA would warn of an empty graph
+            return buffers[rest()]
         addresses = buffers[0].data_ptr(), *(past.data_ptr() for past in pasts.values())
         return buffers[self.run((name, convolver, addresses), rest)]
 
