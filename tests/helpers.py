@@ -23,6 +23,7 @@ from labkit.ops.conv.registry import SOLVERS
 from labkit.results import result_rows
 from labkit.results.cases import case_id
 from labkit.vae.direction import DECODE
+from labkit.vae.families.diffusers_vae import numbers
 from labkit.vae.files.models import seeded_causal_vae, seeded_family, seeded_vae
 from labkit.vae.plan.planner import Policy
 
@@ -97,9 +98,52 @@ SMALL_FAMILIES = {
 }  # fmt: skip
 
 
+# Settings for those with fewer levels, whose halos are small enough for small pictures to be tiled.
+SHALLOW_FAMILIES = {
+    "Qwen-Image 2.1": {"dim_mult": [1, 2, 2], "temperal_downsample": [False, True]},
+    "LTX-Video": {
+        "patch_size": 2,
+        **{f"{half}{name}": value for half in ("", "decoder_") for name, value in {
+            "block_out_channels": (8, 16), "layers_per_block": (1, 0, 1),
+            "spatio_temporal_scaling": (True, False),
+        }.items()},
+    },
+    "LTX-2": {
+        "patch_size": 2, "block_out_channels": (16, 16), "layers_per_block": (0, 1, 1),
+        "downsample_type": ("temporal", "spatiotemporal"), "decoder_block_out_channels": (16, 32),
+        "decoder_layers_per_block": (1, 0, 1), "upsample_type": ("spatiotemporal", "temporal"),
+        "upsample_factor": (2, 2),
+    },
+    "HunyuanVideo 1.5": {
+        "block_out_channels": (8, 8, 16), "layers_per_block": 0, "spatial_compression_ratio": 4,
+        "temporal_compression_ratio": 2,
+    },
+    "DC-AE": {},
+    "TAESD": {},
+}  # fmt: skip
+
+
+def by_diffusers(vae, direction, x, **options):
+    """An item at a time, since HunyuanVideo 1.5's attention mask does not fit a batch."""
+    is_split = "Hunyuan" in type(vae).__name__
+    method, items = getattr(vae, direction.method), x.split(1) if is_split else [x]
+    if "temb" in options:
+        options["temb"] = torch.as_tensor(options["temb"]).to(x).expand(len(x))
+    return torch.cat([numbers(method(each, **options, return_dict=False)[0]) for each in items])
+
+
 def small_family(name, **config):
     family, small = SMALL_FAMILIES[name]
     return seeded_family(family, **small | config)
+
+
+def unknown_vae():
+    """Of a family that labkit has no lowering for. Its latents have three channels."""
+    import diffusers
+
+    return (
+        diffusers.VQModel(block_out_channels=(8,), norm_num_groups=4).eval().requires_grad_(False)
+    )
 
 
 def tiny_causal_vae(family="Wan 2.1", width=8):

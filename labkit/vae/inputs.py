@@ -9,7 +9,7 @@ from torch import Tensor
 
 from labkit.errors import InputError
 from labkit.vae.direction import DECODE, Direction
-from labkit.vae.graph.network import INPUT, Graph
+from labkit.vae.graph.network import Graph
 
 _FAMILIES_BY_CHANNELS = {
     4: "SD 1.5 or SDXL",
@@ -39,11 +39,9 @@ def timestep(temb: object, latent: Tensor) -> Tensor | float:
 
 def check_shape(x: Tensor, graph: Graph, direction: Direction) -> None:
     check_sides(x, graph.channels, is_causal=graph.has_time, direction=direction)
-    if direction == DECODE:  # any size will do, and finding that out takes time
-        return
     *_, height, width = x.shape
-    size = f"this image is {width}×{height}, and this VAE takes sides"
-    if min(height, width) < (least := graph.scales[INPUT]):
+    size = f"this {direction.input} is {width}×{height}, and this VAE takes sides"
+    if min(height, width) < (least := graph.least_side):
         raise InputError(f"{size} of at least {least}")
     if height % (multiple := graph.side_multiple) or width % multiple:
         raise InputError(f"{size} that are multiples of {multiple}")

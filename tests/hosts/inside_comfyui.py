@@ -46,6 +46,7 @@ ON_GPU = torch.cuda.is_available()
 NODES = _nodes.NODE_CLASS_MAPPINGS
 TILES = {"tile_size": 64, "overlap": 0, "temporal_size": 16, "temporal_overlap": 4}
 FAMILIES = ["SD", "Flux.1", "Flux.2", "Wan 2.1", "Wan 2.2"]
+FURTHER_FAMILIES = ["LTX-Video", "LTX-Video 0.9.5", "LTX-2", "HunyuanVideo 1.5", "TAESD"]
 BOTH = pytest.mark.parametrize("direction", [DECODE, ENCODE], ids=["decode", "encode"])
 
 
@@ -81,6 +82,12 @@ def make_vae(family="SD"):
         with narrowed(kind, **widths):
             weights = randomized(kind(z_dim=16, temperal_downsample=[False, True, True]))
             return comfy.sd.VAE(sd=weights)
+    if family.startswith("LTX"):
+        return ltx_vae(family)
+    if family == "HunyuanVideo 1.5":
+        return hunyuan_vae()
+    if family == "TAESD":
+        return comfy.sd.VAE(sd=randomized(importlib.import_module("comfy.taesd.taesd").TAESD()))
     if family == "Flux.2":
         weights = sd_weights(32, batch_norm_latent=True)
     else:
@@ -89,6 +96,35 @@ def make_vae(family="SD"):
         weights = {name: weight for name, weight in weights.items() if "quant_conv" not in name}
     with narrowed(sd_layers.Encoder, sd_layers.Decoder, ch=32):
         return comfy.sd.VAE(sd=weights)
+
+
+def ltx_vae(family):
+    """From a config in the file's metadata, as the published files have one."""
+    ltx = importlib.import_module("comfy.ldm.lightricks.vae.causal_video_autoencoder")
+    block, widening = ["res_x", {"num_layers": 1}], {"multiplier": 2}
+    config = {"dims": 3, "latent_channels": 128, "norm_layer": "pixel_norm", "patch_size": 4}
+    config |= {"latent_log_var": "uniform", "timestep_conditioning": family == "LTX-Video 0.9.5"}
+    if family == "LTX-Video":
+        config["blocks"] = [block, *[["compress_all", 1], ["res_x_y", 1]] * 2, ["compress_all", 1]]
+        config["blocks"].append(block)
+    else:
+        downs = [[f"compress_{axes}_res", widening] for axes in ("space", "time", "all", "all")]
+        config["encoder_blocks"] = [block, *downs, block]
+        ups = [["compress_all", widening | {"residual": True}]] * 3
+        config["decoder_blocks"] = [block, *ups, block]
+        config["causal_decoder"] = family == "LTX-2"
+    with narrowed(ltx.Encoder, ltx.Decoder, base_channels=8):
+        weights = randomized(ltx.VideoVAE(config=config))
+        return comfy.sd.VAE(sd=weights, metadata={"config": json.dumps({"vae": config})})
+
+
+def hunyuan_vae():
+    refiner = importlib.import_module("comfy.ldm.hunyuan_video.vae_refiner")
+    sizes = {"block_out_channels": [8, 8, 16, 32, 64], "num_res_blocks": 1, "z_channels": 32}
+    sizes |= {"in_channels": 3, "out_channels": 3, "ffactor_spatial": 16, "ffactor_temporal": 4}
+    halves = {"encoder": refiner.Encoder(**sizes), "decoder": refiner.Decoder(**sizes)}
+    with narrowed(refiner.Encoder, refiner.Decoder, **sizes):
+        return comfy.sd.VAE(sd=randomized(torch.nn.ModuleDict(halves)))
 
 
 def latent_for(vae, items=1, frames=3, height=3, width=4):
@@ -101,7 +137,7 @@ def input_for(vae, direction, frames=3, height=3, width=4):
     if direction == DECODE:
         return latent_for(vae, 1, frames, height, width)
     scale = vae.spacial_compression_encode()
-    frames = 4 * frames - 3 if vae.latent_dim == 3 else 1
+    frames = vae.upscale_ratio[0](frames) if vae.latent_dim == 3 else 1
     return torch.rand(frames, height * scale, width * scale, 3)
 
 
@@ -160,6 +196,27 @@ def test_images_batches_and_clips(family):
         expected = stock(vae, latent)
         assert_same(ours(vae, latent), expected)
         assert_same(ours(vae, latent, **TILES), expected)
+
+
+@BOTH
+@pytest.mark.parametrize("family", FURTHER_FAMILIES)
+def test_the_further_families_whole_and_in_their_least_memory(family, direction):
+    """One seed, since an LTX decoder that takes a timestep adds noise to its latent."""
+    vae = make_vae(family)
+    for frames, width in [(1, 3), (4, 2), (2, 24)]:
+        x = input_for(vae, direction, frames, 2, width)
+        runs = [stock, ours, functools.partial(ours, **TILES)]
+        if width == 24:
+            with pytest.raises(ValueError, match="the least is") as refusal:
+                ours(vae, x, direction, memory_budget="1")
+            least = re.search(r"the least is (\d+)", str(refusal.value))[1]
+            runs[1:] = [functools.partial(ours, memory_budget=least)]
+        results = []
+        for run in runs:
+            torch.manual_seed(1)
+            results.append(run(vae, x, direction))
+        for result in results[1:]:
+            assert_same(result, results[0])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -766,11 +823,11 @@ def test_where_labkit_cannot_run_the_generation_is_not_lost(family, cause, monke
 
 
 def test_another_family_goes_to_comfyui_with_the_tiles_that_were_asked_for():
-    from comfy.taesd.taesd import TAESD
-
-    vae, latent = comfy.sd.VAE(sd=randomized(TAESD())), torch.randn(1, 4, 3, 3)
+    vae, latent = make_vae("TAESD"), torch.randn(1, 4, 3, 3)
+    model = vae.first_stage_model
+    model.__class__ = type("Other", (type(model),), {"__module__": "custom"})
     assert torch.equal(ours(vae, latent, falls_back=True), stock(vae, latent))
-    assert "no lowering for comfy.taesd.taesd.TAESD" in stats()["fallback"]
+    assert "no lowering for custom.Other" in stats()["fallback"]
     with mock.patch.object(vae, "decode_tiled", wraps=vae.decode_tiled) as tiled:
         image = ours(vae, latent, falls_back=True, **TILES | {"tile_size": 320})
     assert image.shape == (1, 24, 24, 3) and tiled.call_args.kwargs["tile_x"] == 40

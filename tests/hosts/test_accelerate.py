@@ -16,8 +16,10 @@ from helpers import (
     make_seamless,
     relative_error,
     small_causal_vae,
+    small_family,
     small_vae,
     tiny_causal_vae,
+    unknown_vae,
 )
 
 import labkit
@@ -237,19 +239,32 @@ def test_gradients_reach_the_latent():
     assert torch.equal(latent.grad, expected)
 
 
-def test_other_families_get_their_own_arguments():
-    tiny = diffusers.AutoencoderTiny().eval()
-    sizes = {"block_out_channels": (8,) * 4, "decoder_block_out_channels": (8,) * 4}
-    ltx = diffusers.AutoencoderKLLTXVideo(**sizes, latent_channels=8, timestep_conditioning=True)
+def test_each_family_takes_its_own_arguments_and_gives_its_own_classes():
+    clip, timestep, image = torch.randn(1, 8, 2, 2, 2), torch.tensor([0.05]), torch.rand(1, 3, 8, 8)
     calls = [
-        lambda: tiny.decode(x=torch.ones(1, 4, 2, 2), return_dict=False),
-        lambda: ltx.eval().decode(torch.ones(1, 8, 2, 1, 1), torch.tensor([0.05]), False),
+        ("TAESD", lambda vae: vae.decode(x=torch.ones(1, 4, 2, 2), return_dict=False)),
+        ("TAESD", lambda vae: vae.decode(torch.ones(1, 4, 2, 2), torch.Generator())),
+        ("TAESD", lambda vae: vae.encode(image)),
+        ("DC-AE", lambda vae: vae.encode(image)),
+        ("LTX-Video", lambda vae: vae.decode(clip, None, False)),
+        ("LTX-Video 0.9.5", lambda vae: vae.decode(clip, timestep, False)),
+        ("LTX-2", lambda vae: vae.decode(clip, None, True)),
+        ("LTX-2", lambda vae: vae.decode(clip, causal=False, return_dict=False)),
     ]
-    for vae, call in zip((tiny, ltx), calls, strict=True):
-        (expected,) = call()
-        labkit.accelerate(vae)
-        with pytest.warns(UserWarning, match=f"no lowering for {type(vae).__name__}"):
-            assert torch.equal(call()[0], expected)
+    for family, call in calls:
+        expected = call(vae := small_family(family))
+        handle = labkit.accelerate(vae)
+        result, stats = call(vae), handle.stats()
+        assert type(result) is type(expected) and relative_error(result[0], expected[0]) < 1e-5
+        assert stats["calls"] + stats["encode"]["calls"] == 1
+
+
+def test_an_unknown_family_gets_its_own_arguments():
+    vae, latent = unknown_vae(), torch.randn(1, 3, 2, 2)
+    (expected,) = vae.decode(latent, True, False)
+    labkit.accelerate(vae)
+    with pytest.warns(UserWarning, match="no lowering for VQModel"):
+        assert torch.equal(vae.decode(latent, True, False)[0], expected)
 
 
 def test_a_wrapper_around_it_is_fast_and_outlasts_it():

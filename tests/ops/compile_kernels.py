@@ -22,7 +22,7 @@ from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.registry import SOLVERS
 from labkit.ops.interpolate import tiling
 from labkit.ops.interpolate.axes import dense
-from labkit.vae.files.models import seeded_causal_vae, seeded_vae
+from labkit.vae.files.models import seeded_causal_vae, seeded_family, seeded_vae
 from labkit.vae.run import finite
 
 TARGETS = {
@@ -51,6 +51,12 @@ HOPPER_LAYERS = [
     {"inputs": 128, "outputs": 128, "epilogue": "norm", "upsample": True},
     {"inputs": 64, "outputs": 32, "epilogue": "residual", "shortcut": 24},
 ]
+DC_AE = {
+    "latent_channels": 4, "attention_head_dim": 16, "decoder_layers_per_block": (1, 1),
+    "decoder_block_types": ("ResBlock", "EfficientViTBlock"),
+    "decoder_block_out_channels": (32, 32), "decoder_qkv_multiscales": ((), (5,)),
+    "encoder_block_out_channels": (8,), "encoder_layers_per_block": (1,),
+}  # fmt: skip
 
 
 class AbsentDriver:
@@ -130,6 +136,7 @@ def main(target, *dtypes):
     levels = {"dim_mult": [1, 1], "temperal_downsample": [True], "num_res_blocks": 0}
     wan = seeded_causal_vae(base_dim=32, **levels)
     causal, encoder = labkit.Decoder(wan, dtypes[0]), labkit.Encoder(wan, dtypes[0])
+    dc_ae = labkit.Decoder(seeded_family("DC-AE", **DC_AE), dtypes[0])
     for dtype in dtypes:
         vae = seeded_vae((32, 64), layers_per_block=1).to(devices.DTYPES[dtype])
         decoder = labkit.Decoder(vae)
@@ -150,9 +157,11 @@ def main(target, *dtypes):
                 for frames in (1, 2):
                     causal(torch.randn(shape[0], 16, frames, *shape[2:]))
                     encoder(torch.randn(shape[0], 3, 4 * frames - 3, *sides))
+                dc_ae(torch.randn(shape))
             counts.setdefault(dtype, []).append(len(compiled))
     for name in (*LARGE_TILES, "triton, one size"):
         convolve(name, dtypes[0], SHAPES[0], inputs=256, outputs=256, epilogue="residual")
+    convolve("winograd, fp16", dtypes[0], SHAPES[0], **WINOGRAD_LAYERS[1], padding_mode="reflect")
     convolve("triton", "fp16", SHAPES[0], **LAYERS[1], half_sums=True)
     devices.rounds_fp32 = lambda device, op: op == "conv"  # as a GPU does by default
     convolve("triton", "fp32", SHAPES[0], **LAYERS[1])

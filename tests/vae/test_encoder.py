@@ -4,7 +4,6 @@ import contextlib
 import copy
 import pickle
 
-import diffusers
 import pytest
 import torch
 from helpers import (
@@ -14,6 +13,7 @@ from helpers import (
     relative_error,
     small_causal_vae,
     small_vae,
+    unknown_vae,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -266,7 +266,7 @@ def test_a_vae_without_an_encoder_is_refused():
 
 
 def test_an_unknown_family_gives_what_its_encode_gives():
-    vae, x = diffusers.AutoencoderTiny(), pixels(1, 3, 16, 16)
+    vae, x = unknown_vae(), pixels(1, 3, 16, 16)
     with pytest.warns(UserWarning, match="own encode: labkit has no lowering"):
         assert torch.equal(labkit.Encoder(vae)(x), vae.encode(x, return_dict=False)[0])
 

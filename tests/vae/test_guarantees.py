@@ -1,23 +1,30 @@
 """Every family, in both directions, is held to every guarantee. A new one adds a line to VAES."""
 
 import copy
+import functools
 from typing import NamedTuple
 
 import pytest
 import torch
 from helpers import (
+    SHALLOW_FAMILIES,
     added_bytes,
+    by_diffusers,
     least_bytes,
     make_seamless,
     relative_error,
     small_causal_vae,
+    small_family,
     small_vae,
 )
 from torch import nn
 
 import labkit
-from labkit.vae.families.diffusers_vae import numbers
+from labkit.vae.direction import DECODE, ENCODE, Direction
+from labkit.vae.families.diffusers_vae import graph_of, numbers
 from labkit.vae.families.lookup import FAMILIES
+from labkit.vae.graph.network import INPUT
+from labkit.vae.graph.ops.elementwise import SoftClamp
 
 FLUX_1 = {"latent_channels": 16, "use_post_quant_conv": False, "use_quant_conv": False}
 THREE_LEVELS = {"dim_mult": [1, 2, 2], "temperal_downsample": [True, True]}
@@ -29,6 +36,10 @@ VAES = {
     "Wan 2.1": lambda: small_causal_vae(**THREE_LEVELS),
     "Wan 2.2": lambda: small_causal_vae("Wan 2.2", **THREE_LEVELS),
     "Qwen-Image": lambda: small_causal_vae("Qwen-Image", **THREE_LEVELS),
+    **{
+        name: functools.partial(small_family, name, **config)
+        for name, config in SHALLOW_FAMILIES.items()
+    },
 }
 
 
@@ -36,32 +47,37 @@ class Half(NamedTuple):
     """One direction of one VAE."""
 
     vae: nn.Module
-    method: str
+    direction: Direction
     frames: int | None  # latent frames, for a video VAE
 
     @property
+    def method(self):
+        return self.direction.method
+
+    @property
     def kind(self):
-        return labkit.Decoder if self.method == "decode" else labkit.Encoder
+        return labkit.Decoder if self.direction == DECODE else labkit.Encoder
 
     @property
     def network(self):
-        return getattr(self.vae, f"{self.method}r")
+        return getattr(self.vae, self.direction.network)
 
     def input(self, items, height, width):
         """For a latent of this size. Pixels get the rows, columns and frames that hosts drop."""
-        config, time = self.vae.config, [self.frames] if self.frames else []
-        if self.method == "decode":
-            return torch.randn(
-                items, config.get("z_dim") or config.latent_channels, *time, height, width
-            )
-        levels = len(config.get("dim_mult") or config.block_out_channels)
-        scale = 2 ** (levels - 1) * (2 if config.get("is_residual") else 1)
-        rows, columns = (0, 0) if config.get("is_residual") else (scale - 1, 1)
-        time = [4 * frames - 1 for frames in time]
-        return torch.rand(items, 3, *time, height * scale + rows, width * scale + columns) * 2 - 1
+        graph = graph_of(self.vae, self.direction)
+        time = [graph.frames(INPUT, self.frames)] if self.frames else []
+        if self.direction == DECODE:
+            return torch.randn(items, graph.channels, *time, height, width)
+        scale = graph.scales[INPUT]
+        rows, columns = (0, 0) if graph.side_multiple > 1 else (scale - 1, 1)
+        time = [
+            frames + 2 * (graph.frame_step == 4 and "z_dim" in self.vae.config) for frames in time
+        ]
+        sides = height * scale + rows, width * scale + columns
+        return torch.rand(items, graph.channels, *time, *sides) * 2 - 1
 
     def own(self, x, vae=None):
-        return numbers(getattr(vae or self.vae, self.method)(x, return_dict=False)[0])
+        return by_diffusers(vae or self.vae, self.direction, x)
 
 
 def test_every_family_is_in_the_list():
@@ -70,7 +86,8 @@ def test_every_family_is_in_the_list():
 
 
 def exact_in_any_budget(half):
-    x = half.input(1, *((2, 24) if (half.frames or 1) > 1 else (9, 32)))
+    rows = 24 if type(half.vae).__name__ == "AutoencoderDC" else 9  # its barriers keep much whole
+    x = half.input(1, *((2, 24) if (half.frames or 1) > 1 else (rows, 32)))
     expected, original = half.own(x), x.clone()
     whole, least = half.kind(half.vae), least_bytes(half.vae, x, kind=half.kind)
     assert (numbers(whole(x)) - expected).abs().max() < 1e-4
@@ -87,7 +104,7 @@ def exact_in_any_budget(half):
 
 
 def the_same_in_chunks_streams_and_batches(half):
-    x = half.input(3, 1, 2)
+    x = half.input(3, 2 if "LTX2" in type(half.vae).__name__ else 1, 2)  # which reflects a row
     expected = half.own(x)
     for chunk in (1, 2) if half.frames else (None,):
         coder = half.kind(half.vae, chunk=chunk)
@@ -100,7 +117,10 @@ def as_close_to_fp32_as_the_host(half):
     x, narrow = half.input(2, 3, 4).half(), nn.Module.to(copy.deepcopy(half.vae), torch.float16)
     exact = half.own(x.float())
     # On a CPU the host rounds about as seldom, so on tiny networks either may lead by chance.
-    allowed = 1.1 * relative_error(half.own(x, narrow), exact)
+    # The host's convolutions also add their bias before they round, which counts for more in
+    # networks that have no norms, or whose norms round only once.
+    is_lean = not any(hasattr(half.vae, name) for name in ("quant_conv", "post_quant_conv"))
+    allowed = (1.25 if is_lean else 1.1) * relative_error(half.own(x, narrow), exact)
     result = numbers(half.kind(narrow)(x))
     assert result.dtype == torch.float16 and relative_error(result, exact) <= allowed
     mixed = numbers(half.kind(half.vae, "mixed")(x))
@@ -110,6 +130,9 @@ def as_close_to_fp32_as_the_host(half):
 def an_overflow_is_mended_and_nan_is_named(half):
     x = half.input(2, 2, 2)
     x[1] *= 1e6
+    if isinstance(graph_of(half.vae, half.direction).nodes[0].op, SoftClamp):
+        next(half.network.parameters()).data *= 1e5  # since no latent could overflow
+        x[0] *= 1e-6
     coder = half.kind(half.vae, "fp16")
     with pytest.warns(
         RuntimeWarning, match=rf"overflowed, so labkit {half.method}d again .*item 1"
@@ -124,13 +147,13 @@ def an_overflow_is_mended_and_nan_is_named(half):
 def a_change_shows_in_the_next_call_or_falls_back(half):
     x, coder = half.input(1, 2, 2), half.kind(half.vae)
     before = numbers(coder(x))
-    half.network.conv_out.bias.data += 0.25
+    [*half.network.parameters()][-1].data += 0.25
     assert (
         relative_error(numbers(coder(x)), half.own(x)) < 1e-4 < relative_error(before, half.own(x))
     )
     stats = coder.stats()
     assert (stats["calls"], stats["fallback"], stats["caches"]["weights"]) == (2, None, 0)
-    half.network.mid_block.register_forward_hook(lambda module, inputs, y: -y)
+    half.network.register_forward_hook(lambda module, inputs, y: -y)
     with pytest.warns(UserWarning, match=f"own {half.method}: .*forward hook") as notices:
         results = [coder(x), *coder.stream(x)]
     assert len(notices) == 1 and all(torch.equal(numbers(each), half.own(x)) for each in results)
@@ -155,10 +178,11 @@ def accelerate_stands_in(half):
         accelerate_stands_in,
     ],
 )
-@pytest.mark.parametrize("method", ["decode", "encode"])
+@pytest.mark.parametrize("direction", [DECODE, ENCODE], ids=["decode", "encode"])
 @pytest.mark.parametrize("family", VAES)
-def test_guarantee(family, method, guarantee):
+def test_guarantee(family, direction, guarantee):
     vae = VAES[family]()
-    is_video = "z_dim" in vae.config
-    for frames in (1, 3) if is_video and family != "Qwen-Image" else (1 if is_video else None,):
-        guarantee(Half(copy.deepcopy(vae), method, frames))
+    graph = graph_of(vae, direction)
+    is_video = graph.links_frames and family != "Qwen-Image"
+    for frames in (1, 3) if is_video else (1 if graph.has_time else None,):
+        guarantee(Half(copy.deepcopy(vae), direction, frames))

@@ -205,7 +205,8 @@ class _ComfyUI(Host):
     def shortcut(self, block: Any) -> Any:
         is_older = type(block).__name__ == "HunyuanRefinerResnetBlock"
         self.own(block, type(block).__name__ if is_older else "ResnetBlock")
-        silu(has_only(block, "swish norm1 conv1 norm2 dropout conv2 nin_shortcut").swish)
+        parts = "swish norm1 conv1 norm2 dropout conv2 nin_shortcut temb_proj"  # the last is idle
+        silu(has_only(block, parts).swish)
         no_dropout(block.dropout)
         return None if block.in_channels == block.out_channels else self.conv(block.nin_shortcut)
 

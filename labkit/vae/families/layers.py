@@ -18,7 +18,7 @@ from labkit.vae.graph.network import Builder, summary_of
 from labkit.vae.graph.op import Op, Value
 from labkit.vae.graph.ops.attention import SelfAttention
 from labkit.vae.graph.ops.conv import Conv
-from labkit.vae.graph.ops.elementwise import Add, Clamp, Relu, Silu
+from labkit.vae.graph.ops.elementwise import Add, Relu, Silu
 from labkit.vae.graph.ops.norm import GroupNorm, RmsNorm, Statistics
 from labkit.vae.graph.ops.pad import Pad
 from labkit.vae.graph.ops.resample import Layout, Rearrange
@@ -29,6 +29,7 @@ CHANGED_NORM = "an RMS norm has weights that it should not have, or is not over 
 NOT_NEAREST = "an upsampler is not nearest 2× and a convolution"
 NEAREST = ("nearest", "nearest-exact")  # which agree at 2×
 COMFY_LAYERS = "comfy.ldm.modules.diffusionmodules.model"
+_ACTIVATIONS = {"SiLU": (Silu,), "ReLU": (Relu,), "Identity": ()}
 
 Projection = tuple[Tensor, Tensor | None]  # a weight and a bias
 _Sizes = tuple[int, ...]
@@ -95,19 +96,10 @@ def with_shortcut(
 
 
 def activation(layer: Any) -> list[Op]:
-    match name := type(layer).__name__:
-        case "SiLU":
-            ops: list[Op] = [Silu()]
-        case "ReLU":
-            ops = [Relu()]
-        case "ReLU6":
-            ops = [Clamp(layer.min_val, layer.max_val)]
-        case "Identity":
-            ops = []
-        case _:
-            raise Unsupported(f"labkit has no lowering for the layer {name}")
+    name = type(layer).__name__
+    require(name in _ACTIVATIONS, f"labkit has no lowering for the layer {name}")
     plain(layer, name)
-    return ops
+    return [kind() for kind in _ACTIVATIONS[name]]
 
 
 def is_identity(layer: Any) -> bool:

@@ -120,6 +120,17 @@ class Graph:
             for window in [node.op.windows.height]
         )
 
+    @functools.cached_property
+    def least_side(self) -> int:
+        """Of the input. Every tensor must have a pixel, and one that is reflected two."""
+        least: dict[Value, int] = {}
+        for op, (x, *_), outputs, _ in reversed(self.nodes):
+            window = op.windows.height
+            read = window.reads(range(max(least.get(value, 1) for value in outputs)))
+            reflected = 1 + window.before * (op.border == "reflect")
+            least[x] = max(least.get(x, 1), read.stop - window.after, reflected)
+        return least[INPUT]
+
     def frames(self, value: Value, latent_frames: int) -> int:
         return max(0, 1 + (latent_frames - 1) * self.stretches[value])
 

@@ -68,9 +68,12 @@ class Window(NamedTuple):
         return range(start, start + self.length(len(inputs)))
 
     def depends_on(self, outputs: range) -> range:
-        """At most `reads`. A filter after an upsampling spans so many of the finer pixels."""
+        """For a tile, which must begin at a whole stride. A filter after an upsampling spans so
+        many of the finer pixels.
+        """
         if self.scale == 1:
-            return self.reads(outputs)
+            read = self.reads(outputs)
+            return range(read.start // self.stride * self.stride, read.stop)
         start, stop = outputs.start - self.before, outputs.stop - self.before + self.size - 1
         return range(start // self.scale, -(-stop // self.scale))
 

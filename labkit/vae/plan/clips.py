@@ -128,7 +128,7 @@ class ClipPlanner(Planner):
         """In a stream, each item has a cache `side_by_side`, or a segment has `spare_bytes`."""
         graph, items = self.graph, size[0]
         length = max(1, min(length, graph.latent_frames(size[2]) - 1))
-        latent_sides = [each // graph.scales[INPUT] for each in size[3:]]
+        latent_sides = [max(1, each // graph.scales[INPUT]) for each in size[3:]]
         if side is not None and side >= max(latent_sides):
             side = None
         elif side is not None:  # the same grid, by its largest tile

@@ -210,7 +210,7 @@ class ImagePlanner(Planner):
 
     def _latent_pixels(self, size: torch.Size) -> int:
         scale = self.graph.scales[INPUT]
-        return (size[2] // scale) * (size[3] // scale)
+        return -(-size[2] // scale) * -(-size[3] // scale)
 
     def _tile(self) -> int:
         if self.device.type == "cpu":

@@ -142,8 +142,7 @@ def _span(graph: Graph, shapes: Shapes, axis: int, target: range, trims: set[Nod
         window, (first, *others) = node.op.windows[axis], (v for v, _ in node.local_inputs())
         box = boxes[first]
         if node in trims:
-            needed = window.depends_on(made[node.outputs[0]])
-            needed = clipped(range(needed.start // window.stride * window.stride, needed.stop), box)
+            needed = clipped(window.depends_on(made[node.outputs[0]]), box)
             # A pixel of padding that a tile does not need is not worth a copy.
             is_close = window.size > window.stride > 1 and needed.start == box.start
             box = box if is_close and box.stop - needed.stop <= 1 else needed

@@ -2,7 +2,6 @@
 
 import copy
 
-import diffusers
 import pytest
 import torch
 from helpers import (
@@ -11,6 +10,7 @@ from helpers import (
     least_bytes,
     relative_error,
     small_causal_vae,
+    small_family,
     small_vae,
     tiny_causal_vae,
 )
@@ -195,8 +195,8 @@ def test_an_image_vae_takes_a_clip_frame_by_frame_in_batches(shape):
 
 
 def test_an_image_vae_that_falls_back_takes_a_clip_frame_by_frame():
-    vae, latent = diffusers.AutoencoderTiny(), torch.randn(2, 4, 3, 2, 2)
-    with pytest.warns(UserWarning, match="no lowering"):
+    vae, latent = small_family("TAESD", act_fn="gelu"), torch.randn(2, 4, 3, 2, 2)
+    with pytest.warns(UserWarning, match="no lowering for the layer GELU"):
         clip = labkit.Decoder(vae)(latent)
     assert clip.shape == (2, 3, 3, 16, 16)
     assert torch.equal(clip[:, :, 1], vae.decode(latent[:, :, 1]).sample)

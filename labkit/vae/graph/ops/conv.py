@@ -132,8 +132,6 @@ class Conv(Product):
         x = call.inputs[0]
         if (convolution := self.convolution(call.site)) is None:
             return self._passed(x, epilogue, call.out() if out is None else out)
-        if self.padding_mode == "reflect" and min(x.shape[1:3]) <= self.padding:
-            raise ValueError("a single row or column cannot be padded by reflection")
         prologue = self.prologue
         if prologue is not None:
             affine = call.inputs[-1] if self.applies_norm else None
@@ -162,7 +160,7 @@ class Conv(Product):
             return None
         if self.repeats_frames:
             weight = self.weight.sum(2, keepdim=True, dtype=torch.float32)
-            return replace(self, weight=weight, time_stride=1)
+            return replace(self, weight=weight, time_stride=1, ends=ZEROS_BEFORE)
         return replace(self, weight=self.weight[:, :, -1:]) if self.taps > 1 else self
 
     def pack(self, graph: Packing, *inputs: Value) -> Value:
