@@ -18,7 +18,7 @@ def command(
         str | None,
         typer.Option(
             help="What the latent was saved with: none, the VAE's config, or that of sd, sdxl, "
-            "sd3, flux or wan."
+            "sd3, flux, wan, qwen2.1, hunyuan1.5 or sana."
         ),
     ] = None,
     size: Annotated[
@@ -30,7 +30,7 @@ def command(
     device: Device = None,
     fps: Annotated[
         float | None,
-        typer.Option(help="By default the source video's, else 16, or 24 for Wan 2.2 5B."),
+        typer.Option(help="By default the source video's, else the family's usual rate."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
 ) -> None:

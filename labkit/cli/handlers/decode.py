@@ -20,7 +20,12 @@ from labkit.vae.files import latent_scaling, latent_tokens
 from labkit.vae.files.latent_file import FPS_RANGE, for_vae, read_latent
 from labkit.vae.files.models import load_vae
 
-_FPS, _FPS_BY_CHANNELS = 16, {48: 24}  # what Wan 2.1 and Wan 2.2 5B were trained at
+# The rate that Wan 2.1 makes videos at, and those of the families that differ.
+_FPS, _WAN_22_CHANNELS, _WAN_22_FPS = 16, 48, 24
+_FPS_BY_CLASS = {
+    "AutoencoderKLLTXVideo": 25, "AutoencoderKLLTX2Video": 24, "AutoencoderKLHunyuanVideo15": 24,
+}  # fmt: skip
+_LTX_TIMESTEP = 0.05  # ComfyUI's, for the versions of LTX-Video that take one
 
 
 def decode(
@@ -55,7 +60,8 @@ def decode(
         vae = load_vae(vae_name, config=config).to(where)
         decoder = Decoder(vae, precision, memory_budget)
         latent = for_vae(saved, vae, scaling=scaling, size=size_px)
-        fps = fps or saved.fps
+        fps = fps or saved.fps or _usual_fps(vae, latent.shape[1])
+        options = {"temb": _LTX_TIMESTEP} if vae.config.get("timestep_conditioning") else {}
         del saved  # a long clip's latent may take gigabytes
         clips = latent.split(1) if latent.ndim == 5 else [latent]
         pictures = latent.shape[0] * (latent.shape[2] if latent.ndim == 5 else 1)
@@ -64,10 +70,9 @@ def decode(
         outputs.check()
         with outputs.writing():
             for clip in clips:
-                with contextlib.closing(_frames(decoder, clip, ending)) as frames:
+                with contextlib.closing(_frames(_pieces(decoder, clip, options), ending)) as frames:
                     if ending == ".mp4":
-                        rate = fps or _FPS_BY_CHANNELS.get(latent.shape[1], _FPS)
-                        write_mp4(outputs.new(), frames, rate)
+                        write_mp4(outputs.new(), frames, fps)
                     else:
                         for pixels in frames:
                             write_png(outputs.new(), pixels)
@@ -77,9 +82,15 @@ def decode(
     say(f"Wrote {first}" + (f" to {others[-1].name}" if others else ""))
 
 
-def _frames(decoder: Decoder, latent: Tensor, ending: str) -> Generator[Any, None, None]:
+def _usual_fps(vae: Any, channels: int) -> float:
+    return _FPS_BY_CLASS.get(
+        type(vae).__name__, _WAN_22_FPS if channels == _WAN_22_CHANNELS else _FPS
+    )
+
+
+def _frames(pieces: Iterator[Tensor], ending: str) -> Generator[Any, None, None]:
     """Bytes as [height, width, colours], of a batch of images or of one clip."""
-    for piece in _pieces(decoder, latent):
+    for piece in pieces:
         check_channels(ending, piece.shape[1])
         for frame in piece[0].transpose(0, 1) if piece.ndim == 5 else piece:
             if not frame.isfinite().all():
@@ -88,9 +99,9 @@ def _frames(decoder: Decoder, latent: Tensor, ending: str) -> Generator[Any, Non
             yield levels.to(torch.uint8).permute(1, 2, 0).contiguous().cpu().numpy()
 
 
-def _pieces(decoder: Decoder, latent: Tensor) -> Iterator[Tensor]:
+def _pieces(decoder: Decoder, latent: Tensor, options: dict[str, Any]) -> Iterator[Tensor]:
     try:
-        yield from decoder.stream(latent, progress=sys.stderr.isatty())
+        yield from decoder.stream(latent, progress=sys.stderr.isatty(), **options)
     except InputError:
         raise
     except Exception as error:

@@ -5,13 +5,12 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from labkit import text_files
 from labkit.errors import InputError
 from labkit.vae import inputs
-from labkit.vae.files import latent_scaling, latent_tokens, tensor_file
+from labkit.vae.files import latent_layout, latent_scaling, latent_tokens, tensor_file
 from labkit.vae.files.latent_tokens import Size
 
 COMFY_NAME, COMFY_MARKER = "latent_tensor", "latent_format_version_0"
@@ -25,6 +24,7 @@ class SavedLatent(NamedTuple):
     values: Tensor  # in fp32
     scaling: str | None = None  # one of `latent_scaling.CHOICES`, if the file's format tells
     fps: float | None = None  # of the video that `labkit encode` made it from
+    is_comfys: bool = False  # of its second version, whose latents are not scaled, except LTX's
 
 
 def read_latent(path: Path) -> SavedLatent:
@@ -36,7 +36,7 @@ def read_latent(path: Path) -> SavedLatent:
         if latent.numel() and not all(map(math.isfinite, latent.aminmax())):
             raise InputError("the latent holds NaN or infinity, so its picture would be black")
     if COMFY_MARKER in entries:
-        return SavedLatent(latent, "none", _fps(path))
+        return SavedLatent(latent, "none", _fps(path), is_comfys=name == COMFY_NAME)
     # ComfyUI's first files had no marker, and were all SD's, with its scaling still applied.
     if name == COMFY_NAME and path.suffix.lower() == ".latent" and latent.shape[-3:-2] == (4,):
         return SavedLatent(latent, "sd")
@@ -54,14 +54,10 @@ def for_vae(
         latent = latent.transpose(1, 2)
     latent, is_packed = _shaped(latent, vae, size)
     channels = latent.shape[1]
-    if scaling is None and type(vae).__name__ == "AutoencoderTiny":
-        # TAESD alone decodes the scaled latent, and its config does not give that scaling.
-        if saved.scaling == "none" or latent_scaling.is_scaled(latent, vae, None) is False:
-            raise InputError(
-                "TAESD takes scaled latents, and this one is not scaled; give the full VAE, or "
-                "--scaling none to decode it as it is"
-            )
-        return latent
+    if latent_layout.is_taesd(vae):
+        return _for_taesd(latent, saved.scaling, vae, scaling)
+    if scaling is None and saved.is_comfys and latent_layout.is_ltx(vae):
+        return latent_scaling.of_ltx_in_comfy(vae).undo(latent)
     if choice := scaling or saved.scaling:
         return latent_scaling.named(choice, vae, channels).undo(latent)
     own = latent_scaling.of_vae(vae, channels)
@@ -84,17 +80,28 @@ def for_vae(
     return latent_scaling.named(choice, vae, channels).undo(latent)
 
 
+def _for_taesd(latent: Tensor, saved_scaling: str | None, vae: Any, scaling: str | None) -> Tensor:
+    """TAESD alone decodes the scaled latent, and only ComfyUI's file of it gives that scaling."""
+    if scaling is not None:
+        latent_scaling.named(scaling, vae, latent.shape[1])  # which refuses another family's
+        return latent
+    if saved_scaling == "none" and (known := latent_scaling.of_taesd_in_comfy(vae)):
+        return known.apply(latent)
+    if saved_scaling == "none" or latent_scaling.is_scaled(latent, vae, None) is False:
+        raise InputError(
+            "TAESD takes scaled latents, and this one is not scaled; give the full VAE, or "
+            "--scaling none to decode it as it is"
+        )
+    return latent
+
+
 def _shaped(latent: Tensor, vae: Any, size: Size | None) -> tuple[Tensor, bool]:
     """With the axes that the VAE takes, and checked. Also says whether it was packed."""
-    channels = vae.config.get("latent_channels") or vae.config.get("z_dim")
-    is_causal = any(isinstance(module, nn.Conv3d) for module in vae.modules())
+    channels, is_causal = latent_layout.channels(vae), latent_layout.is_for_video(vae)
     bn = getattr(vae, "bn", None)  # Flux.2's scaling, which applies to patches
     is_packed = channels is not None and latent_tokens.is_packed(latent, vae, channels, size)
     if is_packed:
-        latent = latent_tokens.as_grid(latent, vae, size)
-        if bn is None:
-            latent = F.pixel_shuffle(latent, 2)
-            latent = latent[:, :, None] if is_causal else latent
+        latent = latent_tokens.unpacked(latent, vae, size)
     elif latent.ndim == 3:
         latent = latent[None, :, None] if is_causal else latent[None]
     elif latent.ndim == 4 and is_causal:
@@ -112,9 +119,12 @@ def _shaped(latent: Tensor, vae: Any, size: Size | None) -> tuple[Tensor, bool]:
         and latent.numel()
     ):
         latent = inputs.unpacked(latent, bn)
-    if channels is None:  # a few configs do not name them
+    if channels is None:
         channels = latent.shape[1] if latent.ndim > 1 else 0
     inputs.check_sides(latent, channels, is_causal=is_causal)
+    if latent_layout.takes_one_frame(vae):
+        images = latent.transpose(1, 2).flatten(0, 1) if latent.ndim == 5 else latent
+        latent = images[:, :, None]
     return latent, is_packed
 
 

@@ -10,14 +10,25 @@ from torch import Tensor
 
 from labkit import package_data
 from labkit.errors import InputError
+from labkit.vae.files.checkpoint import taesd
 
-# A single file has no config, so a user names its family: the channels, and what its config holds.
-FAMILIES: dict[str, tuple[int, dict[str, float]]] = {
-    "sd": (4, {"scaling_factor": 0.18215}),
-    "sdxl": (4, {"scaling_factor": 0.13025}),
-    "sd3": (16, {"scaling_factor": 1.5305, "shift_factor": 0.0609}),
-    "flux": (16, {"scaling_factor": 0.3611, "shift_factor": 0.1159}),
-    "wan": (16, {}),  # and Qwen-Image. Their means and deviations are the defaults of the class
+
+class Family(NamedTuple):
+    kind: str  # its class in diffusers
+    channels: int
+    settings: dict[str, float] | None = None  # of its config. None if they are the class's defaults
+
+
+# A single file has no config, so a user names its family. LTX's scaling is among its weights.
+FAMILIES = {
+    "sd": Family("AutoencoderKL", 4, {"scaling_factor": 0.18215}),
+    "sdxl": Family("AutoencoderKL", 4, {"scaling_factor": 0.13025}),
+    "sd3": Family("AutoencoderKL", 16, {"scaling_factor": 1.5305, "shift_factor": 0.0609}),
+    "flux": Family("AutoencoderKL", 16, {"scaling_factor": 0.3611, "shift_factor": 0.1159}),
+    "wan": Family("AutoencoderKLWan", 16),  # and Qwen-Image
+    "qwen2.1": Family("AutoencoderKLQwenImage21", 64),
+    "hunyuan1.5": Family("AutoencoderKLHunyuanVideo15", 32),
+    "sana": Family("AutoencoderDC", 32, {"scaling_factor": 0.41407}),
 }
 CHOICES = ("none", "config", *FAMILIES)
 
@@ -39,6 +50,9 @@ class Scaling(NamedTuple):
         shape = (-1, *[1] * (latent.ndim - 2))
         return torch.addcmul(self.offset.view(shape), latent, self.gain.view(shape))
 
+    def apply(self, latent: Tensor) -> Tensor:
+        return Scaling(1 / self.gain, -self.offset / self.gain).undo(latent)
+
     @property
     def changes_nothing(self) -> bool:
         return bool((self.gain == 1).all() and (self.offset == 0).all())
@@ -52,12 +66,12 @@ def named(choice: str, vae: Any, channels: int) -> Scaling:
         if (scaling := of_vae(vae, channels)) is None:
             raise InputError(f"the VAE's file does not hold its scaling; {flags(vae, channels)}")
         return scaling
-    family_channels, settings = FAMILIES[choice]
+    kind, family_channels, settings = FAMILIES[choice]
     if family_channels != channels:
         raise InputError(
             f"--scaling {choice} is for latents of {family_channels} channels, not {channels}"
         )
-    return _from_settings(_wans_settings() if choice == "wan" else settings, channels)
+    return _from_settings(settings or _defaults(kind), channels)
 
 
 def of_vae(vae: Any, channels: int) -> Scaling | None:
@@ -70,6 +84,19 @@ def of_vae(vae: Any, channels: int) -> Scaling | None:
     return _from_settings(settings, channels)
 
 
+def of_ltx_in_comfy(vae: Any) -> Scaling:
+    """ComfyUI's LTX VAE normalises by itself, so its saved latents are as a denoiser has them."""
+    return Scaling(vae.latents_std.float().cpu(), vae.latents_mean.float().cpu())
+
+
+def of_taesd_in_comfy(vae: Any) -> Scaling | None:
+    """That of the full VAE that it stands in for. None unless it came from ComfyUI's file."""
+    if not (factor := vae.config.get(taesd.SCALE)):
+        return None
+    settings = {"scaling_factor": factor, "shift_factor": vae.config.get(taesd.SHIFT)}
+    return _from_settings(settings, vae.config.latent_channels)
+
+
 def flags(vae: Any, channels: int) -> str:
     """What to tell a user whose latent's scaling is not known."""
     if of_vae(vae, channels) is not None:
@@ -77,8 +104,8 @@ def flags(vae: Any, channels: int) -> str:
     else:
         fitting = [
             f"--scaling {name}"
-            for name, (count, _) in FAMILIES.items()
-            if count == channels and (name == "wan") == ("z_dim" in vae.config)
+            for name, family in FAMILIES.items()
+            if (family.kind, family.channels) == (type(vae).__name__, channels)
         ]
         scaled = " or ".join(fitting or ["--scaling config and the VAE's --config"])
     return (
@@ -121,11 +148,11 @@ def _photographs_spread(vae: Any) -> float | None:
         return spread(vae.encode(image).latent_dist.mode().cpu())
 
 
-def _wans_settings() -> dict[str, Any]:
+def _defaults(kind: str) -> dict[str, Any]:
     import diffusers
 
-    parameters = inspect.signature(diffusers.AutoencoderKLWan.__init__).parameters
-    return {name: parameters[name].default for name in ("latents_mean", "latents_std")}
+    parameters = inspect.signature(getattr(diffusers, kind).__init__).parameters
+    return {name: parameter.default for name, parameter in parameters.items()}
 
 
 def _from_settings(settings: Mapping[str, Any], channels: int) -> Scaling:

@@ -8,11 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from labkit.vae.files import latent_layout, latent_scaling
 from labkit.vae.files.latent_file import COMFY_MARKER, COMFY_NAME
 
-# ComfyUI scales the latents of some other families, such as LTX, in ways of its own.
+# ComfyUI scales the latents of some other families in ways of its own.
 _KNOWN_IN_COMFY = (
     "AutoencoderKL", "AutoencoderKLFlux2", "AutoencoderKLWan", "AutoencoderKLQwenImage",
+    "AutoencoderKLQwenImage21", "AutoencoderKLLTXVideo", "AutoencoderKLLTX2Video",
+    "AutoencoderKLHunyuanVideo15",
 )  # fmt: skip
 
 
@@ -33,7 +36,10 @@ def as_saved(mean: Tensor, vae: Any) -> Tensor:
     if (side := patch_side(vae)) > 1:
         statistics = vae.bn.running_mean, vae.bn.running_var
         mean = F.batch_norm(F.pixel_unshuffle(mean, side), *statistics, eps=vae.bn.eps)
-    return mean.to("cpu", copy=True)
+    mean = mean.to("cpu", copy=True)
+    if latent_layout.is_ltx(vae):
+        return latent_scaling.of_ltx_in_comfy(vae).apply(mean)
+    return mean[:, :, 0] if latent_layout.takes_one_frame(vae) else mean
 
 
 def file_content(latent: Tensor, vae: Any, metadata: dict[str, str]) -> bytes:
@@ -41,7 +47,7 @@ def file_content(latent: Tensor, vae: Any, metadata: dict[str, str]) -> bytes:
     import safetensors.torch
 
     tensors = {"latents" if comfy_warning(vae) else COMFY_NAME: latent.contiguous()}
-    if type(vae).__name__ != "AutoencoderTiny":  # the marker means not scaled, and TAESD's is
+    if not latent_layout.is_taesd(vae):  # the marker means not scaled, and TAESD's is
         tensors[COMFY_MARKER] = torch.tensor([])
     return safetensors.torch.save(tensors, metadata)
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from labkit import text_files
 from labkit.errors import InputError, one_line
-from labkit.vae.files.checkpoint import BAD_SETTINGS, ENCODING, drop_encoder, read_vae
+from labkit.vae.files.checkpoint.read import read_vae
+from labkit.vae.files.checkpoint.weights import BAD_SETTINGS, ENCODING, drop_encoder
 
 _ENDINGS = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 _DIFFUSERS_WEIGHTS = re.compile(r"diffusion_pytorch_model(?:\.(\w+))?\.(safetensors|bin)")
@@ -60,7 +60,7 @@ def load_vae(source: str | os.PathLike[str], *, config: Config | None = None) ->
     if not is_file:
         return _from_diffusers(source, _only_variant(path))
     match = _DIFFUSERS_WEIGHTS.fullmatch(path.name)
-    if match and os.path.isfile(path) and os.path.isfile(path.with_name("config.json")):
+    if match and os.path.isfile(path) and _has_diffusers_config(path.parent):
         # That says what no shape does, and serves families that labkit does not know.
         return _from_diffusers(path.parent, match[1], match[2] == "safetensors")
     return read_vae(path, {})
@@ -90,6 +90,16 @@ def _config(source: str | os.PathLike[str]) -> tuple[dict[str, Any], str | None]
     if not isinstance(config, dict):
         raise InputError(f"the config of {name} is not a JSON object")
     return config, subfolder
+
+
+def _has_diffusers_config(folder: Path) -> bool:
+    """Tencent publishes its own layout under diffusers' file names, with a class of its own."""
+    import diffusers
+
+    if not os.path.isfile(folder / "config.json"):
+        return False
+    class_name = _config(folder)[0].get("_class_name")
+    return not class_name or hasattr(diffusers, str(class_name))
 
 
 def _only_variant(folder: Path) -> str | None:

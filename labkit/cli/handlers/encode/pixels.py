@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from labkit.cli.handlers.encode.frames import Frames
 from labkit.errors import InputError
-from labkit.vae.files import latent_tokens, latent_writer
+from labkit.vae.files import latent_layout, latent_writer
 
 _LUMA = 0.299, 0.587, 0.114  # as Pillow makes grey
 _WAN_FRAMES = 4
@@ -31,10 +31,10 @@ def intake_of(vae: Any) -> Intake:
         colours //= (settings.get("patch_size") or 1) ** 2
     if colours not in (1, 3, 4):
         raise InputError(f"this VAE takes {colours} channels, and not grey, RGB or RGBA")
-    is_for_video = any(isinstance(module, nn.Conv3d) for module in vae.modules())
+    is_for_video = latent_layout.is_for_video(vae)
     return Intake(
         colours,
-        latent_tokens.pixels_per_latent(vae) * latent_writer.patch_side(vae),
+        latent_layout.pixels_per_latent(vae) * latent_writer.patch_side(vae),
         settings.get("temporal_compression_ratio", _WAN_FRAMES) if is_for_video else None,
     )
 

@@ -18,7 +18,7 @@ from labkit.cli.handlers.encode import image_file, origin, pixels, video_file
 from labkit.cli.handlers.encode.frames import Frames
 from labkit.cli.handlers.encode.jobs import Job
 from labkit.errors import InputError, is_out_of_memory, one_line
-from labkit.vae.files import latent_writer
+from labkit.vae.files import latent_layout, latent_writer
 from labkit.vae.files.latent_file import MAX_ELEMENTS
 from labkit.vae.files.models import load_vae
 
@@ -134,7 +134,9 @@ class Worker:
         with tqdm(frames.arrays, total=frames.count, **bar) as counted:
             frames.arrays = iter(counted)
             pieces = pixels.pieces(frames, self._intake)
-            if self._intake.group is None:
+            if latent_layout.takes_one_frame(self._vae):
+                yield from map(self._encoder, pieces)
+            elif self._intake.group is None:
                 yield from (self._encoder(piece[:, :, 0]) for piece in pieces)
             else:
                 yield from self._encoder.stream(pieces)
