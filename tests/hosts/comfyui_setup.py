@@ -66,4 +66,5 @@ if __name__ == "__main__":
         import pytest
 
         options = ["-q", "-p", "no:cacheprovider", "-o", "pythonpath=. tests"]
-        sys.exit(pytest.main([*options, str(Path(__file__).with_name("inside_comfyui.py"))]))
+        files = sorted(Path(__file__).parent.glob("inside_comfyui*.py"))
+        sys.exit(pytest.main([*options, *map(str, files)]))

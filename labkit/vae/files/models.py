@@ -32,7 +32,10 @@ FAMILIES: dict[str, dict[str, Any]] = {
     **{name: {"kind": "AutoencoderKLWan", **config} for name, config in CAUSAL_FAMILIES.items()},
     "Qwen-Image 2.1": {"kind": "AutoencoderKLQwenImage21"},
     "LTX-Video": {"kind": "AutoencoderKLLTXVideo"},
-    "LTX-2": {"kind": "AutoencoderKLLTX2Video", "decoder_causal": False},
+    "LTX-2": {
+        "kind": "AutoencoderKLLTX2Video", "decoder_causal": False,
+        "spatial_compression_ratio": 32, "temporal_compression_ratio": 8,
+    },
     "HunyuanVideo 1.5": {"kind": "AutoencoderKLHunyuanVideo15"},
     "DC-AE": {
         "kind": "AutoencoderDC", "encoder_block_types": _SANA_BLOCKS,
@@ -121,7 +124,10 @@ def _from_diffusers(
     try:
         kind = getattr(diffusers, str(class_name), None)
         if not hasattr(kind, "decode"):
-            raise InputError(f"{name} holds {text_files.quoted(class_name)}, which is not a VAE")
+            advice = "" if kind else " of diffusers; try the file of its weights"
+            raise InputError(
+                f"{name} holds {text_files.quoted(class_name)}, which is not a VAE{advice}"
+            )
         vae, report = kind.from_pretrained(  # type: ignore[union-attr]
             name,
             subfolder=subfolder,

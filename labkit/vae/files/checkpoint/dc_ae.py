@@ -31,8 +31,14 @@ _RENAMES: shapes.Renames = [
 _QKV = "qkv.conv.weight"
 _DOWN, _UP = "encoder.down_blocks", "decoder.up_blocks"
 # No shape tells the activations, the shortcuts, or the size of a head that has no convolution.
-# The published VAEs have the first six of these widths, or more.
-_PUBLISHED_WIDTHS, _LEAST_LEVELS = [128, 256, 512, 512, 1024, 1024, 2048, 2048], 6
+# Each is its latent channels, and the blocks in each level of its decoder.
+_PUBLISHED = {
+    (32, (3, 3, 3, 3, 3, 3)),  # Sana's
+    (32, (0, 5, 10, 2, 2, 2)),  # f32c32
+    (128, (0, 5, 10, 2, 2, 2, 2)),  # f64c128
+    (512, (0, 5, 10, 2, 2, 2, 2, 2)),  # f128c512
+}
+_PUBLISHED_WIDTHS = [128, 256, 512, 512, 1024, 1024, 2048, 2048]  # as far as each has levels
 _PUBLISHED_HEAD = 32
 _ACTIVATIONS = {"batch_norm": "relu", "rms_norm": "silu"}
 
@@ -70,7 +76,8 @@ def read(source: Source) -> Reading:
         "downsample_block_type": "Conv",
         **{f"{half}_{name}": levels[name] for name in levels for half in ("encoder", "decoder")},
     }
-    is_published = len(widths) >= _LEAST_LEVELS and widths == _PUBLISHED_WIDTHS[: len(widths)]
+    sizes = settings["latent_channels"], tuple(levels["layers_per_block"])
+    is_published = sizes in _PUBLISHED and widths == _PUBLISHED_WIDTHS[: len(widths)]
     return Reading(
         "AutoencoderDC",
         entries,

@@ -13,11 +13,11 @@ from labkit.vae.files.tensor_file import Entry
 
 _LTX_VIDEO, _LTX_2 = "AutoencoderKLLTXVideo", "AutoencoderKLLTX2Video"
 _MULTIPLIER, _USUAL_MULTIPLIER = "decoder.timestep_scale_multiplier", 1000.0
+_PADDING = "decoder_spatial_padding_mode"
 _PATCH, _COLOURS = 4, 3  # of every published one
 
-_Upsamplers = tuple[
-    tuple[int, int], ...
-]  # the positions and the factor of each, from the finest on
+# The positions and the factor of each, from the finest on.
+_Upsamplers = tuple[tuple[int, int], ...]
 
 
 class _Stride(NamedTuple):
@@ -54,23 +54,20 @@ def knows(entries: Entries) -> bool:
 
 def read(source: Source) -> Reading:
     entries = ltx_original.renamed(source.entries)
-    is_overridden = "_class_name" in source.config and "upsample_residual" in source.config
+    is_overridden = "_class_name" in source.config  # by a whole config of diffusers
     stated = {} if is_overridden else ltx_original.stated_settings(source.metadata)
     levels = [
         _level(entries, name) for name in reversed(shapes.parts(entries, "decoder.up_blocks"))
     ]
     upsamplers = tuple((level.positions, level.factor) for level in levels if level.positions > 1)
     settings = _decoder_settings(entries, levels)
-    untold: dict[str, Any] = {}
 
-    is_residual, padding = _PUBLISHED.get(upsamplers, (False, "zeros"))
-    if "upsample_residual" not in stated and upsamplers not in _PUBLISHED:
-        untold["upsample_residual"] = [False] * len(levels)
+    is_residual, padding = _PUBLISHED.get(upsamplers, (False, "reflect"))
+    usual = {"upsample_residual": [is_residual] * len(levels), _PADDING: padding}
+    open_names = () if upsamplers in _PUBLISHED else usual
+    untold: dict[str, Any] = {name: usual[name] for name in open_names if name not in stated}
     shortcuts = stated.pop("upsample_residual", [is_residual] * len(upsamplers))
-    if len(shortcuts) != len(upsamplers):
-        raise InputError("the config in its metadata has other upsamplers than its weights")
-    each = iter(shortcuts)
-    settings["upsample_residual"] = [level.positions > 1 and next(each) for level in levels]
+    settings["upsample_residual"] = _by_level(shortcuts, levels)
 
     outputs = shape(entries, "decoder.conv_out.conv.weight", 5)[0]
     patch = source.config.get("patch_size", stated.get("patch_size"))
@@ -79,13 +76,11 @@ def read(source: Source) -> Reading:
     settings |= _sizes(outputs, _PATCH if patch is None else patch, upsamplers)
 
     kind = _kind(settings | stated | dict(source.config), upsamplers)
-    if kind == _LTX_VIDEO:  # which wraps its shortcuts' convolutions
-        entries = shapes.renamed(
-            entries, [(r"\.conv_shortcut\.(?!conv\.)", ".conv_shortcut.conv.")]
-        )
+    shortcut = ".conv_shortcut.conv." if kind == _LTX_VIDEO else ".conv_shortcut."
+    entries = shapes.renamed(entries, [(r"\.conv_shortcut\.(?:conv\.)?", shortcut)])
     if settings["timestep_conditioning"]:  # early conversions to diffusers left this constant out
         entries.setdefault(_MULTIPLIER, Entry((), lambda: torch.tensor(_USUAL_MULTIPLIER)))
-    settings |= {"decoder_causal": False, "decoder_spatial_padding_mode": padding, **stated}
+    settings |= {"decoder_causal": False, _PADDING: padding, **stated}
     encoder = functools.partial(_encoder_settings, entries, kind, upsamplers)
     return Reading(kind, entries, settings, encoder, untold=untold, scaling={})
 
@@ -122,6 +117,14 @@ def _decoder_settings(entries: Entries, levels: list[_Level]) -> dict[str, Any]:
     }
 
 
+def _by_level(shortcuts: list[bool], levels: list[_Level]) -> list[bool]:
+    """diffusers also lists the levels that have no upsampler."""
+    if len(shortcuts) != sum(level.positions > 1 for level in levels):
+        raise InputError("the config in its metadata has other upsamplers than its weights")
+    each = iter(shortcuts)
+    return [level.positions > 1 and next(each) for level in levels]
+
+
 def _sizes(outputs: int, patch: object, upsamplers: _Upsamplers) -> dict[str, int]:
     if not isinstance(patch, int) or patch < 1 or outputs % patch**2:
         raise InputError(f"the patch_size in its config does not suit its {outputs} outputs")
@@ -144,7 +147,7 @@ def _kind(settings: Settings, upsamplers: _Upsamplers) -> str:
     needs_ltx_2 = any(mode not in (None, "zeros") for mode in modes) or any(
         positions != _ALL_AXES for positions, _ in upsamplers
     )
-    # Of those whose upsamplers narrow, every LTX-Video takes a timestep, and no LTX-2 does.
+    # Of those whose upsamplers narrow, every LTX-Video takes a timestep, and LTX-2 does not.
     narrows = any(factor > 1 for _, factor in upsamplers)
     is_like_ltx_2 = narrows and not settings["timestep_conditioning"]
     return _LTX_2 if needs_ltx_2 or is_like_ltx_2 else _LTX_VIDEO

@@ -64,7 +64,10 @@ def stated_settings(metadata: Mapping[str, str]) -> dict[str, Any]:
     Its `upsample_residual` has a value for each upsampler, from the finest on.
     """
     try:
-        return _settings(json.loads(metadata.get("config", "{}")).get("vae") or {})
+        models = json.loads(metadata.get("config", "{}"))
+        # Only LTX-2 has sound, and its decoder reflects unless its config says otherwise.
+        usual = {"decoder_spatial_padding_mode": "reflect"} if "audio_vae" in models else {}
+        return usual | _settings(models.get("vae") or {})
     except (AttributeError, RecursionError, TypeError, ValueError):
         raise InputError(
             "the config in its metadata is damaged; give --config (config= in Python) its "
@@ -82,11 +85,15 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(name)
     if (blocks := config.get("decoder_blocks", config.get("blocks"))) is not None:
         stated["upsample_residual"] = [
-            isinstance(options, dict) and _switch(options.get("residual", False))
-            for kind, options in blocks
-            if kind.startswith("compress")
+            _has_shortcut(kind, options) for kind, options in blocks if kind.startswith("compress")
         ]
     return settings | {name: value for name, value in stated.items() if value is not None}
+
+
+def _has_shortcut(kind: str, options: Any) -> bool:
+    """The original reads that option only for an upsampler of all three axes."""
+    is_read = kind == "compress_all" and isinstance(options, dict)
+    return is_read and _switch(options.get("residual", False))
 
 
 def _switch(value: object) -> bool:

@@ -47,12 +47,16 @@ def read_vae(path: Path, config: Settings) -> Any:
 
 
 def _reading(source: Source) -> Reading:
+    import diffusers
+
     family = next((family for family in _FAMILIES if family.knows(source.entries)), None)
     if family is None:
         raise InputError(f"{UNKNOWN}; {USE_FOLDER}")
     reading: Reading = family.read(source)
     if sum(math.prod(entry.shape) for entry in reading.entries.values()) > _MAX_WEIGHTS:
         raise InputError(f"its VAE has more than the limit of {_MAX_WEIGHTS:,} weights")
+    if not hasattr(diffusers, reading.kind):
+        raise InputError(f"it needs a newer diffusers, which has {reading.kind}")
     named = str(source.config.get("_class_name", reading.kind))
     if _SAME_DECODER.get(named, named) != reading.kind:
         raise InputError(
