@@ -24,6 +24,10 @@ def command(
     size: Annotated[
         str | None, typer.Option(metavar="WIDTHxHEIGHT", help="A packed latent's picture.")
     ] = None,
+    timestep: Annotated[
+        float | None,
+        typer.Option(help="For an LTX VAE that takes one: from 0 to 1, and by default 0.05."),
+    ] = None,
     config: Config = None,
     precision: Precision = "auto",
     memory_budget: MemoryBudget = None,
@@ -38,6 +42,6 @@ def command(
     from labkit.cli.handlers.decode import decode
 
     decode(
-        latent, vae, output, scaling=scaling, size=size, config=config,
+        latent, vae, output, scaling=scaling, size=size, timestep=timestep, config=config,
         precision=precision, memory_budget=memory_budget, device=device, fps=fps, force=force,
     )  # fmt: skip

@@ -35,6 +35,7 @@ def decode(
     *,
     scaling: str | None,
     size: str | None,
+    timestep: float | None,
     config: str | None,
     precision: str,
     memory_budget: str | None,
@@ -47,12 +48,13 @@ def decode(
         raise InputError(f"the output is a .png or an .mp4 file, not {output.name or output}")
     if fps is not None and not FPS_RANGE[0] <= fps <= FPS_RANGE[1]:
         raise InputError(f"--fps is from {FPS_RANGE[0]} to {FPS_RANGE[1]}, not {fps}")
+    if timestep is not None and not 0 <= timestep <= 1:
+        raise InputError(f"--timestep is from 0 to 1, not {timestep}")
     if scaling is not None:
         require_choice("--scaling", scaling, latent_scaling.CHOICES)
     size_px = None if size is None else latent_tokens.parse_size(size)
-    os.environ.setdefault(
-        "DIFFUSERS_VERBOSITY", "critical"
-    )  # its errors reach the user through ours
+    # Its errors reach the user through ours.
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "critical")
 
     with warnings.catch_warnings(record=True) as notices:
         warnings.filterwarnings("ignore", module="huggingface_hub")  # about diffusers' calls to it
@@ -61,7 +63,7 @@ def decode(
         decoder = Decoder(vae, precision, memory_budget)
         latent = for_vae(saved, vae, scaling=scaling, size=size_px)
         fps = fps or saved.fps or _usual_fps(vae, latent.shape[1])
-        options = {"temb": _LTX_TIMESTEP} if vae.config.get("timestep_conditioning") else {}
+        options = _timestep_option(vae, timestep)
         del saved  # a long clip's latent may take gigabytes
         clips = latent.split(1) if latent.ndim == 5 else [latent]
         pictures = latent.shape[0] * (latent.shape[2] if latent.ndim == 5 else 1)
@@ -80,6 +82,14 @@ def decode(
         say(f"labkit: {' '.join(str(notice.message).split())}", err=True)
     first, *others = outputs.paths
     say(f"Wrote {first}" + (f" to {others[-1].name}" if others else ""))
+
+
+def _timestep_option(vae: Any, timestep: float | None) -> dict[str, Any]:
+    if vae.config.get("timestep_conditioning"):
+        return {"temb": _LTX_TIMESTEP if timestep is None else timestep}
+    if timestep is not None:
+        raise InputError("--timestep is for an LTX VAE that takes one, and this VAE does not")
+    return {}
 
 
 def _usual_fps(vae: Any, channels: int) -> float:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from labkit import package_data
 from labkit.errors import InputError
+from labkit.vae.files import latent_layout
 from labkit.vae.files.checkpoint import taesd
 
 
@@ -99,6 +100,11 @@ def of_taesd_in_comfy(vae: Any) -> Scaling | None:
 
 def flags(vae: Any, channels: int) -> str:
     """What to tell a user whose latent's scaling is not known."""
+    if latent_layout.is_ltx(vae):  # whose pipelines differ in what they return
+        return (
+            "give --scaling none if the latent is as vae.decode takes it and LTX-2's pipelines "
+            "return it, or --scaling config if it is scaled, as a denoiser has it"
+        )
     if of_vae(vae, channels) is not None:
         scaled = "--scaling config"
     else:
