@@ -307,7 +307,7 @@ def test_a_config_makes_ltx_video_reflect_as_comfyui_does(load, name):
         ({"vae": {"spatial_padding_mode": "mirror"}}, "is damaged"),
         ({"vae": {"blocks": [3]}}, "is damaged"),
         ({"vae": {"blocks": upsamplers(1)}}, "has other upsamplers than its weights"),
-        ({"vae": {"patch_size": 3}}, "patch_size in its config does not suit its 48 outputs"),
+        ({"vae": {"patch_size": 3}}, "patch_size in its config must be an integer whose square"),
     ],
     ids=str,
 )
@@ -358,6 +358,11 @@ def test_bad_files(load, name, changes, cause):
     weights = small_family(name).state_dict() | changes
     with pytest.raises(InputError, match=f"^cannot read .*vae.safetensors: .*{cause}"):
         load({k: w for k, w in weights.items() if w is not None}, UNTOLD.get(name))
+
+
+def test_a_switch_given_as_text_is_refused(load):
+    with pytest.raises(InputError, match="decoder_causal is true or false, without quotes"):
+        load(small_family("LTX-2").state_dict(), {"decoder_causal": "false"})
 
 
 def test_a_family_that_this_diffusers_lacks(load, monkeypatch):

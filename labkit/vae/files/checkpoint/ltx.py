@@ -127,7 +127,9 @@ def _by_level(shortcuts: list[bool], levels: list[_Level]) -> list[bool]:
 
 def _sizes(outputs: int, patch: object, upsamplers: _Upsamplers) -> dict[str, int]:
     if not isinstance(patch, int) or patch < 1 or outputs % patch**2:
-        raise InputError(f"the patch_size in its config does not suit its {outputs} outputs")
+        raise InputError(
+            f"the patch_size in its config must be an integer whose square divides {outputs}"
+        )
     strides = [_STRIDES[positions] for positions, _ in upsamplers]
     return {
         "patch_size": patch,

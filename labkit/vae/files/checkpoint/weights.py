@@ -22,6 +22,10 @@ def without_weights(kind: str, settings: Settings) -> Any:
 
     build = getattr(diffusers, kind)
     takes = inspect.signature(build.__init__).parameters
+    for name, parameter in takes.items():
+        # Text such as "false" would count as true, and no shape shows some of these switches.
+        if isinstance(parameter.default, bool) and isinstance(settings.get(name), str):
+            raise TypeError(f"{name} is true or false, without quotes")
     with torch.device("meta"):
         return build(**{name: value for name, value in settings.items() if name in takes})
 
