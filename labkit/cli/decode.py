@@ -18,11 +18,15 @@ def command(
         str | None,
         typer.Option(
             help="What the latent was saved with: none, the VAE's config, or that of sd, sdxl, "
-            "sd3, flux or wan."
+            "sd3, flux, wan, qwen2.1, hunyuan1.5 or sana."
         ),
     ] = None,
     size: Annotated[
         str | None, typer.Option(metavar="WIDTHxHEIGHT", help="A packed latent's picture.")
+    ] = None,
+    timestep: Annotated[
+        float | None,
+        typer.Option(help="For an LTX VAE that takes one: from 0 to 1, and by default 0.05."),
     ] = None,
     config: Config = None,
     precision: Precision = "auto",
@@ -30,7 +34,7 @@ def command(
     device: Device = None,
     fps: Annotated[
         float | None,
-        typer.Option(help="By default the source video's, else 16, or 24 for Wan 2.2 5B."),
+        typer.Option(help="By default the source video's, else the family's usual rate."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
 ) -> None:
@@ -38,6 +42,6 @@ def command(
     from labkit.cli.handlers.decode import decode
 
     decode(
-        latent, vae, output, scaling=scaling, size=size, config=config,
+        latent, vae, output, scaling=scaling, size=size, timestep=timestep, config=config,
         precision=precision, memory_budget=memory_budget, device=device, fps=fps, force=force,
     )  # fmt: skip

@@ -10,7 +10,8 @@ import torch
 
 from labkit import text_files
 from labkit.errors import InputError, one_line
-from labkit.vae.files.checkpoint import BAD_SETTINGS, ENCODING, drop_encoder, read_vae
+from labkit.vae.files.checkpoint.read import read_vae
+from labkit.vae.files.checkpoint.weights import BAD_SETTINGS, ENCODING, drop_encoder
 
 _ENDINGS = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 _DIFFUSERS_WEIGHTS = re.compile(r"diffusion_pytorch_model(?:\.(\w+))?\.(safetensors|bin)")
@@ -31,7 +32,10 @@ FAMILIES: dict[str, dict[str, Any]] = {
     **{name: {"kind": "AutoencoderKLWan", **config} for name, config in CAUSAL_FAMILIES.items()},
     "Qwen-Image 2.1": {"kind": "AutoencoderKLQwenImage21"},
     "LTX-Video": {"kind": "AutoencoderKLLTXVideo"},
-    "LTX-2": {"kind": "AutoencoderKLLTX2Video", "decoder_causal": False},
+    "LTX-2": {
+        "kind": "AutoencoderKLLTX2Video", "decoder_causal": False,
+        "spatial_compression_ratio": 32, "temporal_compression_ratio": 8,
+    },
     "HunyuanVideo 1.5": {"kind": "AutoencoderKLHunyuanVideo15"},
     "DC-AE": {
         "kind": "AutoencoderDC", "encoder_block_types": _SANA_BLOCKS,
@@ -59,7 +63,7 @@ def load_vae(source: str | os.PathLike[str], *, config: Config | None = None) ->
     if not is_file:
         return _from_diffusers(source, _only_variant(path))
     match = _DIFFUSERS_WEIGHTS.fullmatch(path.name)
-    if match and os.path.isfile(path) and os.path.isfile(path.with_name("config.json")):
+    if match and os.path.isfile(path) and _has_diffusers_config(path.parent):
         # That says what no shape does, and serves families that labkit does not know.
         return _from_diffusers(path.parent, match[1], match[2] == "safetensors")
     return read_vae(path, {})
@@ -91,6 +95,16 @@ def _config(source: str | os.PathLike[str]) -> tuple[dict[str, Any], str | None]
     return config, subfolder
 
 
+def _has_diffusers_config(folder: Path) -> bool:
+    """Tencent publishes its own layout under diffusers' file names, with a class of its own."""
+    import diffusers
+
+    if not os.path.isfile(folder / "config.json"):
+        return False
+    class_name = _config(folder)[0].get("_class_name")
+    return not class_name or hasattr(diffusers, str(class_name))
+
+
 def _only_variant(folder: Path) -> str | None:
     """Such as "fp16", where that is all that was downloaded."""
     folder = folder if os.path.isfile(folder / "config.json") else folder / "vae"
@@ -110,7 +124,10 @@ def _from_diffusers(
     try:
         kind = getattr(diffusers, str(class_name), None)
         if not hasattr(kind, "decode"):
-            raise InputError(f"{name} holds {text_files.quoted(class_name)}, which is not a VAE")
+            advice = "" if kind else " of diffusers; try the file of its weights"
+            raise InputError(
+                f"{name} holds {text_files.quoted(class_name)}, which is not a VAE{advice}"
+            )
         vae, report = kind.from_pretrained(  # type: ignore[union-attr]
             name,
             subfolder=subfolder,
