@@ -12,7 +12,9 @@ LEAST_RMS = 1e-15  # a floor for what scales divide by. Two of them still multip
 class Prologue(NamedTuple):
     """The norm and SiLU before a convolution."""
 
-    most_rms: Tensor  # one number in fp32, which no item's root mean square exceeds after them
+    # One number in fp32, which no item's root mean square exceeds after them. If there is no norm
+    # it is None, and a solver that needs a bound measures the input.
+    most_rms: Tensor | None = None
     affine: Tensor | None = None  # a GroupNorm's, if the input has yet to pass it and SiLU
     workspace: Tensor | None = None  # as much as a solver that fuses them states, if it is planned
 

@@ -789,7 +789,9 @@ def test_weights_and_padding_changed_after_an_encode_show_in_the_next():
     assert_same(latent := ours(vae, pixels, ENCODE), stock(vae, pixels, ENCODE))
     vae.patcher = vae.patcher.clone()
     assert vae.patcher.add_patches({"encoder.conv_out.bias": (torch.ones(64),)})
-    assert_same(patched := ours(vae, pixels, ENCODE), stock(vae, pixels, ENCODE))
+    # Under dynamic VRAM, ComfyUI patches all but its smallest layers anew on every call.
+    patched = ours(vae, pixels, ENCODE, falls_back=memory.is_dynamic(vae))
+    assert_same(patched, stock(vae, pixels, ENCODE))
     assert relative_error(patched, latent) > 0.05
 
 

@@ -108,7 +108,8 @@ def check_hopper_kernel(kernel):
     """Harmless-looking edits break either of these, and then cost a third of the time."""
     assert kernel.metadata.num_warps == 8 or kernel.metadata.shared < 113 * 1024  # two must fit
     products = [line for line in kernel.asm["sass"].splitlines() if "HGMMA" in line]
-    assert not all("gsb0" in line for line in products), "ptxas waits after each product"
+    is_serial = len(products) > 1 and all("gsb0" in line for line in products)
+    assert not is_serial, f"ptxas waits after each product of {kernel.src.signature}"
 
 
 def main(target, *dtypes):
@@ -169,7 +170,10 @@ def main(target, *dtypes):
     attention.attend(tokens, tokens, tokens.clone(), 5)
     check_resizes(compiled)
     if target == "sm_90":
-        for outputs in (128, 192, 256, 384):
+        for inputs in (64, 1024):
+            layer = WINOGRAD_LAYERS[1] | {"inputs": inputs, "outputs": 256}
+            convolve("winograd, fp16", dtypes[0], SHAPES[1], **layer)
+        for outputs in (64, 128, 144, 192, 256, 288, 384):
             convolve(
                 "triton, TMA, frames",
                 dtypes[0],
@@ -179,7 +183,12 @@ def main(target, *dtypes):
                 epilogue="rms",
             )
         for kernel in compiled.values():
-            if kernel.name in ("_tma_kernel", "_frames_kernel", "_weights_kernel"):
+            if kernel.name in (
+                "_tma_kernel",
+                "_frames_kernel",
+                "_weights_kernel",
+                "_products_kernel",
+            ):
                 check_hopper_kernel(kernel)
         from labkit.timing.gpu.clock_kernel import _stamp_kernel
 

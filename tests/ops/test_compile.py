@@ -22,7 +22,7 @@ def test_every_kernel_compiles_and_a_new_size_compiles_nothing(target):
 
     ops = ROOT / "labkit/ops"
     paths = [*ops.glob("kernels/*.py"), ops / "interpolate/resize_kernel.py"]
-    hopper_only = {"conv_tma", "conv_frames"}
+    hopper_only = {"conv_tma", "conv_frames", "winograd_products"}
     sources = [
         path.read_text() for path in paths if target == "sm_90" or path.stem not in hopper_only
     ]

@@ -50,7 +50,7 @@ def convolve(
 
     # A small frame may take another tile. Both compile now, so that no later size waits for one.
     activation = epilogue.gain is None, function, normalizes, shift is None
-    if (kind := (x.device, x.dtype, problem.outputs, activation)) not in _compiled:
+    if (kind := (x.device, x.dtype, problem.inputs, problem.outputs, activation)) not in _compiled:
         with compiling.instead_of_launching(x.device):
             for multiprocessors in (0, 2**31):
                 run(multiprocessors)

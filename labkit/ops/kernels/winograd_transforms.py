@@ -24,6 +24,7 @@ _FRAME_LENGTH = 6000.0
 # Four channels for each thread. With eight, a patch would not fit its registers.
 _WARP_CHANNELS = 128
 _BLOCK = 4 * _WARP_CHANNELS
+WHOLE_PIXEL_CHANNELS = 2048  # the most that one program holds, as it must to apply an RMS norm
 
 
 def filters(weight: Tensor, lengths: Tensor, out: Tensor) -> Tensor:
@@ -37,12 +38,15 @@ def filters(weight: Tensor, lengths: Tensor, out: Tensor) -> Tensor:
 def inputs(
     problem: Problem, past: Tensor | None, x: Tensor, prologue: Prologue, first: int, out: Tensor
 ) -> None:
-    """Of the tiles from `first` on. Any past comes before the frames of `x`."""
+    """Of the tiles from `first` on. Any past comes before the frames of `x`.
+
+    `out` is [36, tiles, frames, channels]. In memory either of the middle two may come first.
+    """
     _, tiles, frames, channels = out.shape
     _input_kernel[(-(-tiles * frames * channels // _BLOCK),)](
         x, x if past is None else past, prologue.affine, prologue.most_rms, out, _gain(problem),
         channels, first, tiles, -(-problem.out_width // 4), frames, frames - problem.batch,
-        problem.height, problem.width, *problem.padding,
+        *_steps(out), problem.height, problem.width, *problem.padding,
         PADDING=problem.padding_mode, BLOCK=_BLOCK, PTX=devices.runs_ptx(x.device),
         **({} if prologue.affine is None else _registers(168)),
     )  # fmt: skip
@@ -74,6 +78,7 @@ def outputs(
         out if addend is None else addend, out if total is None else total,
         lengths if gain is None else gain, shift, out, *(moments or (None, None)),
         _gain(problem), eps, LEAST_SQUARES, problem.outputs, problem.batch, first, tiles,
+        *_steps(products),
         -(-problem.out_width // 4), problem.out_height, problem.out_width,
         first_run, len(moments.counts) if moments else 0,
         int(bias is not None), int(addend is not None), int(total is not None or gain is None),
@@ -83,10 +88,17 @@ def outputs(
     )  # fmt: skip
 
 
+def _steps(x: Tensor) -> tuple[int, int]:
+    """From one tile to the next and from one frame to the next, in pixels."""
+    return x.stride(1) // x.shape[3], x.stride(2) // x.shape[3]
+
+
 def _output_block(problem: Problem) -> tuple[int, int]:
     """Tiles and channels. An RMS norm needs whole pixels, and moments gain by longer runs."""
     if not problem.finishes:
         return 8, 64
+    if problem.outputs > WHOLE_PIXEL_CHANNELS:
+        return 1, 4 * _WARP_CHANNELS
     channels = 1 << (problem.outputs - 1).bit_length()
     return max(1, 2 * _WARP_CHANNELS // channels), channels
 
@@ -197,7 +209,9 @@ def _filter_kernel(
             tl.store(out_ptr + at + (6 * i + j) * count, column[i].to(tl.float16), inside)
 
 
-_INPUT_NUMBERS = "first tiles across frames past_frames height width pad_y pad_x"
+_INPUT_NUMBERS = (
+    "first tiles across frames past_frames tile_step frame_step height width pad_y pad_x"
+)
 
 
 @compiling.kernel
@@ -215,6 +229,8 @@ def _input_kernel(
     across: tl.int32,
     frames: tl.int32,
     past_frames: tl.int32,
+    tile_step: tl.int32,
+    frame_step: tl.int32,
     height: tl.int32,
     width: tl.int32,
     pad_y: tl.int32,
@@ -224,7 +240,8 @@ def _input_kernel(
     PTX: tl.constexpr,
 ) -> None:
     at, count = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tiles * frames * channels
-    c, frame, tile = at % channels, at // channels % frames, first + at // channels // frames
+    c, pixel = at % channels, at // channels
+    frame, tile = pixel // frame_step % frames, first + pixel // tile_step % tiles
     top, left = tile // across * 4 - pad_y, tile % across * 4 - pad_x
     is_past, wanted = frame < past_frames, at < count
     item = tl.where(is_past, frame, frame - past_frames).to(tl.int64)
@@ -266,7 +283,10 @@ def _input_kernel(
             tl.store(out_ptr + at + (6 * i + j) * count, column[i].to(tl.float16), wanted)
 
 
-_OUTPUT_NUMBERS = "items first tiles across height width first_run all_runs biases adds keeps norms"
+_OUTPUT_NUMBERS = (
+    "items first tiles tile_step item_step across height width first_run all_runs "
+    "biases adds keeps norms"
+)
 
 
 @compiling.kernel
@@ -290,6 +310,8 @@ def _output_kernel(
     items: tl.int32,
     first: tl.int32,
     tiles: tl.int32,
+    tile_step: tl.int32,
+    item_step: tl.int32,
     across: tl.int32,
     height: tl.int32,
     width: tl.int32,
@@ -306,14 +328,17 @@ def _output_kernel(
     PTX: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(channels, BLOCK_C)
-    item, run = tl.program_id(0) // blocks % items, tl.program_id(0) // blocks // items
+    # Programs follow one another as their products lie in memory.
+    place, runs = tl.program_id(0) // blocks, tl.cdiv(tiles, BLOCK_T)
+    item = tl.where(item_step == 1, place % items, place // runs)
+    run = tl.where(item_step == 1, place // items, place % runs)
     c = tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     t = run * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     in_c, count = c < channels, tiles * items * channels
     top, left, wanted = (first + t) // across * 4, (first + t) % across * 4, (t < tiles) & in_c
     rows_left, columns_left = tl.where(t < tiles, height - top, 0), width - left
     corner = ((item.to(tl.int64) * height + top) * width + left) * channels + c
-    products_ptr += (t * items + item) * channels + c
+    products_ptr += (t * tile_step + item * item_step) * channels + c
     rows: tl.tuple = ()
     for i in tl.static_range(6):
         m: tl.tuple = ()

@@ -166,8 +166,17 @@ def biases(graph: _Editor, node: Node) -> Edits:
     return edits
 
 
+def bare_biases(graph: _Editor, node: Node) -> Edits:
+    """Any other bias is added by the kernels that finish a sum in place, if the graph uses them."""
+    op = node.op
+    if graph.has_statistics or not isinstance(op, Conv) or op.bias is None:
+        return []
+    return [] if op.fused.defers_bias else [(node, node._replace(op=_with(op, is_in_place=True)))]
+
+
 RULES = (
-    activations, upsampling, residuals, shortcuts, statistics, rms_norms, biases, last_convolution,
+    activations, upsampling, residuals, shortcuts, statistics, rms_norms, biases, bare_biases,
+    last_convolution,
 )  # fmt: skip
 
 

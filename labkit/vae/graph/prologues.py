@@ -41,6 +41,9 @@ def with_prologues(graph: Graph, gains: Callable[[Conv, str], bool]) -> Graph:
                 changed[maker] = None
         elif (norm := _rms_norm(maker.op)) is not None and gains(conv, "normed"):
             changed[node] = node._replace(op=replace(conv, prologue=_of_rms_norm(*norm)))
+        # Images are not measured, since one bound would pass an item's NaN on to the whole batch.
+        elif conv.taps > 1 and gains(conv, "normed"):
+            changed[node] = node._replace(op=replace(conv, prologue=Prologue()))
     if not changed:
         return graph
     return graph.with_nodes([new for node in graph.nodes if (new := changed.get(node, node))])

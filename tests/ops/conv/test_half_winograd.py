@@ -43,6 +43,9 @@ def layers(draw):
         "epilogue": epilogue,
         "prologue": "normed" if finishes else draw(st.sampled_from(["normed", "norm"])),
         "taps": draw(st.sampled_from([1, 3])) if finishes else 1,
+        "padding_mode": draw(st.sampled_from(["zeros", "replicate", "reflect"]))
+        if finishes
+        else "zeros",
         "shortcut": draw(st.sampled_from([0, 8])) if epilogue == "residual" else 0,
     }
 
@@ -131,8 +134,38 @@ def test_a_bare_convolution_measures_its_input(device):
     assert relative_error(y, operands.exact_convolution()) < ERROR
 
 
+@pytest.mark.parametrize(("batch", "sides"), [(1, (3, 3)), (3, (9, 21))])
+def test_hoppers_one_matmul_for_all_frames(device, monkeypatch, batch, sides):
+    if device.type == "cpu":
+        monkeypatch.setattr(devices, "runs_tma", lambda _: True)
+    monkeypatch.setattr(half_winograd, "_MOST_BYTES", 2**19)
+    layer = {"inputs": 64, "outputs": 128, "taps": 3, "epilogue": "residual rms", "into": True}
+    operands = operands_of(device, batch=batch, height=sides[0], width=sides[1], **layer)
+    assert relative_error(operands.bind(SOLVER)()[0], operands.exact_output()) < ERROR
+
+
+def test_pixels_too_wide_for_one_program_are_normalized_afterwards(device, monkeypatch):
+    monkeypatch.setattr("labkit.ops.kernels.winograd_transforms.WHOLE_PIXEL_CHANNELS", 512)
+    operands = operands_of(device, height=3, width=5, outputs=528, epilogue="rms", into=True)
+    expected = operands.exact_activation(operands.exact_output())
+    assert relative_error(operands.bind(SOLVER)()[1], expected) < ERROR
+
+
+@pytest.mark.parametrize("padding_mode", ["zeros", "replicate"])
+def test_the_worst_input_for_a_measured_bound_does_not_overflow(device, padding_mode):
+    operands = operands_of(device, height=24, width=24, into=True, padding_mode=padding_mode)
+    signs = operands.bias.new_tensor([1, 1, -1, -1] * 6).roll(-1)
+    operands.x[0] = 100 * signs.outer(signs)[..., None]
+    operands.weight.zero_()[:, :, 0, 0] = 1
+    packed = SOLVER.pack(operands.problem, operands.weight)
+    y = SOLVER.run_all(
+        operands.problem, None, operands.x, packed, Prologue(), Epilogue(), operands.out
+    )
+    assert relative_error(y.x, operands.exact_convolution()) < 10 * ERROR
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("outputs", [96, 384, 1024])
+@pytest.mark.parametrize("outputs", [96, 384, 1024, 4096])
 def test_wide_layers_in_bf16(device, outputs):
     layer = {"inputs": 512, "outputs": outputs, "height": 70, "width": 281, "batch": 2}
     kinds = {"taps": 3, "epilogue": "residual rms"}, {"prologue": "norm", "epilogue": "residual"}

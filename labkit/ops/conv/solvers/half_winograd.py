@@ -4,9 +4,10 @@ A causal convolution's three frames join the matmul's depth. The past is transfo
 chunk, since keeping its transform would more than double the cache.
 
 fp16 has the digits for this, where bf16 has not, but little range. So the input must have passed a
-norm, which bounds it whatever the data.
+norm, which bounds it whatever the data, or else be measured first.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from labkit import devices
-from labkit.ops import pointwise
+from labkit.ops import pointwise, rms_norm
 from labkit.ops.conv.pieces import split
 from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.solver import CausalSolver
@@ -26,11 +27,12 @@ _POINTS, _SIDE, _FP16_BYTES = 36, 4, 2
 _GROWTH = _POINTS / _SIDE**2  # of a transformed activation
 # For a piece. Each further piece costs about 5%, and larger ones would raise the peak of memory.
 _MOST_BYTES = 580 * 2**20
+_READS = 1.5  # input frames for each output frame, in a chunk of four
 _MARGIN = 1.04  # where the two tie, a direct convolution is closer and needs less memory
 # Larger transformed weights are made anew for each call. Wan 2.2's would take 4 GiB, and its
 # convolutions last long enough to hide that.
 _MOST_KEPT_BYTES = 64 * 2**20
-_MOST_CHANNELS = 2048  # so that a program holds a whole pixel, and the weights have 32-bit indices
+_MOST_WEIGHT_BYTES = 2**30  # of the transformed ones, which then have 32-bit indices
 _MAX_SIDE = 2**16  # so have a patch's rows, and a frame's tiles
 
 
@@ -56,7 +58,7 @@ class HalfWinograd(CausalSolver):
             and problem.filter == (3, 3)
             and not problem.upsample
             and problem.inputs % 16 == problem.outputs % 16 == 0
-            and max(problem.inputs, problem.outputs) <= _MOST_CHANNELS
+            and _weight_bytes(problem) <= _MOST_WEIGHT_BYTES
             and max(problem.out_height, problem.out_width) <= _MAX_SIDE
             and _tile_bytes(problem) <= _MOST_BYTES
         )
@@ -72,7 +74,7 @@ class HalfWinograd(CausalSolver):
 
     def cost(self, problem: Problem) -> float:
         """By a pixel's bytes, and its FLOPs as bytes. A new size must not change the choice."""
-        reads = 1.5 if problem.taps > 1 else 1  # for a chunk of four frames
+        reads = _READS if problem.taps > 1 else 1
         transforms = _FP16_BYTES * (1 + _GROWTH) * (reads * problem.inputs + problem.outputs)
         own = transforms + _matmul_cost(problem, _frames_at_once(problem))
         return _MARGIN * own / _direct_cost(problem)
@@ -94,10 +96,7 @@ class HalfWinograd(CausalSolver):
     def run_after(
         self, problem: Problem, past: Tensor | None, x: Tensor, packed: _Packed, out: Tensor
     ) -> None:
-        """Nothing is known of a bare convolution's input, so it is measured."""
-        peaks = [each.aminmax() for each in (x, past) if each is not None]
-        peak = torch.stack([bound for pair in peaks for bound in pair]).abs().max()
-        self.run_all(problem, past, x, packed, Prologue.of(peak), Epilogue(), out)
+        self.run_all(problem, past, x, packed, Prologue(), Epilogue(), out)
 
     def run_all(
         self,
@@ -112,6 +111,15 @@ class HalfWinograd(CausalSolver):
         from labkit.ops.kernels import winograd_transforms as transforms
 
         assert prologue is not None
+        if prologue.most_rms is None:
+            prologue = prologue._replace(most_rms=_measured(problem, past, x))
+        normalizes = epilogue.gain is not None and epilogue.activation.normalizes
+        if normalizes and problem.outputs > transforms.WHOLE_PIXEL_CHANNELS:
+            y = self.run_all(
+                problem, past, x, packed, prologue, epilogue._replace(gain=None), out
+            ).x
+            rest = Epilogue(gain=epilogue.gain, activation=epilogue.activation)
+            return Sum(rms_norm.finish(y if epilogue.total is None else epilogue.total, rest, y))
         out, pieces, pending_bias = problem.output(out), _pieces(problem), None
         if not problem.finishes and not isinstance(epilogue.addend, Tensor):
             pending_bias, shortcut = epilogue[:2]
@@ -128,10 +136,11 @@ class HalfWinograd(CausalSolver):
             weights = _transformed(packed, spare[-_weight_bytes(problem) // _FP16_BYTES :])
         frames, first_run = problem.batch + problem.taps - 1, 0
         for piece, count in zip(pieces, runs, strict=True):
-            patches = _view(spare, 0, len(piece), frames, problem.inputs)
-            products = _view(spare, patches.numel(), len(piece), problem.batch, problem.outputs)
+            view = functools.partial(_view, spare, len(piece), by_frame=_is_one_matmul(problem))
+            patches = view(frames, problem.inputs, 0)
+            products = view(problem.batch, problem.outputs, patches.numel())
             transforms.inputs(problem, past, x, prologue, piece.start, patches)
-            _multiply(patches, weights, products)
+            _multiply(problem, patches, weights, products)
             transforms.outputs(
                 problem, products, packed.lengths, prologue, epilogue, piece.start, out, moments,
                 first_run,
@@ -140,14 +149,35 @@ class HalfWinograd(CausalSolver):
         return Sum(out, pending_bias, moments=moments)
 
 
-def _view(spare: Tensor, start: int, tiles: int, frames: int, channels: int) -> Tensor:
-    strides = tiles * frames * channels, frames * channels, channels, 1
-    return spare.as_strided(
-        (_POINTS, tiles, frames, channels), strides, spare.storage_offset() + start
-    )
+def _measured(problem: Problem, past: Tensor | None, x: Tensor) -> Tensor:
+    """A frame with this root mean square is as long as a patch that is all at the input's peak."""
+    peak = torch.linalg.vector_norm(x, math.inf)
+    if past is not None:
+        peak = torch.maximum(peak, torch.linalg.vector_norm(past, math.inf))
+    share = min(1.0, _POINTS / (problem.height * problem.width))
+    return peak.float().mul_(share**0.5).clamp_(LEAST_RMS)
 
 
-def _multiply(patches: Tensor, weights: Tensor, products: Tensor) -> None:
+def _view(
+    spare: Tensor, tiles: int, frames: int, channels: int, start: int, *, by_frame: bool
+) -> Tensor:
+    steps = (channels, tiles * channels) if by_frame else (frames * channels, channels)
+    strides, size = (tiles * frames * channels, *steps, 1), (_POINTS, tiles, frames, channels)
+    return spare.as_strided(size, strides, spare.storage_offset() + start)
+
+
+def _is_one_matmul(problem: Problem) -> bool:
+    """By labkit's own kernel, where its blocks are full."""
+    is_full = problem.inputs % 64 == problem.outputs % 128 == 0
+    return problem.taps > 1 and is_full and devices.runs_tma(problem.device)
+
+
+def _multiply(problem: Problem, patches: Tensor, weights: Tensor, products: Tensor) -> None:
+    if _is_one_matmul(problem):
+        from labkit.ops.kernels import winograd_products
+
+        winograd_products.multiply(patches.transpose(1, 2), weights.mT, products.transpose(1, 2))
+        return
     with devices.fp32_sums():
         if patches.shape[2] == products.shape[2]:
             torch.bmm(patches.flatten(1, 2), weights, out=products.flatten(1, 2))
@@ -175,16 +205,14 @@ def _frames_at_once(problem: Problem) -> int:
     """Two frames share two of their three inputs. One matmul for both reads those once, and
     multiplies some zeros, which pays for narrow layers.
     """
-    may_pair = problem.taps > 1 and _keeps_weights(problem)
+    may_pair = problem.taps > 1 and _keeps_weights(problem) and not _is_one_matmul(problem)
     return 2 if may_pair and _matmul_cost(problem, 2) < _matmul_cost(problem, 1) else 1
 
 
 def _matmul_cost(problem: Problem, frames: int) -> float:
     depth = (problem.taps + frames - 1) * problem.inputs
-    flops, moved_bytes = (
-        2 * depth * problem.outputs,
-        _FP16_BYTES * (depth / frames + problem.outputs),
-    )
+    reads = _READS * problem.inputs if _is_one_matmul(problem) else depth / frames
+    flops, moved_bytes = 2 * depth * problem.outputs, _FP16_BYTES * (reads + problem.outputs)
     return _GROWTH * max(flops / devices.flops_per_byte(problem.device), moved_bytes)
 
 

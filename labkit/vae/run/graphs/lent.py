@@ -20,7 +20,7 @@ from labkit.vae.run.graphs.capture import capture, destroy, library_settings
 from labkit.vae.run.interpreter import execute
 from labkit.vae.run.monitor import Monitor
 
-_MAX_KINDS = 64  # where a decoder looks ahead, each chunk near the clip's ends is of its own kind
+_MAX_KINDS = 64  # where a graph looks ahead, each chunk near the clip's ends is of its own kind
 
 _Captured = tuple[torch.cuda.CUDAGraph, int]  # with what its function returned
 
