@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from labkit import devices, units
@@ -11,12 +12,11 @@ from labkit.bench.reproduce import reproducible
 from labkit.bench.suite import Suite
 from labkit.errors import InputError, positive_whole, switch
 from labkit.suites import suite_options
-from labkit.suites.vae import image_models, video_models
+from labkit.suites.vae import families, image_models, selection
 
-_SIZES = {"cpu": "64x48x33", "cuda": "832x480x81"}
-_QUICK_SIZES = {"cpu": "32x32x9", "cuda": "256x256x9"}
+_SIZE = {"cpu": (64, 48, 33), "cuda": (832, 480, 81)}
+_QUICK_SIZE = {"cpu": (32, 32, 9), "cuda": (256, 256, 9)}
 _LENGTHS, _QUICK_LENGTHS = (1, 2, 4, 8), (1, 2)
-_BUDGETS = {"cpu": (), "cuda": ("2GiB", "1GiB")}
 _TIME_S = {"cpu": 2.0, "cuda": 4.0}
 
 
@@ -26,38 +26,48 @@ def chunks(
     sizes: suite_options.Shapes | None = None,
     lengths: str | int | Sequence[int] | None = None,
     budgets: str | Sequence[int | str] | None = None,
-    family: str = "Wan 2.1",
+    family: str | None = None,
     dtype: str | None = None,
     checkpoint: image_models.Checkpoint = None,
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """Wall time and memory per clip. `lengths` are in latent frames, such as "1 2 4"."""
+    """Wall time and memory per clip. `lengths` are in latent frames, such as "1 2 4".
+
+    `family` is one of those that `video` takes: by default the checkpoint's, or else "Wan 2.1".
+    """
     where, quick = devices.resolve(device), switch("quick", quick)
-    vae = video_models.case_name(family, checkpoint, where)
-    dtype = suite_options.dtype_name(dtype, where)
-    default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
-    cases = video_models.cases(default_sizes if sizes is None else sizes, vae, dtype=dtype)
+    vaes = selection.Selection(families.VIDEO, checkpoint, where)
+    family, dtype = vaes.one(family), suite_options.dtype_name(dtype, where)
+    shapes = [_default_size(family, where, quick)] if sizes is None else sizes
+    cases = selection.clip_cases(shapes, vaes.name(family), dtype=dtype)
     variants: dict[str, Callable[..., Tensor]] = {"diffusers": image_models.by_diffusers}
     for length in (_QUICK_LENGTHS if quick else _LENGTHS) if lengths is None else _parsed(lengths):
         variants[f"chunks of {length}"] = functools.partial(_labkit, None, length)
     if budgets is None:
-        budgets = () if quick else _BUDGETS[where.type]
+        budgets = () if quick or where.type == "cpu" else families.FAMILIES[family].budgets
     for budget_bytes in suite_options.budgets(budgets):
         variants[f"in {units.size(budget_bytes)}"] = functools.partial(_labkit, budget_bytes, None)
     return Suite(
         "chunks",
         cases,
-        video_models.Models(checkpoint, where).inputs,
+        vaes.inputs,
         variants,
         reference=image_models.reference,
         tolerance=lambda dtype, **_: image_models.tolerance(dtype, where),
         metric="wall",
-        note=f"{video_models.note(checkpoint, where)} All but the first are labkit. Errors are "
+        note=f"{vaes.note([family])} All but the first are labkit. Errors are "
         "against diffusers in fp32. Peak memory includes the clip.",
         device=where,
         max_time_s=suite_options.max_time_s(quick) if quick else _TIME_S[where.type],
     )
+
+
+def _default_size(family: str, device: torch.device, quick: bool) -> families.Size:
+    known = families.FAMILIES[family]
+    if device.type == "cuda" and not quick and family not in families.WAN_KIND:
+        return known.gpu_size  # at Wan's length, HunyuanVideo's reference would not fit
+    return known.fitted((_QUICK_SIZE if quick else _SIZE)[device.type])
 
 
 def _parsed(lengths: object) -> list[int]:

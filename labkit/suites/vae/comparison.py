@@ -12,6 +12,8 @@ from labkit.results.cases import Case
 from labkit.suites.vae import image_models
 from labkit.suites.vae.image_models import CaseState
 
+QUICK_CLIP = {"cpu": (32, 32, 5), "cuda": (256, 256, 9)}
+
 _NO_COMPILE = " torch.compile is left out; compile=True adds it."
 
 

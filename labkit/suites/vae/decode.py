@@ -1,9 +1,9 @@
-"""The `decode` suite: diffusers, `torch.compile` and labkit on one VAE."""
+"""The `decode` suite: diffusers, `torch.compile` and labkit on image VAEs."""
 
-import functools
 import os
-from typing import Any
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from labkit import devices
@@ -11,58 +11,80 @@ from labkit.bench.definition import Work
 from labkit.bench.reproduce import reproducible
 from labkit.bench.suite import Suite
 from labkit.errors import switch
+from labkit.results.cases import Case
 from labkit.suites import suite_options
-from labkit.suites.vae import comparison, image_models
-from labkit.suites.vae.image_models import CaseState
+from labkit.suites.vae import comparison, families, selection
+from labkit.suites.vae.families import FAMILIES, SD, Size
+from labkit.suites.vae.image_models import CaseState, Checkpoint
 
-_SIZES = {"cpu": "64x64 96x64 128x128", "cuda": "512x512 1024x1024 1216x832 2048x2048"}
-_QUICK_SIZES = {"cpu": "32x32 48x32", "cuda": "256x256"}
+_SD_SIZES = {
+    "cpu": ((64, 64), (96, 64), (128, 128)),
+    "cuda": ((512, 512), (1024, 1024), (1216, 832), (2048, 2048)),
+}
+_QUICK_SIZES = {"cpu": ((32, 32), (48, 32)), "cuda": ((256, 256),)}
 
 
 @reproducible
 def decode(
     *,
     sizes: suite_options.Shapes | None = None,
+    family: selection.Names | None = None,
     dtype: str | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: Checkpoint = None,
     compile: bool | None = None,
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
     """Wall time per decode, at image sizes such as "1024x1024 1216x832" (width first).
 
-    `checkpoint` is a file, diffusers folder or hub id. `compile` adds `torch.compile`, which needs
-    about a minute for each size; by default it is on for a GPU, unless `quick`.
+    `family` is "SD", which is the default, "Qwen-Image 2.1", "DC-AE" or "TAESD", with seeded
+    weights, or several of them in a list or with commas. `checkpoint` is a file, diffusers folder
+    or hub id, of any of these. `compile` adds `torch.compile`, which needs about a minute for each
+    size; by default it is on for a GPU, unless `quick`.
     """
     where, quick = devices.resolve(device), switch("quick", quick)
-    like: dict[str, Any] = {
-        "width": 512,
-        "height": 512,
-        "dtype": suite_options.dtype_name(dtype, where),
-    }
-    if checkpoint is not None:
-        like["checkpoint"] = os.fspath(checkpoint)  # another checkpoint is another case
-    default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
-    cases = suite_options.cases_from(default_sizes if sizes is None else sizes, like)
+    dtype = suite_options.dtype_name(dtype, where)
     compile = comparison.includes_compile(compile, where, quick=quick)
-    model = functools.lru_cache(maxsize=1)(lambda source: image_models.load(source, where))
-    if checkpoint is not None:
-        model(like["checkpoint"])  # a wrong path is refused now, not in every row
+    vaes = selection.Selection(families.IMAGE, checkpoint, where)
+    chosen, cases = vaes.several(family, [SD]), []
+    for each in chosen:
+        like: Case = {"width": 512, "height": 512, "dtype": dtype}
+        if checkpoint is not None:
+            like["checkpoint"] = os.fspath(checkpoint)  # another checkpoint is another case
+        elif each != SD:  # stored cases that name no VAE are SD's
+            like["vae"] = vaes.name(each)
+        shapes = _default_sizes(each, where, quick) if sizes is None else sizes
+        cases += suite_options.cases_from(shapes, like)
 
     def inputs(
-        width: int, height: int, dtype: str, batch: int = 1, checkpoint: str | None = None
+        width: int,
+        height: int,
+        dtype: str,
+        batch: int = 1,
+        vae: str = SD,
+        checkpoint: str | None = None,
     ) -> tuple[CaseState, Tensor]:
-        latent = (
-            model(checkpoint)
-            .random_input(batch, height, width)
-            .to(suite_options.torch_dtype(dtype))
-        )
-        return CaseState(model(checkpoint), latent.dtype), latent
+        return vaes.inputs(width, height, 1, checkpoint or vae, dtype, batch)
 
     def work(
-        width: int, height: int, dtype: str, batch: int = 1, checkpoint: str | None = None
+        width: int,
+        height: int,
+        dtype: str,
+        batch: int = 1,
+        vae: str = SD,
+        checkpoint: str | None = None,
     ) -> Work:
-        return model(checkpoint).work(batch, height, width, suite_options.torch_dtype(dtype))
+        return vaes.work(width, height, 1, checkpoint or vae, dtype, batch)
 
-    note, time_s = image_models.weights_note(checkpoint), suite_options.max_time_s(quick)
-    return comparison.suite("decode", cases, inputs, work, note, where, time_s, compile=compile)
+    note, time_s = vaes.note(chosen), suite_options.max_time_s(quick)
+    if checkpoint is None and SD in chosen and len(set(chosen)) > 1:
+        note += " A case that names no VAE is of SD."
+    return comparison.suite(
+        "decode", selection.distinct(cases), inputs, work, note, where, time_s, compile=compile
+    )
+
+
+def _default_sizes(family: str, device: torch.device, quick: bool) -> Sequence[Size]:
+    if quick:
+        return [FAMILIES[family].fitted(size) for size in _QUICK_SIZES[device.type]]
+    return _SD_SIZES[device.type] if family == SD else [FAMILIES[family].size(device)[:2]]

@@ -9,11 +9,11 @@ from torch import Tensor
 from labkit import devices
 from labkit.errors import positive_whole
 from labkit.results.cases import label
-from labkit.suites.vae import image_models, video_models
+from labkit.suites.vae import families, image_models, selection
 from labkit.vae.decoder import Decoder
 
-_SIZE = {"cpu": "48x32x49", "cuda": "416x240x49"}
-_QUICK_SIZE = "16x16x21"
+_SIZE = {"cpu": (48, 32, 49), "cuda": (416, 240, 49)}
+_QUICK_SIZE = 16, 16, 21
 
 
 class FrameErrors(NamedTuple):
@@ -26,23 +26,24 @@ class FrameErrors(NamedTuple):
 def study(
     size: str | None,
     chunk: int,
-    family: str,
+    family: str | None,
     checkpoint: image_models.Checkpoint,
     device: torch.device,
     quick: bool,
 ) -> FrameErrors:
     chunk = positive_whole("chunk", chunk)
-    vae = video_models.case_name(family, checkpoint, device)
-    size = (_QUICK_SIZE if quick else _SIZE[device.type]) if size is None else size
-    (case,) = video_models.cases([size], vae)
-    model = video_models.load(vae, device)
+    vaes = selection.Selection(families.VIDEO, checkpoint, device)
+    family = vaes.one(family)
+    usual = families.FAMILIES[family].fitted(_QUICK_SIZE if quick else _SIZE[device.type])
+    (case,) = selection.clip_cases([usual if size is None else size], vaes.name(family))
+    model = vaes.model(case["vae"])
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(0)
         latent = model.random_input(1, case["height"], case["width"], case["frames"]).bfloat16()
     starts, half = range(1, latent.shape[2], chunk), model.cast(torch.bfloat16)
     decodes: dict[str, Callable[[], Tensor]] = {
         "diffusers in fp32, each chunk on its own": lambda: _apart(model, latent, starts),
-        "diffusers in bf16": lambda: half.decode(latent).sample,
+        "diffusers in bf16": lambda: model.call(half, latent),
         "labkit in bf16": lambda: image_models.by_engine(Decoder(half, chunk=chunk), latent),
         "labkit in fp32": lambda: image_models.by_engine(
             Decoder(model.fp32, "fp32", chunk=chunk), latent

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from labkit import devices, package_data
+from labkit import devices
 from labkit.bench.definition import Work
 from labkit.errors import InputError
 from labkit.suites.convolution.work import conv_work
+from labkit.suites.vae import compiling
 from labkit.vae import precision, sizes
 from labkit.vae.coder import Coder
 from labkit.vae.decoder import Decoder
 from labkit.vae.direction import DECODE, Direction
 from labkit.vae.encoder import Encoder
-from labkit.vae.families.diffusers_vae import graph_of, numbers
+from labkit.vae.families.diffusers_vae import graph_of, numbers, usual_options
 from labkit.vae.families.stock import Unsupported
-from labkit.vae.files.models import load_vae, seeded_vae
 from labkit.vae.graph.network import Graph
 
 Checkpoint = str | os.PathLike[str] | None
@@ -29,8 +29,6 @@ Checkpoint = str | os.PathLike[str] | None
 # Two to three times diffusers' own error. cuDNN's fp32 convolutions are tf32 by default.
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 6e-2}
 
-_SEEDED = "The SD decoder's architecture with seeded random weights, not a trained checkpoint."
-_DEMO = "The small demo VAE, which is trained, on random latents."
 _BLOB_PIXELS, _BLOB_FRAMES = 32, 8  # the extent of a patch of one colour in a random picture
 _GRAIN = 0.1  # the standard deviation of the noise on it
 
@@ -44,8 +42,10 @@ class Model:
     def __init__(self, vae: Any, device: torch.device, direction: Direction = DECODE) -> None:
         if direction == DECODE:
             vae.encoder = nn.Identity()
+        if type(vae).__name__ == "AutoencoderKLHunyuanVideo15":
+            vae.enable_slicing()  # without which diffusers raises for a batch above 1
         self.direction = direction
-        self.call = _decode if direction == DECODE else _encode
+        self.call = decode if direction == DECODE else encode
         # nn.Module's own `to`, since diffusers' logs a warning at every cast.
         self.fp32 = nn.Module.to(vae, device, torch.float32).requires_grad_(False)
         self.graph = graph_of(self.fp32, direction)
@@ -70,7 +70,8 @@ class Model:
     ) -> Work:
         shape = sizes.input_size(self.graph, batch, height, width, frames)
         tensors = self.graph.flattened()[1]
-        elements = sum(map(torch.numel, tensors)) + batch * 3 * frames * height * width
+        pixels = self.graph.output_size(shape) if self.direction == DECODE else shape
+        elements = sum(map(torch.numel, tensors)) + pixels.numel()
         flops = sizes.flops(self.graph, shape)
         device = tensors[0].device  # the floor is that of the fastest variant's arithmetic
         dtype = precision.resolve("auto", device, dtype).dtype
@@ -82,12 +83,18 @@ class Model:
         )
 
     def _channels_last(self, dtype: torch.dtype) -> Any:
-        return copy.deepcopy(self.cast(dtype)).to(memory_format=torch.channels_last)
+        vae = copy.deepcopy(self.cast(dtype))
+        if not self.graph.has_time:
+            return vae.to(memory_format=torch.channels_last)
+        for module in vae.modules():  # no one format suits both kinds
+            if isinstance(module, nn.Conv2d | nn.Conv3d):
+                module.weight.data = channels_last(module.weight.data)
+        return vae
 
     def _compile(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        vae, call = self.channels_last(dtype), self.call
-        # Static shapes are its fastest, at the price of a compilation for each size.
-        return torch.compile(lambda x: call(vae, x), dynamic=False, fullgraph=True)
+        if self.graph.has_time:
+            return compiling.network_alone(self.call, self._channels_last(dtype), self.direction)
+        return compiling.whole_call(self.call, self.channels_last(dtype))
 
 
 class CaseState:
@@ -104,13 +111,6 @@ class CaseState:
         self.compiled: Callable[[Tensor], Tensor] | None = None
 
 
-def load(checkpoint: Checkpoint, device: torch.device) -> Model:
-    """The decoder of an image VAE. Without a checkpoint it is SD's, with seeded weights."""
-    vae = seeded_vae() if checkpoint is None else load_vae(checkpoint)
-    decoder_graph(vae, checkpoint)
-    return Model(vae, device)
-
-
 def checked_graph(vae: Any, checkpoint: Checkpoint, direction: Direction) -> Graph:
     """Refuses a VAE that labkit would leave to diffusers."""
     if getattr(vae, direction.network, vae) is None:
@@ -121,28 +121,10 @@ def checked_graph(vae: Any, checkpoint: Checkpoint, direction: Direction) -> Gra
         raise InputError(f"cannot study {checkpoint}: {reason}") from None
 
 
-def decoder_graph(vae: Any, checkpoint: Checkpoint, *, causal: bool = False) -> Graph:
-    """Also refuses a video VAE in a study of images, and the reverse."""
-    graph = checked_graph(vae, checkpoint, DECODE)
-    if graph.has_time != causal:
-        kind, suite = ("an image", "decode") if causal else ("a video", "video")
-        raise InputError(f"cannot study {checkpoint} here: it is {kind} VAE, for the {suite} suite")
-    return graph
-
-
-def studied(checkpoint: Checkpoint, device: torch.device) -> tuple[Model, dict[str, str], str]:
-    """For studies of many variants: the model, what it adds to a case, and a note on it.
-
-    On a CPU the default is the demo VAE, since SD would take many minutes.
-    """
-    if checkpoint is None and device.type == "cpu":
-        return load(package_data.DEMO_VAE, device), {"vae": "demo"}, _DEMO
-    name = "SD" if checkpoint is None else os.fspath(checkpoint)
-    return load(checkpoint, device), {"vae": name}, weights_note(checkpoint)
-
-
-def weights_note(checkpoint: Checkpoint) -> str:
-    return _SEEDED if checkpoint is None else f"Weights from {os.fspath(checkpoint)}."
+def other_kind(checkpoint: Checkpoint, *, is_video: bool) -> InputError:
+    """For a video VAE in a study of images, and the reverse."""
+    kind, suite = ("a video", "video") if is_video else ("an image", "decode")
+    return InputError(f"cannot study {checkpoint} here: it is {kind} VAE, for the {suite} suite")
 
 
 def tolerance(dtype: str, device: torch.device) -> float:
@@ -163,8 +145,8 @@ def by_diffusers(state: CaseState, x: Tensor) -> Tensor:
 
 
 def by_engine(coder: Any, x: Tensor) -> Tensor:
-    """A Decoder's image or an Encoder's moments."""
-    result = coder(x)
+    """What `decode` or `encode` gives, from a Decoder or an Encoder."""
+    result = coder(x, **usual_options(coder._vae, coder._DIRECTION))
     if reason := coder._runner.monitor.fallback:  # that would time diffusers under our name
         raise RuntimeError(f"labkit fell back: {reason}")
     return numbers(result)
@@ -175,17 +157,24 @@ def blended(vae: Any, latent: Tensor, tile: int, scale: int) -> Tensor:
     """diffusers' own overlapping tiles, of this many pixels a side."""
     tiling = copy.copy(vae)
     tiling.use_tiling = True
-    tiling.tile_sample_min_size, tiling.tile_latent_min_size = tile, tile // scale
-    return tiling.decode(latent).sample
+    # Each class reads some of these. The tiles overlap by a quarter, or in TAESD by an eighth.
+    for side in ("size", "height", "width"):
+        setattr(tiling, f"tile_sample_min_{side}", tile)
+        setattr(tiling, f"tile_latent_min_{side}", tile // scale)
+    tiling.tile_sample_stride_height = tiling.tile_sample_stride_width = tile * 3 // 4
+    return decode(tiling, latent)
 
 
-def _decode(vae: Any, x: Tensor) -> Tensor:
-    return vae.decode(x).sample
+def decode(vae: Any, latent: Tensor) -> Tensor:
+    """By diffusers, and at the usual timestep if the VAE takes one."""
+    options = usual_options(vae, DECODE)
+    by_item = {name: latent.new_full((len(latent),), value) for name, value in options.items()}
+    return vae.decode(latent, **by_item).sample
 
 
-def _encode(vae: Any, x: Tensor) -> Tensor:
-    """The distribution's moments: its means, then its log-variances."""
-    return vae.encode(x).latent_dist.parameters
+def encode(vae: Any, pixels: Tensor) -> Tensor:
+    """By diffusers: the means and then the log-variances, or with no distribution the latent."""
+    return numbers(vae.encode(pixels, return_dict=False)[0])
 
 
 def _random_picture(shape: torch.Size, device: torch.device) -> Tensor:

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from labkit import devices, package_data
 from labkit.errors import InputError
-from labkit.suites.vae.image_models import Checkpoint, by_engine, checked_graph, decoder_graph
+from labkit.suites.vae import image_models
+from labkit.suites.vae.image_models import Checkpoint, by_engine, checked_graph
 from labkit.vae.decoder import Decoder
 from labkit.vae.direction import DECODE, ENCODE
 from labkit.vae.encoder import Encoder
 from labkit.vae.files.models import load_vae
+from labkit.vae.graph.network import Graph
 
 _SATURATION = 4  # standard deviations, as strong guidance leaves in a latent
 _FAINT_NOISE = 0.003  # standard deviations: enough that no two pixels round alike
@@ -29,11 +31,14 @@ class Photograph:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, *, quick: bool) -> None:
         self.vae = _load(checkpoint, device)
-        self.scale = max(decoder_graph(self.vae, checkpoint).scales.values())
+        graph = checked_graph(self.vae, checkpoint, DECODE)
+        if graph.links_frames:
+            raise image_models.other_kind(checkpoint, is_video=True)
+        self.scale = max(graph.scales.values())
         self.original = pixels(self.scale, device, quick=quick)
         with torch.no_grad(), devices.fp32_as(device, "ieee"):
-            self.latent = self.vae.encode(self.original).latent_dist.mode()
-            self.whole = self.vae.decode(self.latent).sample
+            self.latent = _mode(self.vae, _as_input(self.original, graph))
+            self.whole = image_models.decode(self.vae, self.latent)
 
     def quality(self, image: Tensor) -> Quality:
         """Against the whole decode."""
@@ -41,7 +46,7 @@ class Photograph:
 
 
 class RoundTrip(NamedTuple):
-    """The photograph, encoded to its distribution's mode and decoded again."""
+    """The photograph, encoded to its likeliest latent and decoded again."""
 
     image: Tensor
     latent_error: float  # relative to diffusers' latent in fp32
@@ -57,22 +62,26 @@ def round_trips(
     """
     vae = _load(checkpoint, device)
     graph = checked_graph(vae, checkpoint, ENCODE)
-    checked_graph(vae, checkpoint, DECODE)
     original = pixels(max(graph.scales.values()), device, quick=quick)
-    x = original[:, :, None] if graph.has_time else original
+    x = _as_input(original, checked_graph(vae, checkpoint, DECODE))
     with devices.fp32_as(device, "ieee"):
-        exact = vae.encode(x).latent_dist.mode()
+        exact = _mode(vae, x)
 
     def result(latent: Tensor, image: Tensor) -> RoundTrip:
         error = (latent.float() - exact).norm() / exact.norm()
-        return RoundTrip(image.float().reshape(original.shape), error.item())
+        return RoundTrip(colours(image).float(), error.item())
 
     vae, x = nn.Module.to(vae, dtype), x.to(dtype)
-    latent = vae.encode(x).latent_dist.mode()
-    results = {"diffusers": result(latent, vae.decode(latent).sample)}
-    latent = by_engine(Encoder(vae), x).chunk(2, 1)[0]
+    latent = _mode(vae, x)
+    results = {"diffusers": result(latent, image_models.decode(vae, latent))}
+    latent = by_engine(Encoder(vae), x)[:, : latent.shape[1]]  # any log-variances follow
     results["labkit"] = result(latent, by_engine(Decoder(vae), latent))
     return original, results
+
+
+def colours(image: Tensor) -> Tensor:
+    """Without any alpha, and without the axis of a single frame."""
+    return image[:, :3].flatten(2, -2)
 
 
 def quality(image: Tensor, reference: Tensor) -> Quality:
@@ -103,11 +112,24 @@ def pixels(
     from PIL import Image
 
     with Image.open(package_data.PHOTOGRAPH) as picture:
-        colours = torch.from_numpy(np.array(picture.reduce(3 if quick else 1)))
-    for axis, length in enumerate(colours.shape[:2]):
+        levels = torch.from_numpy(np.array(picture.reduce(3 if quick else 1)))
+    for axis, length in enumerate(levels.shape[:2]):
         kept = min(length, side or length)
-        colours = colours.narrow(axis, (length - kept) // 2, kept - kept % multiple)
-    return colours.permute(2, 0, 1)[None].to(device) / 127.5 - 1
+        levels = levels.narrow(axis, (length - kept) // 2, kept - kept % multiple)
+    return levels.permute(2, 0, 1)[None].to(device) / 127.5 - 1
+
+
+def _as_input(picture: Tensor, decoder: Graph) -> Tensor:
+    """Opaque for a VAE that has alpha, and as one frame for a VAE that takes clips."""
+    size = (1, decoder.channels, *[1] * decoder.has_time, 2, 2)
+    alpha = decoder.output_size(size)[1] - picture.shape[1]
+    x = nn.functional.pad(picture, (0, 0, 0, 0, 0, alpha), value=1.0)
+    return x[:, :, None] if decoder.has_time else x
+
+
+def _mode(vae: Any, x: Tensor) -> Tensor:
+    encoded = vae.encode(x, return_dict=False)[0]
+    return encoded if isinstance(encoded, Tensor) else encoded.mode()
 
 
 def _load(checkpoint: Checkpoint, device: torch.device) -> Any:

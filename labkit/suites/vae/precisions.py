@@ -9,15 +9,15 @@ from torch import Tensor
 from labkit.bench.suite import Suite
 from labkit.results.store.store import StoreLike
 from labkit.suites import suite_options
-from labkit.suites.vae import image_models
+from labkit.suites.vae import families, image_models, selection
 from labkit.suites.vae.photograph import Photograph
 from labkit.vae.decoder import Decoder
 from labkit.vae.precision import NAMES
 
 _AUTOCAST = "autocast"
 _NAMES = (*NAMES[1:], _AUTOCAST)
-_SIZE = {"cpu": "128x128", "cuda": "1024x1024"}
-_QUICK_SIZE = {"cpu": "32x32", "cuda": "256x256"}
+_SIZE = {"cpu": (128, 128), "cuda": (1024, 1024)}
+_QUICK_SIZE = {"cpu": (32, 32), "cuda": (256, 256)}
 
 
 def study(
@@ -26,10 +26,12 @@ def study(
     device: torch.device,
     store: StoreLike,
     quick: bool,
+    family: str | None = None,
 ) -> pd.DataFrame:
     """The results, with `ran_as`, `psnr_db` and `largest_error` added."""
-    model, vae, note = image_models.studied(checkpoint, device)
-    size = (_QUICK_SIZE if quick else _SIZE)[device.type] if size is None else size
+    model, vae, family, note = selection.studied(family, checkpoint, device)
+    usual = families.FAMILIES[family].fitted((_QUICK_SIZE if quick else _SIZE)[device.type])
+    like = {"width": 512, "height": 512, "vae": vae}
     photograph = Photograph(checkpoint, device, quick=quick)
 
     def inputs(width: int, height: int, vae: str) -> tuple[dict[str, Decoder], Tensor]:
@@ -37,7 +39,7 @@ def study(
 
     table = Suite(
         "precision",
-        suite_options.cases_from([size], {"width": 512, "height": 512, **vae}),
+        suite_options.cases_from([usual if size is None else size], like),
         inputs,
         {name: functools.partial(_decode, name) for name in _NAMES},
         reference=lambda _, latent: model.reference(latent),

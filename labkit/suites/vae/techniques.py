@@ -12,11 +12,13 @@ from labkit.bench.suite import Suite
 from labkit.errors import InputError, switch
 from labkit.ops.conv.database import Database
 from labkit.suites import suite_options
-from labkit.suites.vae import image_models, video_models
+from labkit.suites.vae import families, image_models, selection
 from labkit.suites.vae.photograph import Photograph
 from labkit.suites.vae.switches import SwitchedDecoder, Techniques
 from labkit.vae import tuning
 from labkit.vae.decoder import Decoder
+from labkit.vae.direction import DECODE
+from labkit.vae.files.models import seeded_family
 
 _SIZES = {"cpu": "96x96", "cuda": "512x512 768x768 1024x1024"}
 _QUICK_SIZES = {"cpu": "16x16", "cuda": "256x256"}
@@ -35,11 +37,11 @@ def techniques(
 ) -> Suite:
     """diffusers in fp32 and bf16, and a variant `labkit` with a keyword for each technique."""
     where, quick = devices.resolve(device), switch("quick", quick)
-    model, vae, note = image_models.studied(checkpoint, where)
+    model, vae, _, note = selection.studied(None, checkpoint, where)
     default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
-    like = {"width": 512, "height": 512, **vae, "batch": _BATCH}
-    wan_name = video_models.TINY if where.type == "cpu" else "Wan 2.1"
-    wan = functools.cache(lambda: video_models.load(wan_name, where))
+    like = {"width": 512, "height": 512, "vae": vae, "batch": _BATCH}
+    wan_name = f"tiny {families.WAN}" if where.type == "cpu" else families.WAN
+    wan = functools.cache(lambda: _wan(where))
     tuned: dict[torch.Size, str | None] = {}
     note += f" Any clip is of {wan_name} with seeded weights."
     if _lacks_bf16(where):
@@ -95,6 +97,13 @@ def techniques(
     return suite
 
 
+def _wan(device: torch.device) -> image_models.Model:
+    """Tiny on a CPU, where diffusers' 3-D convolutions may take 25 times as long in bf16."""
+    if device.type == "cpu":
+        return image_models.Model(seeded_family(families.WAN, base_dim=8, num_res_blocks=1), device)
+    return image_models.Model(families.seeded(families.WAN, DECODE), device)
+
+
 class _CaseState:
     def __init__(self, model: image_models.Model, tuned: dict[torch.Size, str | None]) -> None:
         self.model = model
@@ -134,7 +143,7 @@ def _labkit(
     """Without `engine`, or for a clip without `chunks`, it is diffusers, which has only `layout`
     and `precision`. By default, `video_solvers` follows `solvers`.
     """
-    if not engine or (latent.ndim == 5 and not chunks):
+    if not engine or (state.model.graph.links_frames and not chunks):
         return _diffusers(torch.bfloat16 if precision else torch.float32, layout, state, latent)
     video_solvers = solvers if video_solvers is None else video_solvers
     on = Techniques(pooling, tiles, caches, batching, fusion, solvers, video_solvers)

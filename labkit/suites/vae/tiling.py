@@ -12,15 +12,15 @@ from labkit.bench.reproduce import reproducible
 from labkit.bench.suite import Suite
 from labkit.errors import switch
 from labkit.suites import suite_options
-from labkit.suites.vae import image_models
+from labkit.suites.vae import families, image_models, selection
 from labkit.vae.decoder import Decoder
 
 BLENDED = "diffusers tiled"
 
-_SIZES = {"cpu": "512x512", "cuda": "1024x1024 4096x4096"}
-_QUICK_SIZES = {"cpu": "128x96", "cuda": "1024x1024"}
-_BUDGETS = {"cpu": ("48MiB", "24MiB", "12MiB"), "cuda": ("2GiB", "0.75GiB")}
-_QUICK_BUDGETS = {"cpu": ("3MiB",), "cuda": ("0.75GiB",)}
+_SIZE = {"cpu": (512, 512), "cuda": (1024, 1024)}
+_SD_GPU_SIZE = 4096, 4096  # a second one
+_QUICK_SIZE = {"cpu": (128, 96), "cuda": (1024, 1024)}
+_CPU_BUDGETS, _QUICK_CPU_BUDGETS = ("48MiB", "24MiB", "12MiB"), ("3MiB",)
 _TILE = 512  # as diffusers tiles SD; for smaller images, half their longer side
 _TIME_S = 6.0  # these decodes take up to seconds, and an interval needs several rounds
 # Past this, diffusers in fp32 needs more memory than most cards have.
@@ -34,19 +34,25 @@ def tiling(
     *,
     sizes: suite_options.Shapes | None = None,
     budgets: str | Sequence[int | str] | None = None,
+    family: str | None = None,
     dtype: str | None = None,
     checkpoint: image_models.Checkpoint = None,
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """Wall time and memory per decode. `budgets` are such as "2GiB, 768MiB"."""
+    """Wall time and memory per decode. `budgets` are such as "2GiB, 768MiB".
+
+    `family` is one of those that `decode` takes. By default it is SD, or on a CPU the demo VAE.
+    """
     where, quick = devices.resolve(device), switch("quick", quick)
-    model, vae, note = image_models.studied(checkpoint, where)
-    like = {"width": 512, "height": 512, "dtype": suite_options.dtype_name(dtype, where), **vae}
-    default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
+    model, vae, family, note = selection.studied(family, checkpoint, where)
+    dtype = suite_options.dtype_name(dtype, where)
+    like = {"width": 512, "height": 512, "dtype": dtype, "vae": vae}
     is_default = budgets is None
     if budgets is None:
-        budgets = (_QUICK_BUDGETS if quick else _BUDGETS)[where.type]
+        budgets = _default_budgets(family, where, quick)
+    if sizes is None:
+        sizes = _default_sizes(family, where, quick)
 
     def inputs(width: int, height: int, dtype: str, vae: str) -> tuple[_CaseState, Tensor]:
         latent = model.random_input(1, height, width).to(suite_options.torch_dtype(dtype))
@@ -62,7 +68,7 @@ def tiling(
         variants[name] = functools.partial(_unless_slow if is_default else _labkit, budget_bytes)
     suite = Suite(
         "tiling",
-        suite_options.cases_from(default_sizes if sizes is None else sizes, like),
+        suite_options.cases_from(sizes, like),
         inputs,
         variants,
         reference=_reference,
@@ -75,6 +81,20 @@ def tiling(
     )
     suite._inexact = frozenset([BLENDED])
     return suite
+
+
+def _default_sizes(family: str, device: torch.device, quick: bool) -> list[families.Size]:
+    if quick:
+        return [_QUICK_SIZE[device.type]]
+    has_second = (family, device.type) == (families.SD, "cuda")
+    return [_SIZE[device.type], _SD_GPU_SIZE] if has_second else [_SIZE[device.type]]
+
+
+def _default_budgets(family: str, device: torch.device, quick: bool) -> Sequence[str]:
+    if device.type == "cpu":
+        return _QUICK_CPU_BUDGETS if quick else _CPU_BUDGETS
+    budgets = families.FAMILIES[family].budgets
+    return budgets[-1:] if quick else budgets
 
 
 class _CaseState(image_models.CaseState):

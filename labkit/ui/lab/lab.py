@@ -153,15 +153,19 @@ class Lab(Overviews):
     def precisions(
         *,
         size: str | None = None,
+        family: str | None = None,
         checkpoint: Checkpoint = None,
         device: devices.DeviceLike = None,
         store: StoreLike = None,
         quick: bool = False,
     ) -> None:
-        """Show each precision's speed, and its PSNR and largest error on a photograph."""
+        """Show each precision's speed, and its PSNR and largest error on a photograph.
+
+        A seeded `family` gives only the speed, since quality takes trained weights.
+        """
         where, quick = devices.resolve(device), switch("quick", quick)
         with cell_output.working("Measuring each precision"):
-            study = precisions.study(size, checkpoint, where, store, quick)
+            study = precisions.study(size, checkpoint, where, store, quick, family)
         weights = "the demo VAE" if checkpoint is None else "the same weights"
         display(HTML(pictures.precisions(study, weights)))
 
@@ -170,7 +174,7 @@ class Lab(Overviews):
         *,
         size: str | None = None,
         chunk: int = 4,
-        family: str = "Wan 2.1",
+        family: str | None = None,
         checkpoint: Checkpoint = None,
         device: devices.DeviceLike = None,
         quick: bool = False,

@@ -16,7 +16,7 @@ from labkit.results import formatting
 from labkit.results.cases import label
 from labkit.results.result_rows import Row
 from labkit.suites.vae import image_models
-from labkit.suites.vae.photograph import Photograph, Quality, RoundTrip, quality
+from labkit.suites.vae.photograph import Photograph, Quality, RoundTrip, colours, quality
 from labkit.ui import markup
 from labkit.vae.decoder import Decoder
 
@@ -28,7 +28,7 @@ _WHITE_ERROR = 1 / 16  # of the range from black to white
 def tiles(photograph: Photograph) -> str:
     """Decoded whole, in blended tiles and in labkit's, and beneath each its difference."""
     vae, latent, scale = photograph.vae, photograph.latent, photograph.scale
-    tile = 4 * scale * max(1, round(latent.shape[3] / _TILES_ACROSS / 4))
+    tile = 4 * scale * max(1, round(latent.shape[-1] / _TILES_ACROSS / 4))
     engine = Decoder(vae, "fp32")._current(latent)[1]
     frame_bytes, least_bytes = (
         engine.fitter.plan(latent.shape).size_bytes,
@@ -123,8 +123,8 @@ def _difference(image: Tensor, reference: Tensor, title: str, caption: str) -> s
 
 
 def _figure(image: Tensor, title: str, caption: str) -> str:
-    """`image` is [1, 1 or 3, height, width], from 0 to 1."""
-    levels = (255 * image[0].clamp(0, 1)).round().to("cpu", torch.uint8)
+    """`image` is one grey or coloured picture, from 0 to 1."""
+    levels = (255 * colours(image)[0].clamp(0, 1)).round().to("cpu", torch.uint8)
     file = io.BytesIO()
     Image.fromarray(levels.permute(1, 2, 0).squeeze(2).numpy()).save(file, "PNG")
     source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
