@@ -1,11 +1,13 @@
 """`torch.compile` on a diffusers VAE, as one graph and with static shapes."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from labkit.vae.direction import Direction
@@ -26,16 +28,24 @@ def network_alone(call: Call, vae: Any, direction: Direction) -> Callable[[Tenso
     """
     network = getattr(vae, direction.network)
     forward = network.forward
-    for module in network.modules():
-        if hasattr(module, _MASK):
-            setattr(module, _MASK, _causal_mask)
+    network.apply(_make_traceable)
 
-    def traceable(*args: Any, **kwargs: Any) -> Tensor:
+    def with_cache(*args: Any, **kwargs: Any) -> Tensor:
         with _StringComparisons():
             return forward(*args, **kwargs)
 
-    network.forward = _compile(traceable)
+    # Only where it is needed: under a mode, dynamo cannot trace LTX's `unflatten`.
+    has_cache = "feat_cache" in inspect.signature(forward).parameters
+    network.forward = _compile(with_cache if has_cache else forward)
     return functools.partial(call, vae)
+
+
+def _make_traceable(module: nn.Module) -> None:
+    """HunyuanVideo 1.5 branches on NumPy's booleans, which dynamo takes for tensors."""
+    attributes = vars(module)
+    attributes |= {name: bool(flag) for name, flag in attributes.items() if type(flag) is np.bool_}
+    if hasattr(module, _MASK):
+        attributes[_MASK] = _causal_mask
 
 
 def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -17,10 +17,8 @@ from labkit.vae.decoder import Decoder
 
 BLENDED = "diffusers tiled"
 
-_SIZE = {"cpu": (512, 512), "cuda": (1024, 1024)}
-_SD_GPU_SIZE = 4096, 4096  # a second one
-_QUICK_SIZE = {"cpu": (128, 96), "cuda": (1024, 1024)}
-_CPU_BUDGETS, _QUICK_CPU_BUDGETS = ("48MiB", "24MiB", "12MiB"), ("3MiB",)
+_SIZES = {"cpu": "512x512", "cuda": "1024x1024"}
+_CPU_BUDGETS = "48MiB", "24MiB", "12MiB"
 _TILE = 512  # as diffusers tiles SD; for smaller images, half their longer side
 _TIME_S = 6.0  # these decodes take up to seconds, and an interval needs several rounds
 # Past this, diffusers in fp32 needs more memory than most cards have.
@@ -48,11 +46,10 @@ def tiling(
     model, vae, family, note = selection.studied(family, checkpoint, where)
     dtype = suite_options.dtype_name(dtype, where)
     like = {"width": 512, "height": 512, "dtype": dtype, "vae": vae}
+    default_sizes, default_budgets = _defaults(family, where, quick)
     is_default = budgets is None
     if budgets is None:
-        budgets = _default_budgets(family, where, quick)
-    if sizes is None:
-        sizes = _default_sizes(family, where, quick)
+        budgets = default_budgets
 
     def inputs(width: int, height: int, dtype: str, vae: str) -> tuple[_CaseState, Tensor]:
         latent = model.random_input(1, height, width).to(suite_options.torch_dtype(dtype))
@@ -68,7 +65,7 @@ def tiling(
         variants[name] = functools.partial(_unless_slow if is_default else _labkit, budget_bytes)
     suite = Suite(
         "tiling",
-        suite_options.cases_from(sizes, like),
+        suite_options.cases_from(default_sizes if sizes is None else sizes, like),
         inputs,
         variants,
         reference=_reference,
@@ -83,18 +80,18 @@ def tiling(
     return suite
 
 
-def _default_sizes(family: str, device: torch.device, quick: bool) -> list[families.Size]:
-    if quick:
-        return [_QUICK_SIZE[device.type]]
-    has_second = (family, device.type) == (families.SD, "cuda")
-    return [_SIZE[device.type], _SD_GPU_SIZE] if has_second else [_SIZE[device.type]]
-
-
-def _default_budgets(family: str, device: torch.device, quick: bool) -> Sequence[str]:
-    if device.type == "cpu":
-        return _QUICK_CPU_BUDGETS if quick else _CPU_BUDGETS
-    budgets = families.FAMILIES[family].budgets
-    return budgets[-1:] if quick else budgets
+def _defaults(family: str, device: torch.device, quick: bool) -> tuple[str, Sequence[str]]:
+    """The sizes and the budgets."""
+    sizes, is_sd = _SIZES[device.type], family == families.SD
+    if device.type == "cuda":
+        budgets = families.FAMILIES[family].budgets
+        if quick:
+            return sizes, budgets[-1:]
+        return f"{sizes} 4096x4096" if is_sd else sizes, budgets
+    if not quick:
+        return sizes, _CPU_BUDGETS
+    # The others need more than the demo VAE, and DC-AE's least tile is 128 pixels a side.
+    return ("128x96", ["3MiB"]) if is_sd else ("256x192", _CPU_BUDGETS[-1:])
 
 
 class _CaseState(image_models.CaseState):

@@ -30,10 +30,8 @@ def tiles(photograph: Photograph) -> str:
     vae, latent, scale = photograph.vae, photograph.latent, photograph.scale
     tile = 4 * scale * max(1, round(latent.shape[-1] / _TILES_ACROSS / 4))
     engine = Decoder(vae, "fp32")._current(latent)[1]
-    frame_bytes, least_bytes = (
-        engine.fitter.plan(latent.shape).size_bytes,
-        engine.planner.least_bytes(latent.shape),
-    )
+    size = engine.sample_of(latent).shape
+    frame_bytes, least_bytes = engine.fitter.plan(size).size_bytes, engine.planner.least_bytes(size)
     budget_bytes = max(least_bytes, _SHARE_OF_FRAME * frame_bytes)
     decodes = {
         f"diffusers, blended tiles of {tile}": image_models.blended(vae, latent, tile, scale),

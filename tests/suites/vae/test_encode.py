@@ -28,7 +28,7 @@ def test_the_options_choose_the_families():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"family": "SD, wan"}, "one of SD, Qwen-Image, Wan 2.1, Wan 2.2, not 'wan'"),
+        ({"family": "SD, wan"}, "one of SD, .*, Wan 2.2, .*, not 'wan'"),
         ({"family": []}, "family is a list"),
         ({"sizes": "64"}, "width×height×frames"),
         ({"checkpoint": "./absent/folder"}, "there is no folder"),

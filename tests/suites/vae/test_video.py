@@ -62,7 +62,7 @@ def test_chunks_take_memory_and_a_budget_that_is_too_small_says_so():
         ({"lengths": 0}, "length.*0"),
         ({"lengths": [True]}, "length.*True"),
         ({"lengths": 1.5}, "lengths are a list"),
-        ({"family": "wan"}, "one of Wan 2.1, Wan 2.2, Qwen-Image, not 'wan'"),
+        ({"family": "wan"}, "one of Wan 2.1, Wan 2.2, Qwen-Image, LTX-Video, .*, not 'wan'"),
         ({"sizes": "64x64"}, "width×height×frames"),
     ],
     ids=str,
