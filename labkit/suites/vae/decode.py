@@ -10,7 +10,7 @@ from labkit import devices
 from labkit.bench.definition import Work
 from labkit.bench.reproduce import reproducible
 from labkit.bench.suite import Suite
-from labkit.errors import switch
+from labkit.errors import InputError, switch
 from labkit.results.cases import Case
 from labkit.suites import suite_options
 from labkit.suites.vae import comparison, families, selection
@@ -61,23 +61,19 @@ def decode(
         height: int,
         dtype: str,
         batch: int = 1,
-        vae: str = SD,
+        vae: str | None = None,
         checkpoint: str | None = None,
     ) -> tuple[CaseState, Tensor]:
-        return vaes.inputs(width, height, 1, checkpoint or vae, dtype, batch)
+        if vae and checkpoint:
+            raise InputError("a case has either a vae or a checkpoint")
+        return vaes.inputs(width, height, 1, checkpoint or vae or SD, dtype, batch)
 
-    def work(
-        width: int,
-        height: int,
-        dtype: str,
-        batch: int = 1,
-        vae: str = SD,
-        checkpoint: str | None = None,
-    ) -> Work:
-        return vaes.work(width, height, 1, checkpoint or vae, dtype, batch)
+    def work(width: int, height: int, dtype: str, batch: int = 1, **source: str) -> Work:
+        name = source.get("checkpoint") or source.get("vae") or SD
+        return vaes.work(width, height, 1, name, dtype, batch)
 
     note, time_s = vaes.note(chosen), suite_options.max_time_s(quick)
-    if checkpoint is None and SD in chosen and len(set(chosen)) > 1:
+    if checkpoint is None and SD in chosen:
         note += " A case that names no VAE is of SD."
     return comparison.suite(
         "decode", selection.distinct(cases), inputs, work, note, where, time_s, compile=compile

@@ -69,8 +69,6 @@ class Selection:
     def note(self, chosen: Sequence[str]) -> str:
         if self._checkpoint is not None:
             return f"Weights from {self._checkpoint}."
-        if list(chosen) == [families.SD]:
-            return _SEEDED.format(" of SD")
         are_narrow = {self.name(family) != family for family in chosen}
         if are_narrow == {True, False}:
             return _SEEDED.format("") + " A narrow VAE has fewer channels, for a CPU."
