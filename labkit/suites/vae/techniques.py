@@ -168,6 +168,8 @@ def _decoder(vae: torch.nn.Module, tuned: str | None = None, **switches: bool) -
 def _fastest_plan(vae: torch.nn.Module, latent: Tensor) -> str | None:
     """In the finished engine. Tuning every variant would take longer than timing them all."""
     engine = _decoder(vae)._current(latent)[1]
+    if not engine.identity.takes_clips:
+        latent = engine.sample_of(latent)  # Qwen-Image 2.1's has an axis of frames
     with torch.no_grad(), engine.switched():
         plans = tuning.tune_plan(engine, latent, Database(None), "find", progress=False)
     return next((str(plan["plan"]) for plan in plans if plan["chosen"]), None)
