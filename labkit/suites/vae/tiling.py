@@ -12,15 +12,13 @@ from labkit.bench.reproduce import reproducible
 from labkit.bench.suite import Suite
 from labkit.errors import switch
 from labkit.suites import suite_options
-from labkit.suites.vae import image_models
+from labkit.suites.vae import families, image_models, selection
 from labkit.vae.decoder import Decoder
 
 BLENDED = "diffusers tiled"
 
-_SIZES = {"cpu": "512x512", "cuda": "1024x1024 4096x4096"}
-_QUICK_SIZES = {"cpu": "128x96", "cuda": "1024x1024"}
-_BUDGETS = {"cpu": ("48MiB", "24MiB", "12MiB"), "cuda": ("2GiB", "0.75GiB")}
-_QUICK_BUDGETS = {"cpu": ("3MiB",), "cuda": ("0.75GiB",)}
+_SIZES = {"cpu": "512x512", "cuda": "1024x1024"}
+_CPU_BUDGETS = "48MiB", "24MiB", "12MiB"
 _TILE = 512  # as diffusers tiles SD; for smaller images, half their longer side
 _TIME_S = 6.0  # these decodes take up to seconds, and an interval needs several rounds
 # Past this, diffusers in fp32 needs more memory than most cards have.
@@ -34,19 +32,24 @@ def tiling(
     *,
     sizes: suite_options.Shapes | None = None,
     budgets: str | Sequence[int | str] | None = None,
+    family: str | None = None,
     dtype: str | None = None,
     checkpoint: image_models.Checkpoint = None,
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """Wall time and memory per decode. `budgets` are such as "2GiB, 768MiB"."""
+    """Wall time and memory per decode. `budgets` are such as "2GiB, 768MiB".
+
+    `family` is one of those that `decode` takes. By default it is SD, or on a CPU the demo VAE.
+    """
     where, quick = devices.resolve(device), switch("quick", quick)
-    model, vae, note = image_models.studied(checkpoint, where)
-    like = {"width": 512, "height": 512, "dtype": suite_options.dtype_name(dtype, where), **vae}
-    default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]
+    model, vae, family, note = selection.studied(family, checkpoint, where)
+    dtype = suite_options.dtype_name(dtype, where)
+    like = {"width": 512, "height": 512, "dtype": dtype, "vae": vae}
+    default_sizes, default_budgets = _defaults(family, where, quick)
     is_default = budgets is None
     if budgets is None:
-        budgets = (_QUICK_BUDGETS if quick else _BUDGETS)[where.type]
+        budgets = default_budgets
 
     def inputs(width: int, height: int, dtype: str, vae: str) -> tuple[_CaseState, Tensor]:
         latent = model.random_input(1, height, width).to(suite_options.torch_dtype(dtype))
@@ -75,6 +78,20 @@ def tiling(
     )
     suite._inexact = frozenset([BLENDED])
     return suite
+
+
+def _defaults(family: str, device: torch.device, quick: bool) -> tuple[str, Sequence[str]]:
+    """The sizes and the budgets."""
+    sizes, is_sd = _SIZES[device.type], family == families.SD
+    if device.type == "cuda":
+        budgets = families.FAMILIES[family].budgets
+        if quick:
+            return sizes, budgets[-1:]
+        return f"{sizes} 4096x4096" if is_sd else sizes, budgets
+    if not quick:
+        return sizes, _CPU_BUDGETS
+    # The others need more than the demo VAE, and DC-AE's least tile is 128 pixels a side.
+    return ("128x96", ["3MiB"]) if is_sd else ("256x192", _CPU_BUDGETS[-1:])
 
 
 class _CaseState(image_models.CaseState):
