@@ -13,7 +13,7 @@ import torch
 import labkit
 from labkit import devices, units
 from labkit.vae.families.diffusers_vae import graph_of
-from labkit.vae.files.models import seeded_causal_vae, seeded_vae
+from labkit.vae.files.models import seeded_family, seeded_vae
 from labkit.vae.sizes import input_size
 
 IMAGES = [(1024, 1024, 1), (512, 512, 1), (1216, 832, 1), (2048, 2048, 1), (1000, 1336, 1)]
@@ -24,7 +24,7 @@ with tempfile.TemporaryDirectory() as empty:
     device = devices.resolve(None)
     dtype = devices.DTYPES[devices.fast_dtype(device)]
     with device:
-        vae = seeded_causal_vae(sys.argv[1]) if sys.argv[1:] else seeded_vae()
+        vae = seeded_family(sys.argv[1]) if sys.argv[1:] else seeded_vae()
     decoder, graph = labkit.Decoder(torch.nn.Module.to(vae, dtype)), graph_of(vae)
     print(devices.name(device))
     for width, height, frames in CLIPS if graph.has_time else IMAGES:

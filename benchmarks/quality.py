@@ -19,7 +19,7 @@ from labkit.suites.vae import photograph
 from labkit.suites.vae.image_models import by_engine
 from labkit.vae.direction import DECODE, ENCODE, Direction
 from labkit.vae.families import diffusers_vae
-from labkit.vae.files.models import CAUSAL_FAMILIES, load_vae, seeded_causal_vae, seeded_vae
+from labkit.vae.files.models import FAMILIES, load_vae, seeded_family, seeded_vae
 
 CLIP_FRAMES = 5
 BLANK_PICTURES = {"black": -1.0, "grey": 0.0, "white": 1.0}
@@ -47,7 +47,7 @@ def main(name: str, side: str | None = None) -> None:
     torch.manual_seed(0)
     with device:
         seeded = seeded_vae() if name == "SD" else None
-        seeded = seeded_causal_vae(name) if name in CAUSAL_FAMILIES else seeded
+        seeded = seeded_family(name) if name in FAMILIES else seeded
     wide = nn.Module.to(seeded or load_vae(name), device, torch.float32)
     graph = diffusers_vae.graph_of(wide)
     pixels = photograph.pixels(max(graph.scales.values()), device, side=side and int(side))

@@ -11,10 +11,10 @@ from torch import nn
 
 import labkit
 from labkit import devices, units
-from labkit.vae.files.models import seeded_causal_vae
+from labkit.vae.files.models import seeded_family
 
 device = devices.resolve("cuda")
-vae = nn.Module.to(seeded_causal_vae(), device, torch.bfloat16)
+vae = nn.Module.to(seeded_family("Wan 2.1"), device, torch.bfloat16)
 long = torch.randn(1, 16, 203, 90, 160, device=device, dtype=torch.bfloat16)
 expected = labkit.Decoder(vae)(long[:, :, :21])
 

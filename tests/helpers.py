@@ -24,7 +24,7 @@ from labkit.results import result_rows
 from labkit.results.cases import case_id
 from labkit.vae.direction import DECODE
 from labkit.vae.families.diffusers_vae import numbers
-from labkit.vae.files.models import seeded_causal_vae, seeded_family, seeded_vae
+from labkit.vae.files.models import seeded_family, seeded_vae
 from labkit.vae.plan.planner import Policy
 
 AWKWARD = "=cmd|'/c calc'!A1 \"q\" <img src=x onerror=alert(1)> 100% $(touch pwned) \\ '); --"
@@ -53,7 +53,7 @@ def small_vae(widths=(16, 32), **config):
 
 def small_causal_vae(family="Wan 2.1", width=4, **config):
     widths = {"base_dim": width} | ({"decoder_base_dim": width} if family == "Wan 2.2" else {})
-    return seeded_causal_vae(family, **{**widths, "num_res_blocks": 1, **config})
+    return seeded_family(family, **{**widths, "num_res_blocks": 1, **config})
 
 
 _LTX_095 = {

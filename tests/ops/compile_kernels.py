@@ -22,7 +22,7 @@ from labkit.ops.conv.problem import Problem
 from labkit.ops.conv.registry import SOLVERS
 from labkit.ops.interpolate import tiling
 from labkit.ops.interpolate.axes import dense
-from labkit.vae.files.models import seeded_causal_vae, seeded_family, seeded_vae
+from labkit.vae.files.models import seeded_family, seeded_vae
 from labkit.vae.run import finite
 
 TARGETS = {
@@ -106,7 +106,8 @@ def check_resizes(compiled):
 
 def check_hopper_kernel(kernel):
     """Harmless-looking edits break either of these, and then cost a third of the time."""
-    assert kernel.metadata.num_warps == 8 or kernel.metadata.shared < 113 * 1024  # two must fit
+    is_alone = kernel.metadata.num_warps == 8 or kernel.name == "_products_kernel"
+    assert is_alone or kernel.metadata.shared < 113 * 1024  # two must fit a multiprocessor
     products = [line for line in kernel.asm["sass"].splitlines() if "HGMMA" in line]
     is_serial = len(products) > 1 and all("gsb0" in line for line in products)
     assert not is_serial, f"ptxas waits after each product of {kernel.src.signature}"
@@ -135,7 +136,7 @@ def main(target, *dtypes):
     JITFunction.run = compile_only
     counts = {}
     levels = {"dim_mult": [1, 1], "temperal_downsample": [True], "num_res_blocks": 0}
-    wan = seeded_causal_vae(base_dim=32, **levels)
+    wan = seeded_family("Wan 2.1", base_dim=32, **levels)
     causal, encoder = labkit.Decoder(wan, dtypes[0]), labkit.Encoder(wan, dtypes[0])
     dc_ae = labkit.Decoder(seeded_family("DC-AE", **DC_AE), dtypes[0])
     for dtype in dtypes:

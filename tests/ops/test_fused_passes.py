@@ -12,7 +12,7 @@ from labkit import devices
 from labkit.ops import group_norm, pointwise, rms_norm, strips
 from labkit.ops.epilogue import Activation, Epilogue, Sum
 from labkit.profiles.peak_memory import peak_call
-from labkit.vae.files.models import seeded_causal_vae, seeded_vae
+from labkit.vae.files.models import seeded_family, seeded_vae
 from labkit.vae.graph.op import Shape, elementwise_bytes
 
 
@@ -163,7 +163,7 @@ def test_an_item_past_two_billion_elements(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     ("make", "shape"),
-    [(seeded_vae, (2, 4, 40, 48)), (seeded_causal_vae, (1, 16, 2, 20, 24))],
+    [(seeded_vae, (2, 4, 40, 48)), (lambda: seeded_family("Wan 2.1"), (1, 16, 2, 20, 24))],
     ids=["SD", "Wan 2.1"],
 )
 def test_a_decode_is_no_further_from_fp32_than_diffusers(make, shape, dtype, monkeypatch):

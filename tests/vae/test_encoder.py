@@ -21,7 +21,7 @@ from torch import nn
 
 import labkit
 from labkit.timing import timer
-from labkit.vae.files.models import seeded_causal_vae, seeded_vae
+from labkit.vae.files.models import seeded_family, seeded_vae
 from labkit.vae.run import clips
 
 CONFIGS = [
@@ -294,9 +294,7 @@ def test_tuning_an_encoder_times_its_own_convolutions(monkeypatch):
 )
 def test_real_widths_on_a_gpu_in_any_budget(family, shape):
     narrow = {"decoder_base_dim": 8} if family == "Wan 2.2" else {}
-    wide = nn.Module.to(
-        seeded_vae() if family == "SD" else seeded_causal_vae(family, **narrow), "cuda"
-    )
+    wide = nn.Module.to(seeded_vae() if family == "SD" else seeded_family(family, **narrow), "cuda")
     vae, x = nn.Module.to(copy.deepcopy(wide), torch.bfloat16), pixels(*shape).bfloat16()
     exact = own(wide, x.cuda().float())
     allowed = relative_error(own(vae, x.cuda()), exact)

@@ -123,7 +123,9 @@ class Plan:
             else:
                 from labkit.ops.interpolate.resize_kernel import _resize_kernel
 
-                kernel = _resize_kernel[grid](source, result, *arguments, num_warps=tiling.WARPS)
+                kernel = _resize_kernel[grid](
+                    source, result, *arguments, num_warps=tiling.WARPS, enable_fp_fusion=True
+                )
                 self._compiled = kernel[grid] if self._on_gpu else None
         return result
 

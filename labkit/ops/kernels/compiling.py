@@ -21,7 +21,7 @@ def kernel(jitted: Any) -> Any:
         requested = _REQUESTED.get()
         only_compiles = warmup or requested is not None
         by_address = not only_compiles and _has_unmapped_tensors()
-        options.setdefault("enable_fp_fusion", True)  # which Triton 3.10 turns off by default
+        options["enable_fp_fusion"] = True  # Triton 3.9 warns without it, and 3.10 turns it off
         compiled = type(jitted).run(
             jitted, *arguments, warmup=only_compiles or by_address, **options
         )

@@ -17,7 +17,9 @@ def hash_chunks(tensors: Sequence[Tensor]) -> Tensor:
     addresses = _address_table(tuple(tensor.data_ptr() for tensor in tensors), device)
     chunks = _chunk_table(tuple(tensor.nbytes for tensor in tensors), device)
     hashes = chunks.new_empty(len(chunks), dtype=torch.int32)
-    _hash_kernel[(len(chunks),)](addresses, chunks, hashes, CHUNK_BYTES=_CHUNK_BYTES, num_warps=8)
+    _hash_kernel[(len(chunks),)](
+        addresses, chunks, hashes, CHUNK_BYTES=_CHUNK_BYTES, num_warps=8, enable_fp_fusion=True
+    )
     return hashes
 
 

@@ -20,7 +20,7 @@ def multiply(patches: Tensor, weights: Tensor, products: Tensor) -> None:
     """From [points, frames, tiles, inputs] by [points, outputs, taps × inputs]. All are dense."""
     (points, frames, tiles, outputs), inputs = products.shape, patches.shape[3]
     is_wide = inputs >= _DEEP_INPUTS and outputs % 256 == 0
-    block, warps, stages = (256, 8, 3) if is_wide else (128, 4, 4)
+    block, warps, stages = (256, 8, 3) if is_wide else (64 if outputs <= 64 else 128, 4, 4)
     _products_kernel[(devices.multiprocessors(patches.device),)](
         described(patches, patches.flatten(1, 2).shape, [1, _BLOCK_ROWS, _BLOCK_INPUTS]),
         described(weights, weights.shape, [1, block, _BLOCK_INPUTS]),

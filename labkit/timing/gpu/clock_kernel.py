@@ -25,7 +25,7 @@ class Stamps:
 
     def take(self, which: int) -> None:
         """Queue the opening (0) or the closing (1) stamp."""
-        _stamp_kernel[(self._programs,)](self._halves[which], num_warps=1)
+        _stamp_kernel[(self._programs,)](self._halves[which], num_warps=1, enable_fp_fusion=True)
 
     def mhz(self) -> float:
         before, after = ({sm: rest for sm, *rest in half} for half in self._stamps.tolist())

@@ -18,18 +18,16 @@ _DIFFUSERS_WEIGHTS = re.compile(r"diffusion_pytorch_model(?:\.(\w+))?\.(safetens
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DECODING = ("decoder.", "post_quant_conv.", "quantize.")
 _SD_WIDTHS = (128, 256, 512, 512)
-CAUSAL_FAMILIES: dict[str, dict[str, Any]] = {
-    "Wan 2.1": {},
-    "Wan 2.2": {
-        "base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True,
-        "in_channels": 12, "out_channels": 12, "patch_size": 2, "scale_factor_spatial": 16,
-    },
-    "Qwen-Image": {"kind": "AutoencoderKLQwenImage"},
-}  # fmt: skip
 _SANA_BLOCKS = ("ResBlock",) * 3 + ("EfficientViTBlock",) * 3
 # Each as it is published, but for what is its class's default.
 FAMILIES: dict[str, dict[str, Any]] = {
-    **{name: {"kind": "AutoencoderKLWan", **config} for name, config in CAUSAL_FAMILIES.items()},
+    "Wan 2.1": {"kind": "AutoencoderKLWan"},
+    "Wan 2.2": {
+        "kind": "AutoencoderKLWan", "base_dim": 160, "decoder_base_dim": 256, "z_dim": 48,
+        "is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2,
+        "scale_factor_spatial": 16,
+    },
+    "Qwen-Image": {"kind": "AutoencoderKLQwenImage"},
     "Qwen-Image 2.1": {"kind": "AutoencoderKLQwenImage21"},
     "LTX-Video": {"kind": "AutoencoderKLLTXVideo"},
     "LTX-2": {
@@ -179,11 +177,6 @@ def seeded_vae(
         "block_out_channels": widths,
     }
     return _seeded(kind, **{**blocks, "layers_per_block": 2, "sample_size": 1024, **config})
-
-
-def seeded_causal_vae(family: str = "Wan 2.1", **config: Any) -> Any:
-    """The same for one of CAUSAL_FAMILIES."""
-    return seeded_family(family, **config)
 
 
 def seeded_family(family: str, **config: Any) -> Any:

@@ -27,6 +27,11 @@ _USUAL_LATENT_FRAMES = 32  # the history that such a clip is planned for
 # reading the weights.
 _CHUNK_BYTES = {"cuda": 384 * 2**20, "cpu": 64 * 2**20}
 _RULE_CHUNK = 4  # at most, so that working memory is the same from five latent frames on
+# Where a latent frame stands for more frames than this, the coarsest layers have so few pixels that
+# a GPU mostly reads their weights. Those chunks are up to twice as long, and thrice as large.
+_USUAL_STRETCH, _LONGER, _LARGER = 4, 2, 3
+# Winograd gains less than the launches of much shorter chunks would cost.
+_MOST_SHORTENING = 4
 # A smaller tile saves next to nothing, since its halo is over ten latent pixels on every side.
 _LEAST_SIDE = 4
 # Building a cache up again costs six to ten latent frames, and a segment is held until it is whole.
@@ -59,7 +64,7 @@ class ClipPlanner(Planner):
 
     def returned_size(self, size: torch.Size) -> torch.Size:
         if self._streams:
-            size = torch.Size((*size[:2], self.graph.frames(INPUT, 1 + _RULE_CHUNK), *size[3:]))
+            size = torch.Size((*size[:2], self.graph.frames(INPUT, 1 + self._limits[0]), *size[3:]))
         return super().returned_size(size)
 
     def programs(self, size: torch.Size, plan: Plan) -> Iterator[tuple[Program, int]]:
@@ -83,12 +88,21 @@ class ClipPlanner(Planner):
 
     def _fastest_length(self, size: torch.Size) -> int:
         x = self.shape(self.graph.stretches[INPUT], *size[3:])
-        largest_bytes = _largest(self._whole, x).size_bytes
-        return max(1, min(_RULE_CHUNK, _CHUNK_BYTES[self.device.type] // largest_bytes))
+        most, most_bytes = self._limits
+        return max(1, min(most, most_bytes // _largest(self._whole, x).size_bytes))
+
+    @functools.cached_property
+    def _limits(self) -> tuple[int, int]:
+        """Of the rule's chunks: their latent frames, and the bytes of their largest tensor."""
+        most_bytes = _CHUNK_BYTES[self.device.type]
+        if self.device.type == "cuda" and max(self.graph.stretches.values()) > _USUAL_STRETCH:
+            return _LONGER * _RULE_CHUNK, _LARGER * most_bytes
+        return _RULE_CHUNK, most_bytes
 
     def _first_fit(self, size: torch.Size, allowed_bytes: float, lengths: list[int]) -> Plan | None:
+        long_enough = [length for length in lengths if _MOST_SHORTENING * length >= lengths[0]]
         for large_weights in (True, False):
-            for length in lengths:
+            for length in long_enough if large_weights else lengths:
                 plan = self._chunked(size, length, None, large_weights, side_by_side=True)
                 if plan.size_bytes <= allowed_bytes:
                     return self._replayed(plan, allowed_bytes)._replace(why="whole frames fit")

@@ -134,12 +134,12 @@ def test_a_bare_convolution_measures_its_input(device):
     assert relative_error(y, operands.exact_convolution()) < ERROR
 
 
-@pytest.mark.parametrize(("batch", "sides"), [(1, (3, 3)), (3, (9, 21))])
-def test_hoppers_one_matmul_for_all_frames(device, monkeypatch, batch, sides):
+@pytest.mark.parametrize(("batch", "sides", "outputs"), [(1, (3, 3), 48), (3, (9, 21), 128)])
+def test_hoppers_one_matmul_for_all_frames(device, monkeypatch, batch, sides, outputs):
     if device.type == "cpu":
         monkeypatch.setattr(devices, "runs_tma", lambda _: True)
     monkeypatch.setattr(half_winograd, "_MOST_BYTES", 2**19)
-    layer = {"inputs": 64, "outputs": 128, "taps": 3, "epilogue": "residual rms", "into": True}
+    layer = {"inputs": 64, "outputs": outputs, "taps": 3, "epilogue": "residual rms", "into": True}
     operands = operands_of(device, batch=batch, height=sides[0], width=sides[1], **layer)
     assert relative_error(operands.bind(SOLVER)()[0], operands.exact_output()) < ERROR
 

@@ -20,7 +20,7 @@ from labkit.ops.conv import select
 from labkit.ops.conv.database import Database, default_path
 from labkit.ops.conv.registry import SOLVERS
 from labkit.vae.families.diffusers_vae import numbers
-from labkit.vae.files.models import seeded_causal_vae, seeded_vae
+from labkit.vae.files.models import seeded_family, seeded_vae
 from labkit.vae.graph.ops.norm import GroupNorm
 
 pytestmark = pytest.mark.parametrize("device", ["triton"], indirect=True)
@@ -116,7 +116,7 @@ def test_tiles_take_large_weights_only_where_those_are_a_small_share(device, ran
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_at_its_real_width_a_vae_takes_winograd_within_the_error_allowed(device, family, dtype):
     with device:
-        wide = seeded_vae() if family == "SD" else seeded_causal_vae()
+        wide = seeded_vae() if family == "SD" else seeded_family("Wan 2.1")
         shape = (1, 4, 33, 30) if family == "SD" else (1, 16, 3, 13, 18)
         latents = [torch.randn(shape), 8 * torch.randn(shape), torch.full(shape, 0.7)]
     vae = nn.Module.to(copy.deepcopy(wide), dtype)

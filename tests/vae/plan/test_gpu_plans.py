@@ -10,7 +10,7 @@ from labkit.ops.conv.database import Database
 from labkit.vae.direction import DECODE, ENCODE
 from labkit.vae.families import kl
 from labkit.vae.families.diffusers_vae import graph_of
-from labkit.vae.files.models import seeded_causal_vae
+from labkit.vae.files.models import seeded_family
 from labkit.vae.graph.pack import pack
 from labkit.vae.plan.clips import ClipPlanner, chunk_buffers
 from labkit.vae.plan.images import ImagePlanner
@@ -89,7 +89,7 @@ def test_strips_share_their_programs_and_later_calls_derive_none(planner):
 
 
 @pytest.mark.parametrize("direction", [DECODE, ENCODE], ids=["decode", "encode"])
-@pytest.mark.parametrize("family", ["Wan 2.1", "Wan 2.2"])
+@pytest.mark.parametrize("family", ["Wan 2.1", "Wan 2.2", "LTX-2", "HunyuanVideo 1.5"])
 def test_every_chunk_and_tile_fits_the_places_of_the_largest(
     hopper, monkeypatch, family, direction
 ):
@@ -97,7 +97,7 @@ def test_every_chunk_and_tile_fits_the_places_of_the_largest(
     monkeypatch.setattr(devices, "flops_per_byte", lambda device: 160)
     with torch.device("meta"):
         graph = pack(
-            graph_of(seeded_causal_vae(family), direction), torch.device("meta"), torch.bfloat16
+            graph_of(seeded_family(family), direction), torch.device("meta"), torch.bfloat16
         )
     shared = graph, resolve("bf16", GPU, torch.bfloat16), GPU, Policy(Database(None)), None
     planner = ClipPlanner(*shared, chunk=None)
@@ -106,9 +106,23 @@ def test_every_chunk_and_tile_fits_the_places_of_the_largest(
         (528, 512, 3, None),
         (720, 1280, 2, 70),
     ]:
-        size = input_size(graph, 1, height, width, 1 + 4 * (2 * length - 1))
-        plan = planner._chunked(size, length, side, True)
+        scale, stretch = max(graph.scales.values()), max(graph.stretches.values())
+        frames = 1 + stretch * (2 * length - 1)
+        size = input_size(graph, 1, height // scale * scale, width, frames)
+        plan = planner._chunked(size, length, side and side * 8 // scale, True)
         for steps, _ in planner.programs(size, plan):
             ops = {step.op for step in steps}
             (stage,) = (s for s in plan.chunks.stages if s.graph.nodes[-1].op in ops)
             assert len(chunk_buffers(stage, steps)) == len(stage.offsets)
+
+
+def test_winograd_is_given_up_before_chunks_become_very_short(hopper, monkeypatch):
+    monkeypatch.setattr(devices, "flops_per_byte", lambda device: 160)
+    with torch.device("meta"):
+        graph = pack(graph_of(seeded_family("LTX-Video")), torch.device("meta"), torch.bfloat16)
+    shared = graph, resolve("bf16", GPU, torch.bfloat16), GPU, Policy(Database(None)), None
+    planner, size = ClipPlanner(*shared, chunk=None), input_size(graph, 1, 704, 1216, 121)
+    roomy = planner.plan(size, 2**40)
+    tight = planner.plan(size, planner._chunked(size, 1, None, True).size_bytes)
+    assert (roomy.large_weights, roomy.chunks.length) == (True, 8)
+    assert not tight.large_weights and tight.chunks.length > 2

@@ -20,7 +20,6 @@ from torch import nn
 
 import labkit
 from labkit.memory.pool import Pool
-from labkit.vae.files.models import CAUSAL_FAMILIES
 from labkit.vae.run import engine
 
 CONFIGS = [
@@ -91,7 +90,7 @@ def test_tiles_have_no_seams_where_their_margins_are_cut_on_all_sides(family):
     assert decoder.stats()["plan"]["tile"] <= 11 * vae.spatial_compression_ratio
 
 
-@pytest.mark.parametrize("family", CAUSAL_FAMILIES)
+@pytest.mark.parametrize("family", ["Wan 2.1", "Wan 2.2", "Qwen-Image"])
 def test_each_precision_is_no_further_from_fp32_than_diffusers(device, dtype, family):
     wide = tiny_causal_vae(family).to(device)
     vae = nn.Module.to(copy.deepcopy(wide), dtype)

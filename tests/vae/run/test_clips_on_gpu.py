@@ -10,13 +10,13 @@ from torch import nn
 import labkit
 from labkit import devices
 from labkit.vae.families.diffusers_vae import numbers
-from labkit.vae.files.models import seeded_causal_vae
+from labkit.vae.files.models import seeded_family
 
 pytestmark = pytest.mark.gpu
 
 
 def vaes(family, **config):
-    wide = nn.Module.to(seeded_causal_vae(family, **config), "cuda")
+    wide = nn.Module.to(seeded_family(family, **config), "cuda")
     return wide, nn.Module.to(copy.deepcopy(wide), torch.bfloat16)
 
 
@@ -61,6 +61,34 @@ def test_what_pytorch_reserves_stays_within_the_budget(budget_gib, on_hopper, mo
     clip = decoder(latent)
     assert torch.cuda.max_memory_reserved() - before_bytes - clip.nbytes <= budget_gib * 2**30
     assert relative_error(clip, expected) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "budget_gib"),
+    [
+        ("LTX-Video", (1, 128, 6, 11, 19), 0.5),
+        ("LTX-2", (1, 128, 6, 11, 19), 0.75),
+        ("HunyuanVideo 1.5", (1, 32, 4, 15, 26), 0.75),
+        ("Qwen-Image 2.1", (1, 64, 1, 45, 64), 0.375),
+        ("DC-AE", (1, 32, 21, 32), 0.375),
+    ],
+)
+def test_the_further_families_replayed_and_within_a_small_budget(family, size, budget_gib):
+    with torch.device("cuda"):
+        vae, latent = seeded_family(family), torch.randn(size).bfloat16()
+    exact = vae.decode(latent.float()).sample
+    allowed = relative_error(nn.Module.to(vae, torch.bfloat16).decode(latent).sample, exact)
+    decoder = labkit.Decoder(vae)
+    first, _, third = (decoder(latent) for _ in range(3))
+    assert torch.equal(first, third) and relative_error(first, exact) <= allowed
+    assert decoder.stats()["graph_error"] is None
+    decoder = labkit.Decoder(vae, memory_budget=budget_gib * 2**30)
+    decoder(latent)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before_bytes, image = torch.cuda.memory_reserved(), decoder(latent)
+    assert torch.cuda.max_memory_reserved() - before_bytes - image.nbytes <= budget_gib * 2**30
+    assert relative_error(image, exact) <= allowed
 
 
 def test_a_stream_may_be_advanced_and_read_on_any_cuda_stream():

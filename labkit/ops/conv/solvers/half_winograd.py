@@ -167,8 +167,8 @@ def _view(
 
 
 def _is_one_matmul(problem: Problem) -> bool:
-    """By labkit's own kernel, where its blocks are full."""
-    is_full = problem.inputs % 64 == problem.outputs % 128 == 0
+    """By labkit's own kernel, where its blocks are about full."""
+    is_full = problem.inputs % 64 == 0 and (problem.outputs % 128 == 0 or problem.outputs <= 64)
     return problem.taps > 1 and is_full and devices.runs_tma(problem.device)
 
 
