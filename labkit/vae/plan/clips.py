@@ -30,6 +30,8 @@ _RULE_CHUNK = 4  # at most, so that working memory is the same from five latent 
 # Where a latent frame stands for more frames than this, the coarsest layers have so few pixels that
 # a GPU mostly reads their weights. Those chunks are up to twice as long, and thrice as large.
 _USUAL_STRETCH, _LONGER, _LARGER = 4, 2, 3
+# Every chunk reads all the weights, so its largest tensor may also be this share of their size.
+_WEIGHTS_SHARE = 2 / 3
 # Winograd gains less than the launches of much shorter chunks would cost.
 _MOST_SHORTENING = 4
 # A smaller tile saves next to nothing, since its halo is over ten latent pixels on every side.
@@ -95,9 +97,12 @@ class ClipPlanner(Planner):
     def _limits(self) -> tuple[int, int]:
         """Of the rule's chunks: their latent frames, and the bytes of their largest tensor."""
         most_bytes = _CHUNK_BYTES[self.device.type]
-        if self.device.type == "cuda" and max(self.graph.stretches.values()) > _USUAL_STRETCH:
+        if self.device.type != "cuda":
+            return _RULE_CHUNK, most_bytes
+        if max(self.graph.stretches.values()) > _USUAL_STRETCH:
             return _LONGER * _RULE_CHUNK, _LARGER * most_bytes
-        return _RULE_CHUNK, most_bytes
+        weight_bytes = sum(weight.nbytes for weight in self.graph.flattened()[1])
+        return _RULE_CHUNK, max(most_bytes, int(_WEIGHTS_SHARE * weight_bytes))
 
     def _first_fit(self, size: torch.Size, allowed_bytes: float, lengths: list[int]) -> Plan | None:
         long_enough = [length for length in lengths if _MOST_SHORTENING * length >= lengths[0]]

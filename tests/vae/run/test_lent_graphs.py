@@ -24,12 +24,23 @@ def log(monkeypatch):
 
 def runner(log, monitor=None):
     graphs = lent.LentGraphs(torch.device("cpu"), monitor or Monitor())
-    return lambda name: graphs.run(name, lambda: log.append("launched") or 7)
+    return lambda name, block=0: graphs.run(name, block, lambda: log.append("launched") or 7)
 
 
 def test_a_kind_of_chunk_is_replayed_from_its_second_time_and_runs_once_each_time(log):
     assert list(map(runner(log), "abbba")) == [7] * 5
     assert log == ["launched", "launched", "replayed", "replayed", "replayed"]
+
+
+def test_captures_stop_while_the_block_moves_too_often_for_them_to_pay(log):
+    run = runner(log)
+    for call in range(30):
+        run("a", call // 3)
+    assert log[6:] == ["launched"] * 24
+    for _ in range(9):
+        run("a", -1)
+    run("a", -2), run("a", -2)
+    assert log[30:] == ["launched"] * 4 + ["replayed"] * 5 + ["launched", "replayed"]
 
 
 def test_a_thread_launches_a_chunk_itself_before_it_captures_one(log):

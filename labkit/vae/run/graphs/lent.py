@@ -22,19 +22,25 @@ from labkit.vae.run.monitor import Monitor
 
 _MAX_KINDS = 64  # where a graph looks ahead, each chunk near the clip's ends is of its own kind
 
+# A capture takes about as long as so many replays save.
+_PAYING_REPLAYS, _MOST_PATIENCE = 3, 64
+
 _Captured = tuple[torch.cuda.CUDAGraph, int]  # with what its function returned
 
 
 class LentGraphs:
     """For one run at a time. They hold none of its block, so each is for one address of that.
 
-    A later run that gets the same block from the allocator then replays them from its start.
+    A later run that gets the same block from the allocator then replays them from its start. If the
+    block moves before they have paid, the next captures wait for more repeats.
     """
 
     def __init__(self, device: torch.device, monitor: Monitor) -> None:
         self._device, self._monitor, self._has_failed = device, monitor, False
         self._captured: OrderedDict[Hashable, _Captured] = OrderedDict()
-        self._seen: OrderedDict[Hashable, None] = OrderedDict()
+        self._seen: OrderedDict[Hashable, int] = OrderedDict()  # how often
+        self._block: int | None = None  # its last address
+        self._patience, self._owed_replays = 1, 0
         weakref.finalize(self, destroy, self._captured, device).atexit = False
 
     def execute(
@@ -66,24 +72,36 @@ class LentGraphs:
 
         if not any(step.site for step in steps[depth:]):  # CUDA would warn of an empty graph
             return buffers[rest()]
-        addresses = buffers[0].data_ptr(), *(past.data_ptr() for past in pasts.values())
-        return buffers[self.run((name, convolver, addresses), rest)]
+        addresses = tuple(past.data_ptr() for past in pasts.values())
+        return buffers[self.run((name, convolver, addresses), buffers[0].data_ptr(), rest)]
 
-    def run(self, name: Hashable, fn: Callable[[], int]) -> int:
-        """The kernels of `fn` run exactly once. Functions of one `name` do the same."""
-        key = name, library_settings()
+    def run(self, name: Hashable, block: int, fn: Callable[[], int]) -> int:
+        """The kernels of `fn` run exactly once. Functions of one `name` and `block` do the same."""
+        self._follow(block)
+        key = name, block, library_settings()
+        sighting = key, threading.current_thread()
         captured = self._captured.get(key)
         self._monitor.looked_up("graphs", captured is not None)
         # A first run compiles kernels and makes this thread's handles, which no capture can hold.
-        if captured is None and (key, threading.current_thread()) in self._seen:
+        if captured is not None:
+            self._owed_replays -= 1
+        elif self._seen.get(sighting, 0) >= self._patience:
             captured = self._capture(fn)
+            self._owed_replays += _PAYING_REPLAYS
         if captured is None:
             result = fn()
-            _remember(self._seen, (key, threading.current_thread()), None)
+            _remember(self._seen, sighting, self._seen.get(sighting, 0) + 1)
             return result
         _remember(self._captured, key, captured)
         captured[0].replay()
         return captured[1]
+
+    def _follow(self, block: int) -> None:
+        if block != self._block and self._owed_replays:
+            is_wasted = self._owed_replays > 0
+            self._patience = min(2 * self._patience, _MOST_PATIENCE) if is_wasted else 1
+            self._owed_replays = 0
+        self._block = block
 
     def _capture(self, fn: Callable[[], int]) -> _Captured | None:
         """Meanwhile the GPU works on any chunks before."""
