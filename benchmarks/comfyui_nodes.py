@@ -11,6 +11,7 @@ rounds, records nothing, and gives the distance from the stock node in place of 
 
 import argparse
 import functools
+import json
 import statistics
 import sys
 import time
@@ -27,6 +28,12 @@ SIZES = {
         "sd-1024": ("SD", 1024, 1024, 1),
         "sd-unloaded": ("SD, unloaded", 1024, 1024, 1),
         "wan": ("Wan 2.1", 832, 480, 81),
+        "wan2.2": ("Wan 2.2", 1280, 704, 61),
+        "qwen": ("Qwen-Image", 1024, 1024, 1),
+        "ltx": ("LTX-Video", 1216, 704, 121),
+        "ltx2": ("LTX-2", 1280, 704, 121),
+        "hunyuan1.5": ("HunyuanVideo 1.5", 848, 480, 33),
+        "taesd": ("TAESD", 1024, 1024, 1),
     },
     False: {
         "sd-192": ("SD", 192, 192, 1),
@@ -48,11 +55,14 @@ parser.add_argument("--quick", action="store_true")
 ARGUMENTS, FLAGS = parser.parse_known_args()
 comfyui_setup.load(ARGUMENTS.folder, FLAGS)
 
-import comfy.ldm.wan.vae
 import comfy.model_management
 import comfy.sd
 import nodes
 import torch
+from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
+from comfy.ldm.wan import vae as wan
+from comfy.ldm.wan import vae2_2
+from comfy.taesd.taesd import TAESD
 
 import labkit
 from labkit.cli.handlers.result_table import print_rows
@@ -62,17 +72,41 @@ from labkit.suites.vae.image_models import tolerance
 from labkit.vae.direction import DECODE, ENCODE
 
 
+def ltx2_config() -> dict[str, Any]:
+    encoder = [["res_x", 4]]
+    for axes, count in (("space", 6), ("time", 6), ("all", 2), ("all", 2)):
+        encoder += [[f"compress_{axes}_res", {"multiplier": 2}], ["res_x", count]]
+    decoder = [["res_x", 5], *[comfyui_setup.NARROWING, ["res_x", 5]] * 3]
+    return comfyui_setup.ltx_config({"encoder_blocks": encoder, "decoder_blocks": decoder})
+
+
+def seeded(family: str) -> dict[str, torch.Tensor]:
+    in_time = {"temperal_downsample": [False, True, True]}
+    match family:
+        case "SD":
+            return comfyui_setup.sd_weights(width=128)
+        case "HunyuanVideo 1.5":
+            widths = [128, 256, 512, 1024, 1024]
+            return comfyui_setup.hunyuan_weights(block_out_channels=widths, num_res_blocks=2)
+        case "Wan 2.2":
+            model = vae2_2.WanVAE(z_dim=48, **in_time)
+        case "LTX-Video" | "LTX-2":
+            model = VideoVAE(config=ltx2_config() if family == "LTX-2" else None)
+        case "TAESD":
+            model = TAESD()
+        case _:
+            model = wan.WanVAE(96, 16, **in_time)
+    return comfyui_setup.randomized(model)
+
+
 @functools.lru_cache(maxsize=1)
 @torch.inference_mode()
 def vaes(family: str) -> list[Any]:
     """As ComfyUI loads it, and in fp32 for the reference."""
-    if family == "SD":
-        weights = comfyui_setup.sd_weights(width=128)
-    else:
-        model = comfy.ldm.wan.vae.WanVAE(96, 16, temperal_downsample=[False, True, True])
-        weights = comfyui_setup.randomized(model)
+    weights = seeded(family)
+    metadata = {"config": json.dumps({"vae": ltx2_config()})} if family == "LTX-2" else None
     dtypes = [None] if ARGUMENTS.quick else [None, torch.float32]
-    return [comfy.sd.VAE(sd=dict(weights), dtype=dtype) for dtype in dtypes]
+    return [comfy.sd.VAE(sd=dict(weights), dtype=dtype, metadata=metadata) for dtype in dtypes]
 
 
 def inputs(node: str, vae: str, width: int, height: int, frames: int) -> tuple[Any, ...]:
@@ -80,8 +114,10 @@ def inputs(node: str, vae: str, width: int, height: int, frames: int) -> tuple[A
     if node == "Encode":
         x = torch.rand(frames, height, width, 3)
     else:
-        sides = [4] if family == "SD" else [16, (frames + 3) // 4]
-        x = torch.randn(1, *sides, height // 8, width // 8)
+        loaded = vaes(family)[0]
+        scale = loaded.spacial_compression_decode()
+        latent_frames = [loaded.downscale_ratio[0](frames)] if loaded.latent_dim == 3 else []
+        x = torch.randn(1, loaded.latent_channels, *latent_frames, height // scale, width // scale)
     # By name, since ComfyUI changes a VAE as it loads it, and a suite checks its arguments.
     return node, family, x, bool(unloaded)
 
@@ -112,7 +148,7 @@ def print_quickly(suite: labkit.Suite) -> None:
         distance = float((ours - theirs).norm() / theirs.norm())
         del theirs, ours
         times_ms: dict[str, list[float]] = {name: [] for name in suite.variants}
-        while len(times_ms["stock"]) < 5 or sum(times_ms["stock"]) < 1500:
+        while len(times_ms["stock"]) < 3 or sum(times_ms["stock"]) < 1500:
             for name, node in suite.variants.items():
                 start_s = time.perf_counter()
                 node(*arguments)  # whose result is on the host, so the GPU has finished

@@ -164,10 +164,10 @@ def test_a_terminated_decode_leaves_nothing(tmp_path):
     assert process.returncode == 128 + signal.SIGTERM and not written(tmp_path)
 
 
-def test_another_family_is_decoded_by_diffusers(decode, tmp_path):
-    vae, latent = diffusers.AutoencoderTiny(), torch.randn(1, 4, 2, 2)
+def test_what_the_engine_cannot_run_is_decoded_by_diffusers(decode, tmp_path):
+    vae, latent = diffusers.AutoencoderTiny(act_fn="gelu"), torch.randn(1, 4, 2, 2)
     status, text = decode(vae, latent, "-o", "z.png", scaling=None)
-    assert status == 0 and text.count("no lowering for AutoencoderTiny") == 1
+    assert status == 0 and text.count("no lowering for the layer GELU") == 1
     assert_pictures(["z.png"], levels(vae, latent))
 
 

@@ -16,6 +16,26 @@ _UNUSED = {
     "torchvision": ("ops", "transforms", "transforms.functional"),
     "torchaudio": ("functional", "transforms"),
 }
+# Shallow versions of LTX, and a narrow HunyuanVideo 1.5.
+STACK, HALVING = ["res_x", 1], ["compress_all", 1]
+NARROWING = ["compress_all", {"residual": True, "multiplier": 2}]
+STRIDED = [STACK, HALVING, ["res_x_y", 1], STACK, HALVING, STACK, HALVING, STACK, STACK]
+FOLDING = [STACK] + [
+    block
+    for axes in ("space", "time", "all", "all")
+    for block in ([f"compress_{axes}_res", {"multiplier": 1}], STACK)
+]
+NARROWING_DECODER = {"decoder_blocks": [STACK, *[NARROWING, STACK] * 3]}
+# If the config names no padding, ComfyUI's decoder reflects, and diffusers' LTX-Video adds zeros.
+ZEROS = {"spatial_padding_mode": "zeros"}
+LTX = {
+    "0.9.0": ZEROS | {"blocks": STRIDED},
+    "0.9.1": ZEROS | NARROWING_DECODER | {"encoder_blocks": STRIDED, "timestep_conditioning": True},
+    "0.9.5": ZEROS | NARROWING_DECODER | {"encoder_blocks": FOLDING, "timestep_conditioning": True},
+    "2": NARROWING_DECODER | {"encoder_blocks": FOLDING},
+    "2, causal": NARROWING_DECODER | {"encoder_blocks": FOLDING, "causal_decoder": True},
+}
+HUNYUAN = {"block_out_channels": [8, 8, 16, 64, 64], "num_res_blocks": 1}
 
 
 def prepare(folder, flags):
@@ -54,6 +74,22 @@ def sd_weights(channels=4, width=32, **more):
     config |= {"out_ch": 3, "ch": width, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2}
     config |= {"attn_resolutions": [], "dropout": 0.0, **more}
     return randomized(autoencoder.AutoencoderKL(ddconfig=config, embed_dim=channels))
+
+
+def ltx_config(settings):
+    config = {"dims": 3, "latent_channels": 128, "norm_layer": "pixel_norm", "patch_size": 4}
+    return config | {"latent_log_var": "uniform", **settings}
+
+
+def hunyuan_weights(**sizes):
+    import torch
+    from comfy.ldm.hunyuan_video.vae_refiner import Decoder, Encoder
+
+    sizes |= {"z_channels": 32, "in_channels": 3, "out_channels": 3}
+    sizes |= {"ffactor_spatial": 16, "ffactor_temporal": 4}
+    halves = torch.nn.ModuleDict({"encoder": Encoder(**sizes), "decoder": Decoder(**sizes)})
+    # Newer versions build layers that they never use, and that the published file lacks.
+    return {name: each for name, each in randomized(halves).items() if "temb_proj" not in name}
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ import torch
 from comfy import model_management
 from comfy.ldm.modules.diffusionmodules import model as sd_layers
 from comfy.nested_tensor import NestedTensor
-from comfyui_setup import randomized, sd_weights
+from comfyui_setup import HUNYUAN, LTX, hunyuan_weights, ltx_config, randomized, sd_weights
 from helpers import make_seamless, relative_error
 from PIL import Image
 
@@ -46,7 +46,7 @@ ON_GPU = torch.cuda.is_available()
 NODES = _nodes.NODE_CLASS_MAPPINGS
 TILES = {"tile_size": 64, "overlap": 0, "temporal_size": 16, "temporal_overlap": 4}
 FAMILIES = ["SD", "Flux.1", "Flux.2", "Wan 2.1", "Wan 2.2"]
-FURTHER_FAMILIES = ["LTX-Video", "LTX-Video 0.9.5", "LTX-2", "HunyuanVideo 1.5", "TAESD"]
+FURTHER_FAMILIES = ["LTX 0.9.0", "LTX 0.9.5", "LTX 2, causal", "HunyuanVideo 1.5", "TAESD"]
 BOTH = pytest.mark.parametrize("direction", [DECODE, ENCODE], ids=["decode", "encode"])
 
 
@@ -83,9 +83,15 @@ def make_vae(family="SD"):
             weights = randomized(kind(z_dim=16, temperal_downsample=[False, True, True]))
             return comfy.sd.VAE(sd=weights)
     if family.startswith("LTX"):
-        return ltx_vae(family)
+        ltx = importlib.import_module("comfy.ldm.lightricks.vae.causal_video_autoencoder")
+        config = ltx_config(LTX[family.removeprefix("LTX ")])
+        with narrowed(ltx.Encoder, ltx.Decoder, base_channels=8):
+            weights = randomized(ltx.VideoVAE(config=config))
+            return comfy.sd.VAE(sd=weights, metadata={"config": json.dumps({"vae": config})})
     if family == "HunyuanVideo 1.5":
-        return hunyuan_vae()
+        refiner = importlib.import_module("comfy.ldm.hunyuan_video.vae_refiner")
+        with narrowed(refiner.Encoder, refiner.Decoder, **HUNYUAN):
+            return comfy.sd.VAE(sd=hunyuan_weights(**HUNYUAN))
     if family == "TAESD":
         return comfy.sd.VAE(sd=randomized(importlib.import_module("comfy.taesd.taesd").TAESD()))
     if family == "Flux.2":
@@ -96,35 +102,6 @@ def make_vae(family="SD"):
         weights = {name: weight for name, weight in weights.items() if "quant_conv" not in name}
     with narrowed(sd_layers.Encoder, sd_layers.Decoder, ch=32):
         return comfy.sd.VAE(sd=weights)
-
-
-def ltx_vae(family):
-    """From a config in the file's metadata, as the published files have one."""
-    ltx = importlib.import_module("comfy.ldm.lightricks.vae.causal_video_autoencoder")
-    block, widening = ["res_x", {"num_layers": 1}], {"multiplier": 2}
-    config = {"dims": 3, "latent_channels": 128, "norm_layer": "pixel_norm", "patch_size": 4}
-    config |= {"latent_log_var": "uniform", "timestep_conditioning": family == "LTX-Video 0.9.5"}
-    if family == "LTX-Video":
-        config["blocks"] = [block, *[["compress_all", 1], ["res_x_y", 1]] * 2, ["compress_all", 1]]
-        config["blocks"].append(block)
-    else:
-        downs = [[f"compress_{axes}_res", widening] for axes in ("space", "time", "all", "all")]
-        config["encoder_blocks"] = [block, *downs, block]
-        ups = [["compress_all", widening | {"residual": True}]] * 3
-        config["decoder_blocks"] = [block, *ups, block]
-        config["causal_decoder"] = family == "LTX-2"
-    with narrowed(ltx.Encoder, ltx.Decoder, base_channels=8):
-        weights = randomized(ltx.VideoVAE(config=config))
-        return comfy.sd.VAE(sd=weights, metadata={"config": json.dumps({"vae": config})})
-
-
-def hunyuan_vae():
-    refiner = importlib.import_module("comfy.ldm.hunyuan_video.vae_refiner")
-    sizes = {"block_out_channels": [8, 8, 16, 32, 64], "num_res_blocks": 1, "z_channels": 32}
-    sizes |= {"in_channels": 3, "out_channels": 3, "ffactor_spatial": 16, "ffactor_temporal": 4}
-    halves = {"encoder": refiner.Encoder(**sizes), "decoder": refiner.Decoder(**sizes)}
-    with narrowed(refiner.Encoder, refiner.Decoder, **sizes):
-        return comfy.sd.VAE(sd=randomized(torch.nn.ModuleDict(halves)))
 
 
 def latent_for(vae, items=1, frames=3, height=3, width=4):

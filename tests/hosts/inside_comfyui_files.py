@@ -15,32 +15,13 @@ from comfy import model_management
 from comfy.ldm.hunyuan_video import vae_refiner
 from comfy.ldm.lightricks.vae import causal_video_autoencoder as ltx
 from comfy.taesd.taesd import TAESD
-from comfyui_setup import randomized
+from comfyui_setup import HUNYUAN, LTX, hunyuan_weights, ltx_config, randomized
 from helpers import relative_error
 from safetensors.torch import save_file
 
 from labkit.vae.files import latent_writer
 from labkit.vae.files.latent_file import for_vae, read_latent
 from labkit.vae.files.models import load_vae
-
-STACK, HALVING = ["res_x", 1], ["compress_all", 1]
-NARROWING = ["compress_all", {"residual": True, "multiplier": 2}]
-STRIDED = [STACK, HALVING, ["res_x_y", 1], STACK, HALVING, STACK, HALVING, STACK, STACK]
-FOLDING = [STACK] + [
-    block
-    for axes in ("space", "time", "all", "all")
-    for block in ([f"compress_{axes}_res", {"multiplier": 1}], STACK)
-]
-NARROWING_DECODER = {"decoder_blocks": [STACK, *[NARROWING, STACK] * 3]}
-# If the config names no padding, ComfyUI's decoder reflects, and diffusers' LTX-Video adds zeros.
-ZEROS = {"spatial_padding_mode": "zeros"}
-LTX = {
-    "0.9.0": ZEROS | {"blocks": STRIDED},
-    "0.9.1": ZEROS | NARROWING_DECODER | {"encoder_blocks": STRIDED, "timestep_conditioning": True},
-    "0.9.5": ZEROS | NARROWING_DECODER | {"encoder_blocks": FOLDING, "timestep_conditioning": True},
-    "2": NARROWING_DECODER | {"encoder_blocks": FOLDING},
-    "2, causal": NARROWING_DECODER | {"encoder_blocks": FOLDING, "causal_decoder": True},
-}
 
 
 @pytest.fixture(autouse=True)
@@ -81,8 +62,7 @@ def assert_encodes_alike(folder, theirs, ours, frames):
 
 @pytest.mark.parametrize("version", LTX)
 def test_ltxs_files(version, tmp_path, monkeypatch):
-    config = {"dims": 3, "latent_channels": 128, "norm_layer": "pixel_norm", "patch_size": 4}
-    config |= {"latent_log_var": "uniform", **LTX[version]}
+    config = ltx_config(LTX[version])
     narrow(monkeypatch, ltx.Decoder, base_channels=8)
     if not version.startswith("2"):  # LTX-2's class is as wide at first as its latent
         narrow(monkeypatch, ltx.Encoder, base_channels=8)
@@ -99,13 +79,9 @@ def test_ltxs_files(version, tmp_path, monkeypatch):
 
 def test_hunyuanvideo_15s_files(tmp_path, monkeypatch):
     """Of one frame, since ComfyUI's attention also sees later frames, and diffusers' does not."""
-    sizes = {"block_out_channels": [8, 8, 16, 64, 64], "num_res_blocks": 1, "z_channels": 32}
-    sizes |= {"in_channels": 3, "out_channels": 3, "ffactor_spatial": 16, "ffactor_temporal": 4}
-    halves = {"encoder": vae_refiner.Encoder, "decoder": vae_refiner.Decoder}
-    weights = randomized(torch.nn.ModuleDict({name: k(**sizes) for name, k in halves.items()}))
-    for kind in halves.values():
-        narrow(monkeypatch, kind, **sizes)
-    theirs, ours = both_vaes(tmp_path, weights)
+    for kind in (vae_refiner.Encoder, vae_refiner.Decoder):
+        narrow(monkeypatch, kind, **HUNYUAN)
+    theirs, ours = both_vaes(tmp_path, hunyuan_weights(**HUNYUAN))
     assert_decodes_alike(tmp_path, theirs, ours, torch.randn(1, 32, 1, 2, 3))
     assert_encodes_alike(tmp_path, theirs, ours, torch.rand(1, 32, 48, 3))
 

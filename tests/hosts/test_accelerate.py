@@ -261,7 +261,7 @@ def test_each_family_takes_its_own_arguments_and_gives_its_own_classes():
 
 def test_an_unknown_family_gets_its_own_arguments():
     vae, latent = unknown_vae(), torch.randn(1, 3, 2, 2)
-    (expected,) = vae.decode(latent, True, False)
+    expected = vae.decode(latent, True, False)[0]
     labkit.accelerate(vae)
     with pytest.warns(UserWarning, match="no lowering for VQModel"):
         assert torch.equal(vae.decode(latent, True, False)[0], expected)

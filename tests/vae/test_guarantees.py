@@ -91,7 +91,7 @@ def exact_in_any_budget(half):
     expected, original = half.own(x), x.clone()
     whole, least = half.kind(half.vae), least_bytes(half.vae, x, kind=half.kind)
     assert (numbers(whole(x)) - expected).abs().max() < 1e-4
-    budget_bytes = (7 * least + whole.stats()["peak_bytes"]) // 8
+    budget_bytes = (15 * least + whole.stats()["peak_bytes"]) // 16
     coder = half.kind(half.vae, memory_budget=budget_bytes)
     result, peak_bytes = added_bytes(coder, lambda: numbers(coder(x)))
     assert (result - expected).abs().max() < 1e-4 and result.is_contiguous()
@@ -114,7 +114,8 @@ def the_same_in_chunks_streams_and_batches(half):
 
 
 def as_close_to_fp32_as_the_host(half):
-    x, narrow = half.input(2, 3, 4).half(), nn.Module.to(copy.deepcopy(half.vae), torch.float16)
+    size = (2, 3, 4) if half.frames else (4, 6, 8)  # GroupNorm makes a few pixels' errors uneven
+    x, narrow = half.input(*size).half(), nn.Module.to(copy.deepcopy(half.vae), torch.float16)
     exact = half.own(x.float())
     # On a CPU the host rounds about as seldom, so on tiny networks either may lead by chance.
     # The host's convolutions also add their bias before they round, which counts for more in

@@ -25,7 +25,7 @@ from labkit.vae.graph.ops.resample import Layout, Rearrange
 
 CHANGED_BLOCK = "a block's layers have been changed"
 CHANGED_CONV = "a convolution's size, stride, padding or groups have been changed"
-CHANGED_NORM = "an RMS norm has weights that it should not have, or is not over the channels"
+NOT_OVER_CHANNELS = "an RMS norm is not over the channels"
 NOT_NEAREST = "an upsampler is not nearest 2× and a convolution"
 NEAREST = ("nearest", "nearest-exact")  # which agree at 2×
 COMFY_LAYERS = "comfy.ldm.modules.diffusionmodules.model"
@@ -120,8 +120,8 @@ def group_norm(graph: Builder, layer: Any, x: Value) -> tuple[Value, Value]:
 def length_norm(layer: Any) -> Op:
     """Wan's RMS norm, which Hunyuan has too. It divides by a pixel's length, with no epsilon."""
     bias, gain = getattr(layer, "bias", None), parameter(layer, "gamma")
-    is_plain = getattr(layer, "channel_first", True) and isinstance(bias, float | None) and not bias
-    require(is_plain, CHANGED_NORM)
+    require(isinstance(bias, float | None) and not bias, "an RMS norm has a bias")
+    require(getattr(layer, "channel_first", True), NOT_OVER_CHANNELS)
     return RmsNorm(len(gain), gain, layer.scale)
 
 

@@ -253,9 +253,9 @@ class _Diffusers(DiffusersHost):
 
     def norm_eps(self, layer: Any) -> float:
         if is_stock(layer, "PerChannelRMSNorm"):
-            require(plain(layer, "PerChannelRMSNorm").channel_dim == 1, layers.CHANGED_NORM)
+            require(plain(layer, "PerChannelRMSNorm").channel_dim == 1, layers.NOT_OVER_CHANNELS)
         else:
-            require(plain(layer, "RMSNorm").weight is None, layers.CHANGED_NORM)
+            require(plain(layer, "RMSNorm").weight is None, "an RMS norm has a weight")
         return layer.eps
 
     def residual(self, block: Any) -> tuple[Any, Any, bool]:
@@ -340,7 +340,7 @@ class _ComfyUI(Host):
         return layer.conv
 
     def norm_eps(self, layer: Any) -> float:
-        require(self._own(layer, "PixelNorm").dim == 1, layers.CHANGED_NORM)
+        require(self._own(layer, "PixelNorm").dim == 1, layers.NOT_OVER_CHANNELS)
         return layer.eps
 
     def residual(self, block: Any) -> tuple[Any, Any, bool]:

@@ -1,6 +1,5 @@
 """What the engine cannot honour goes to the host's own decode, and never gives another picture."""
 
-import diffusers
 import pytest
 import torch
 from helpers import (
@@ -10,6 +9,7 @@ from helpers import (
     relative_error,
     small_causal_vae,
     small_vae,
+    unknown_vae,
 )
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -37,7 +37,7 @@ CHANGES = {
     "forward has been replaced": lambda vae: setattr(vae.decoder.conv_act, "forward", torch.tanh),
     "scales": lambda vae: setattr(vae.decoder.mid_block.resnets[0], "output_scale_factor", 2),
     "single plain head": lambda vae: setattr(vae.decoder.mid_block.attentions[0], "heads", 2),
-    "no bias": lambda vae: setattr(vae.decoder.conv_in, "bias", None),
+    "no bias": lambda vae: setattr(vae.decoder.mid_block.attentions[0].to_v, "bias", None),
     "Fused": lambda vae: vae.fuse_qkv_projections(),
     "tiling": tile,
 }
@@ -100,8 +100,8 @@ def test_gradients_flow_and_the_engine_returns_afterwards():
 
 
 def test_an_unknown_family():
-    vae, latent = diffusers.AutoencoderTiny(), torch.randn(1, 4, 2, 2)
-    with pytest.warns(UserWarning, match="no lowering for AutoencoderTiny"):
+    vae, latent = unknown_vae(), torch.randn(1, 3, 2, 2)
+    with pytest.warns(UserWarning, match="no lowering for VQModel"):
         assert relative_error(labkit.Decoder(vae)(latent), vae.decode(latent).sample) == 0
 
 
