@@ -36,18 +36,26 @@ def filters(weight: Tensor, lengths: Tensor, out: Tensor) -> Tensor:
 
 
 def inputs(
-    problem: Problem, past: Tensor | None, x: Tensor, prologue: Prologue, first: int, out: Tensor
+    problem: Problem,
+    past: Tensor | None,
+    x: Tensor,
+    prologue: Prologue,
+    first: int,
+    out: Tensor,
+    *,
+    by_frame: bool,
 ) -> None:
     """Of the tiles from `first` on. Any past comes before the frames of `x`.
 
-    `out` is [36, tiles, frames, channels]. In memory either of the middle two may come first.
+    `out` is [36, tiles, frames, channels]. With `by_frame`, a frame's tiles lie together in memory.
     """
     _, tiles, frames, channels = out.shape
     _input_kernel[(-(-tiles * frames * channels // _BLOCK),)](
         x, x if past is None else past, prologue.affine, prologue.most_rms, out, _gain(problem),
         channels, first, tiles, -(-problem.out_width // 4), frames, frames - problem.batch,
-        *_steps(out), problem.height, problem.width, *problem.padding,
-        PADDING=problem.padding_mode, BLOCK=_BLOCK, PTX=devices.runs_ptx(x.device),
+        problem.height, problem.width, *problem.padding,
+        BY_FRAME=by_frame, PADDING=problem.padding_mode,
+        BLOCK=_BLOCK, PTX=devices.runs_ptx(x.device),
         **({} if prologue.affine is None else _registers(168)),
     )  # fmt: skip
 
@@ -67,6 +75,8 @@ def outputs(
     out: Tensor,
     moments: Moments | None,
     first_run: int,
+    *,
+    by_frame: bool,
 ) -> None:
     """Of the tiles from `first` on. It finishes an RMS norm, or else fills runs of `moments`."""
     (block_t, block_c), tiles = _output_block(problem), products.shape[1]
@@ -78,19 +88,14 @@ def outputs(
         out if addend is None else addend, out if total is None else total,
         lengths if gain is None else gain, shift, out, *(moments or (None, None)),
         _gain(problem), eps, LEAST_SQUARES, problem.outputs, problem.batch, first, tiles,
-        *_steps(products),
         -(-problem.out_width // 4), problem.out_height, problem.out_width,
         first_run, len(moments.counts) if moments else 0,
         int(bias is not None), int(addend is not None), int(total is not None or gain is None),
-        int(gain is not None), FUNCTION=function, NORMALIZES=normalizes,
+        int(gain is not None), BY_FRAME=by_frame, FUNCTION=function,
+        NORMALIZES=normalizes,
         BLOCK_T=block_t, BLOCK_C=block_c, PTX=devices.runs_ptx(out.device), num_warps=warps,
         **_registers(168 if warps < 8 else 128),
     )  # fmt: skip
-
-
-def _steps(x: Tensor) -> tuple[int, int]:
-    """From one tile to the next and from one frame to the next, in pixels."""
-    return x.stride(1) // x.shape[3], x.stride(2) // x.shape[3]
 
 
 def _output_block(problem: Problem) -> tuple[int, int]:
@@ -209,9 +214,7 @@ def _filter_kernel(
             tl.store(out_ptr + at + (6 * i + j) * count, column[i].to(tl.float16), inside)
 
 
-_INPUT_NUMBERS = (
-    "first tiles across frames past_frames tile_step frame_step height width pad_y pad_x"
-)
+_INPUT_NUMBERS = "first tiles across frames past_frames height width pad_y pad_x"
 
 
 @compiling.kernel
@@ -229,19 +232,21 @@ def _input_kernel(
     across: tl.int32,
     frames: tl.int32,
     past_frames: tl.int32,
-    tile_step: tl.int32,
-    frame_step: tl.int32,
     height: tl.int32,
     width: tl.int32,
     pad_y: tl.int32,
     pad_x: tl.int32,
+    BY_FRAME: tl.constexpr,
     PADDING: tl.constexpr,
     BLOCK: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     at, count = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tiles * frames * channels
     c, pixel = at % channels, at // channels
-    frame, tile = pixel // frame_step % frames, first + pixel // tile_step % tiles
+    if BY_FRAME:
+        frame, tile = pixel // tiles, first + pixel % tiles
+    else:
+        frame, tile = pixel % frames, first + pixel // frames
     top, left = tile // across * 4 - pad_y, tile % across * 4 - pad_x
     is_past, wanted = frame < past_frames, at < count
     item = tl.where(is_past, frame, frame - past_frames).to(tl.int64)
@@ -283,10 +288,7 @@ def _input_kernel(
             tl.store(out_ptr + at + (6 * i + j) * count, column[i].to(tl.float16), wanted)
 
 
-_OUTPUT_NUMBERS = (
-    "items first tiles tile_step item_step across height width first_run all_runs "
-    "biases adds keeps norms"
-)
+_OUTPUT_NUMBERS = "items first tiles across height width first_run all_runs biases adds keeps norms"
 
 
 @compiling.kernel
@@ -310,8 +312,6 @@ def _output_kernel(
     items: tl.int32,
     first: tl.int32,
     tiles: tl.int32,
-    tile_step: tl.int32,
-    item_step: tl.int32,
     across: tl.int32,
     height: tl.int32,
     width: tl.int32,
@@ -321,6 +321,7 @@ def _output_kernel(
     adds: tl.int32,
     keeps: tl.int32,
     norms: tl.int32,
+    BY_FRAME: tl.constexpr,
     FUNCTION: tl.constexpr,
     NORMALIZES: tl.constexpr,
     BLOCK_T: tl.constexpr,
@@ -330,15 +331,17 @@ def _output_kernel(
     blocks = tl.cdiv(channels, BLOCK_C)
     # Programs follow one another as their products lie in memory.
     place, runs = tl.program_id(0) // blocks, tl.cdiv(tiles, BLOCK_T)
-    item = tl.where(item_step == 1, place % items, place // runs)
-    run = tl.where(item_step == 1, place // items, place % runs)
+    if BY_FRAME:
+        item, run = place // runs, place % runs
+    else:
+        item, run = place % items, place // items
     c = tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     t = run * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     in_c, count = c < channels, tiles * items * channels
     top, left, wanted = (first + t) // across * 4, (first + t) % across * 4, (t < tiles) & in_c
     rows_left, columns_left = tl.where(t < tiles, height - top, 0), width - left
     corner = ((item.to(tl.int64) * height + top) * width + left) * channels + c
-    products_ptr += (t * tile_step + item * item_step) * channels + c
+    products_ptr += (item * tiles + t if BY_FRAME else t * items + item) * channels + c
     rows: tl.tuple = ()
     for i in tl.static_range(6):
         m: tl.tuple = ()

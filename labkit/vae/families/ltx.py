@@ -141,9 +141,7 @@ class _Blocks(Builder):
         """A shift and a gain for each of the table's norms, by the host's own embedder."""
         assert self.timestep is not None
         if embedder not in self._embeddings:
-            weight = next(embedder.parameters())
-            timestep = self.timestep if weight.is_meta else self.timestep.to(weight.device)
-            self._embeddings[embedder] = embedder(timestep, None, None, 1, table.dtype)
+            self._embeddings[embedder] = embedder(self.timestep, None, None, 1, table.dtype)
         embedding = self._embeddings[embedder].to(table).view_as(table)
         pairs = (embedding + table).unflatten(0, (-1, 2))
         pairs[:, 1] += 1
@@ -319,7 +317,9 @@ class _ComfyUI(Host):
         )
         conditioning = None
         if getattr(net, "timestep_conditioning", False):
-            multiplier = parameter(net, "timestep_scale_multiplier")
+            # The embedders run where ComfyUI runs them, though their weights may lie on the host.
+            # On a CPU, its layers would not wait for those that they fetch from the GPU.
+            multiplier = parameter(net, "timestep_scale_multiplier").to(model.device)
             table = parameter(net, "last_scale_shift_table")
             conditioning = multiplier, net.last_time_embedder, table
         statistics = self._own(model.per_channel_statistics, "processor")

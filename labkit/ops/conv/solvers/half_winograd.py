@@ -135,15 +135,16 @@ class HalfWinograd(CausalSolver):
         if (weights := packed.transformed) is None:
             weights = _transformed(packed, spare[-_weight_bytes(problem) // _FP16_BYTES :])
         frames, first_run = problem.batch + problem.taps - 1, 0
+        by_frame = _is_one_matmul(problem)
         for piece, count in zip(pieces, runs, strict=True):
-            view = functools.partial(_view, spare, len(piece), by_frame=_is_one_matmul(problem))
+            view = functools.partial(_view, spare, len(piece), by_frame=by_frame)
             patches = view(frames, problem.inputs, 0)
             products = view(problem.batch, problem.outputs, patches.numel())
-            transforms.inputs(problem, past, x, prologue, piece.start, patches)
+            transforms.inputs(problem, past, x, prologue, piece.start, patches, by_frame=by_frame)
             _multiply(problem, patches, weights, products)
             transforms.outputs(
                 problem, products, packed.lengths, prologue, epilogue, piece.start, out, moments,
-                first_run,
+                first_run, by_frame=by_frame,
             )  # fmt: skip
             first_run += count
         return Sum(out, pending_bias, moments=moments)
