@@ -116,7 +116,7 @@ def test_every_family_and_way_to_call(family):
 def test_sequential_offload_computes_where_its_layers_would(family):
     vae, _ = vae_and_latent(family)
     cpu_offload(vae, torch.device("meta"))  # the only other device that any machine has
-    assert execution_device(vae, vae.decoder.conv_in).type == "meta"
+    assert execution_device(vae, vae.decoder).type == "meta"
 
 
 def test_the_offload_hook_fires_first_and_may_be_removed(monkeypatch):
