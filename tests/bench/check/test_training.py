@@ -211,7 +211,7 @@ def test_a_reference_that_does_not_repeat_leaves_all_unchecked_and_timed(judged,
 
 
 def test_the_manuals_training_recipes_run():
-    _, _, recipes = (ROOT / "docs/checks.md").read_text().partition("## Recipes")
+    _, _, recipes = (ROOT / "docs/lab/checks.md").read_text().partition("## Recipes")
     blocks, names = re.findall(r"```python\n(.*?)```", recipes, re.DOTALL), {"__name__": "manual"}
     assert len(blocks) == 3
     for block in blocks:

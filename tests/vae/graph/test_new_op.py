@@ -1,4 +1,4 @@
-"""An op that the engine has never heard of, as docs/development.md adds one."""
+"""An op that the engine has never heard of, as docs/reference/development.md adds one."""
 
 import functools
 from dataclasses import dataclass
