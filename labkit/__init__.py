@@ -1,4 +1,9 @@
-"""A Jupyter performance lab for PyTorch, and a fast VAE."""
+"""A Jupyter performance lab for PyTorch, and a fast VAE.
+
+To measure code, start with `measure` and `profile`. A `Suite` compares several implementations over
+many shapes, and a `Lab` shows a suite in a notebook. To speed up a diffusers pipeline, call
+`accelerate`, or use `Decoder` and `Encoder` directly.
+"""
 
 import sys as _sys
 from importlib import import_module as _import_module

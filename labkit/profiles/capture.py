@@ -37,10 +37,29 @@ def profile(
     warmup: int = _WARMUP_CALLS,
     python: bool = False,
 ) -> Profile:
-    """Profile one call of `fn()`, after `warmup` others. `device` defaults to the GPU, if any.
+    """Profile one call of a function, to see where its time and memory go.
 
-    It shows modules and ops, with each GPU kernel under the op that launched it. `python=True`
-    shows Python's functions too. The profile also has `ops`, a `timeline` and `memory`.
+    The profile shows modules and ops, with each GPU kernel under the op that launched it. The
+    profiler slows the host down, so use `measure` when you need an accurate time.
+
+    Args:
+        fn: The function to profile. It is called with no arguments.
+        device: The device that the function runs on, such as "cpu", "cuda:1" or a `torch.device`.
+            None means the current GPU if there is one, and otherwise the CPU.
+        warmup: How many calls to make before the one that is profiled.
+        python: If True, the profile also shows Python functions.
+
+    Returns:
+        A `Profile`. As the last line of a notebook cell, it shows a flame graph, a timeline and
+        memory over time.
+
+    Raises:
+        ValueError: If another PyTorch profiler is running.
+
+    Example:
+        >>> model, x = torch.nn.Linear(64, 64), torch.randn(8, 64)
+        >>> profile = labkit.profile(lambda: model(x), "cpu")
+        >>> slowest = profile.ops.head()
     """
     if not callable(fn):
         raise InputError(f"profile takes a function of no arguments, not {type(fn).__name__}")

@@ -19,45 +19,75 @@ class Samples:
 
     @property
     def n(self) -> int:
+        """The number of samples."""
         return len(self.samples)
 
     @property
     def median(self) -> float:
+        """The median time of one call, in seconds."""
         return statistics.median(self.samples)
 
     @property
     def mean(self) -> float:
+        """The mean time of one call, in seconds."""
         return statistics.fmean(self.samples)
 
     @property
     def min(self) -> float:
+        """The time of the fastest sample, in seconds."""
         return min(self.samples)
 
     @property
     def max(self) -> float:
+        """The time of the slowest sample, in seconds."""
         return max(self.samples)
 
     @property
     def std(self) -> float:
+        """The standard deviation of the samples, in seconds."""
         return statistics.stdev(self.samples)
 
     @property
     def interval(self) -> tuple[float, float]:
-        """95%, for the median."""
+        """The 95% confidence interval of the median, as `(low, high)` in seconds."""
         return interval(self.median, list(round_medians(self.samples, self.rounds).values()))
 
     @property
     def wall(self) -> float:
-        """The median wall time of one call, launch and synchronization included."""
+        """The median wall time of one call in seconds, launch and synchronization included."""
         return statistics.median(self.wall_samples)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Timing(Samples):
-    """Seconds for one call: device time or wall time, as `metric` says.
+    """The result of `measure`. Every time is in seconds, and is for one call.
 
-    `samples`, `wall_samples`, `clocks`, `flags` and `rounds` run in step, in the order taken. Every
-    figure is over all samples, the flagged ones too.
+    The statistics cover all samples, including the flagged ones. `samples`, `wall_samples`,
+    `clocks`, `flags` and `rounds` each have one entry for each sample, in the order taken.
+
+    Attributes:
+        metric: "device" if the samples are device time, or "wall" if they are wall time.
+        warnings: A list of sentences that give reasons to doubt the result.
+        first_call: The wall time of the first call, which may have compiled something. It is not
+            among the samples.
+        kernels: The number of kernels, copies and fills in one call. It is None on a CPU, and if
+            the profiler could not count them.
+        kernel_time: The sum of those kernels' own times, without the gaps between them. It is None
+            when `kernels` is None.
+        samples: The time of each sample.
+        wall_samples: The wall time of each sample.
+        clocks: The device's clock during each sample, in `clock_unit`.
+        flags: For each sample, an empty string or the reason why it was disturbed. "clock" means
+            that the clock was far from its median, "launch" that the GPU had to wait for the host,
+            and "outlier" that the time lies far from the others.
+        rounds: The number of the round in which each sample was taken. A round is a group of
+            consecutive samples, which the confidence interval counts as one observation.
+        calls_per_sample: How many calls each sample averages over.
+        clock_unit: The unit of `clocks`. On a CPU, the clock is the rate of a calibration loop.
+        filler: The work that ran between samples, which is "spin", "heavy" or "none".
+        cache: "warm", or "cold" if the cache was flushed before each call.
+        regime: "sustained" if the device was under load for at least 0.3 seconds and half of the
+            measurement, and otherwise "burst".
     """
 
     first_call: float

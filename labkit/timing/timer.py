@@ -52,12 +52,31 @@ def measure(
     cache: str = Settings.cache,
     max_time_s: float = Settings.max_time_s,
 ) -> Timing:
-    """Time `fn()` at a steady clock. `device` defaults to the GPU, if there is one.
+    """Time a function, on a GPU or a CPU, while the device's clock is held steady.
 
-    `filler` is the work that holds the clock between samples: "auto", "spin", "heavy" or "none".
-    `cache` is "warm", or "cold" to flush it before each call. Sampling stops when the median is
-    known to ±0.25%, or after `max_time_s`. The time covers work on any stream. Where device time
-    cannot, as for work on the host, it is wall time, and `metric` says so.
+    The function is warmed up and then called many times. On a GPU the result is device time, which
+    covers the work on every stream and leaves out the cost of launching it. If device time would
+    miss some of the work, as when the function waits for the GPU, the result is wall time and has a
+    warning that says why. On a CPU it is always wall time.
+
+    Args:
+        fn: The function to time. It is called with no arguments.
+        device: The device that the function runs on, such as "cpu", "cuda:1" or a `torch.device`.
+            None means the current GPU if there is one, and otherwise the CPU.
+        filler: The work that runs between samples, outside the timed span, to keep the device's
+            clock steady. "spin" is a busy loop, "heavy" is matrix multiplications, and "none" runs
+            nothing. "auto" tries all three once in each process, and takes the best.
+        cache: "warm" leaves the device's cache alone. "cold" flushes it before each call.
+        max_time_s: How long to take samples for, in seconds. Sampling stops sooner once the median
+            is known to ±0.25%, and it always takes at least three rounds of samples.
+
+    Returns:
+        A `Timing`, which has the median, its 95% confidence interval and every sample.
+
+    Example:
+        >>> a = torch.randn(256, 256)
+        >>> timing = labkit.measure(lambda: a @ a, "cpu")
+        >>> low_s, high_s = timing.interval
     """
     if not callable(fn):
         raise InputError(f"measure takes a function of no arguments, not {type(fn).__name__}")

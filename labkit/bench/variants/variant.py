@@ -17,14 +17,29 @@ _MOST_SETTINGS = 1000  # each is checked, and timed in three rounds or more, for
 
 
 class Variant:
-    """A variant that prepares outside the timed span, or has settings to try, or both.
+    """An implementation for a `Suite` that needs untimed preparation, or has settings to tune.
 
-    `tune` is a dict of lists for every combination, or a list of dicts. Each setting is checked and
-    timed as `fn(*inputs, **setting)`, and a case's row is the fastest one, measured afresh.
+    A `Variant` goes in a suite's `variants`, in place of a plain function.
 
-    `setup` gets the inputs, and by parameter name any of the case and of the setting. It returns
-    the arguments of `fn` in their place: a tuple, a dict of keywords, or one value; or None to keep
-    them. The first tensor of the inputs is the data, which it must hand on.
+    Args:
+        fn: The function to check and time. It is called as `fn(*inputs, **setting)`.
+        setup: A function that runs outside the timed span, for example to pack weights. It gets the
+            inputs, followed by any parameters of the case or the setting that it names. It returns
+            the arguments of `fn` as a tuple, a dict of keyword arguments or a single argument, or
+            it returns None to keep the inputs. The first tensor of the inputs counts as the data.
+            The setup must pass that tensor on, or a copy in another dtype or layout, so that it
+            cannot compute the answer in advance. None means no setup.
+        tune: The settings to try, up to 1,000. Give a dict of lists that stands for every
+            combination, or a list of dicts. The values are JSON values or dtypes. For each case,
+            every setting is checked and timed, and the fastest is measured again for the variant's
+            result. A setting that `setup` names goes to `fn` only if `fn` names it too. None means
+            no tuning.
+
+    Example:
+        >>> def chunked(x, w, block):
+        ...     return torch.cat([part @ w for part in x.split(block)])
+        >>> mine = labkit.Variant(chunked, tune={"block": [64, 256]})
+        >>> variants = {"PyTorch": torch.mm, "mine": mine}
     """
 
     def __init__(
@@ -49,19 +64,33 @@ class Variant:
                 raise InputError(f"tune has {name!r}, but {who} parameter of that name")
 
     def tuned_names(self) -> list[str]:
+        """Return the names of the parameters that are tuned. For labkit's own use."""
         return list(dict.fromkeys(name for setting in self.settings for name in setting))
 
     def only(self, index: int) -> Self:
-        """With that one of its settings."""
+        """Return a copy that has only one of the settings. For labkit's own use.
+
+        Args:
+            index: The position of that setting in `settings`.
+        """
         return self.replaced(settings=[self.settings[index]])
 
     def replaced(self, **attributes: object) -> Self:
+        """Return a copy with some attributes changed. For labkit's own use.
+
+        Args:
+            **attributes: New values for any of `fn`, `setup` and `settings`.
+        """
         other = copy.copy(self)
         vars(other).update(attributes)
         return other
 
     def fn_keywords(self, positional: int) -> Setting:
-        """Its first setting, less what is for setup alone. `positional` arguments come first."""
+        """Return the first setting, without what only `setup` takes. For labkit's own use.
+
+        Args:
+            positional: The number of positional arguments that `fn` gets before these keywords.
+        """
         if self.setup is None:
             return self._setting()
         return {
@@ -72,7 +101,12 @@ class Variant:
         }
 
     def setup_keywords(self, case: Case, positional: int) -> dict[str, Any]:
-        """What it asks for, of the case and of its first setting."""
+        """Return what `setup` takes from a case and the first setting. For labkit's own use.
+
+        Args:
+            case: The case's parameters.
+            positional: The number of positional arguments that `setup` gets before these keywords.
+        """
         assert self.setup is not None
         named = keywords_of(self.setup)
         takes_any = _takes_any(self.setup, unknown=False)

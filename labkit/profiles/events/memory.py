@@ -20,19 +20,36 @@ _BLOCK_COLUMNS = ["bytes", "op", "shapes", "module", "allocated_us", "freed_us"]
 
 
 class Memory:
-    """It shows itself in a notebook. The figures are of `device`, which is one of `devices`."""
+    """What PyTorch's allocator held over time, as `Profile.memory` returns it.
+
+    As the last line of a notebook cell, it shows an interactive plot. On a CPU, PyTorch counts only
+    what it allocates during the profile, so the weights and the inputs are left out.
+
+    Attributes:
+        devices: The names of the devices that allocated memory, with GPUs first.
+        device: The name of the device that the figures describe. It is the first of `devices`,
+            unless `on` chose another.
+    """
 
     def __init__(
         self, title: str, source: Recording | dict[str, Any], device: str | None = None
     ) -> None:
-        """`source` may be what `_data` gave, which is all that a store keeps of a large profile."""
+        # `source` may be what `_data` gave, which is all that a store keeps of a large profile.
         self._title, self._source = title, source
         self._events = blocks.by_device(source) if isinstance(source, Recording) else {}
         self.devices = tuple(self._events if isinstance(source, Recording) else source["devices"])
         self.device = device or self.devices[0]
 
     def on(self, device: object) -> "Memory":
-        """The same for another of `devices`. "cuda" is the first GPU among them."""
+        """Return the same view for another device.
+
+        Args:
+            device: One of `devices`, as a string or a `torch.device`. "cuda" means the first GPU
+                among them.
+
+        Returns:
+            A new `Memory`. This one is not changed.
+        """
         for name in self.devices:
             if str(device) in (name, name.partition(":")[0]):
                 return Memory(self._title, self._source, name)
@@ -42,22 +59,27 @@ class Memory:
 
     @property
     def peak_bytes(self) -> int:
-        """The most that was allocated at once, with what was held before the profile."""
+        """The most bytes that were allocated at once, including `before_bytes`."""
         return self._figures["peak_bytes"]
 
     @property
     def peak_us(self) -> float:
-        """When the peak was first reached."""
+        """When the peak was first reached, in microseconds from the profile's first event."""
         return self._figures["peak_us"]
 
     @property
     def before_bytes(self) -> int:
-        """What was held when the profile began."""
+        """The bytes that were already allocated when the profile began."""
         return self._figures["before_bytes"]
 
     @property
     def at_peak(self) -> "pd.DataFrame":
-        """A row for each block that was live at the peak, with the largest first."""
+        """A DataFrame with a row for each block that was allocated at the peak, the largest first.
+
+        The columns are `bytes`, `op` (the outermost op that allocated the block), that op's input
+        `shapes`, its `module`, `allocated_us` and `freed_us`. A time is NaN if it lies outside the
+        profile.
+        """
         import pandas as pd  # here, since `labkit flame` can do without it
 
         table = pd.DataFrame(self._usage(self.device)["at_peak"], columns=_BLOCK_COLUMNS)
@@ -65,7 +87,10 @@ class Memory:
 
     @property
     def over_time(self) -> "pd.DataFrame":
-        """The totals at the start, and after each allocation and each free."""
+        """A DataFrame of the totals at the start, and after each allocation and each free.
+
+        The columns are `time_us`, `allocated_bytes` and `reserved_bytes`, which is NaN on a CPU.
+        """
         import pandas as pd
 
         usage = self._usage(self.device, max_blocks=0)

@@ -18,40 +18,66 @@ if TYPE_CHECKING:
 
 
 class Timeline:
-    """It shows itself in a notebook. Times count from the profile's first event."""
+    """What each host thread and each GPU stream did over time, as `Profile.timeline` returns it.
+
+    As the last line of a notebook cell, it shows an interactive timeline. Each thread or stream is
+    a *lane*. Times are in microseconds, counted from the profile's first event.
+    """
 
     def __init__(
         self, title: str, source: Recording | dict[str, Any], window: Window | None = None
     ) -> None:
-        """`source` may be what `_data` gave, which is all that a store keeps of a large profile."""
+        # `source` may be what `_data` gave, which is all that a store keeps of a large profile.
         self._title, self._source = title, source
         self._window = window or Window(0, source.end_ns if isinstance(source, Recording) else 0)
 
     @property
     def duration_us(self) -> float:
+        """The length of the timeline, in microseconds."""
         return self._figures["duration_us"]
 
     @property
     def busy_us(self) -> float:
-        """The time in which any stream was busy or, in a profile without streams, any thread."""
+        """The microseconds in which any GPU stream was busy, or any thread if there is no GPU."""
         return self._figures["busy_us"]
 
     @property
     def idle_us(self) -> float:
+        """The microseconds of `duration_us` that are not part of `busy_us`."""
         return round(self.duration_us - self.busy_us, 3)
 
     @property
     def lanes(self) -> "pd.DataFrame":
-        """A row for each stream and each thread."""
+        """A DataFrame with a row for each stream and each thread.
+
+        The columns are `lane` (its name), `kind` ("stream" or "thread"), `spans` (the number of its
+        events), `busy_us` and `idle_us`.
+        """
         return self._table("lanes", "lane", "kind", "spans", "busy_us", "idle_us")
 
     @property
     def gaps(self) -> "pd.DataFrame":
-        """Each lane's longest idle gaps, with the `next` span and what the `host` was in."""
+        """A DataFrame of each lane's ten longest idle gaps, the longest first.
+
+        The columns are `lane`, `start_us`, `duration_us`, `next` (the event that ends the gap) and
+        `host` (what the host was running for at least half of the gap).
+        """
         return self._table("gaps", "lane", "start_us", "duration_us", "next", "host")
 
     def between(self, start_us: float, end_us: float) -> "Timeline":
-        """A part, with its own figures, and with fewer spans merged."""
+        """Return a part of the timeline, to look at it in more detail.
+
+        Args:
+            start_us: Where the part begins, in microseconds from the profile's first event.
+            end_us: Where the part ends, in microseconds from the profile's first event.
+
+        Returns:
+            A `Timeline` whose busy time, lanes and gaps cover only that part.
+
+        Raises:
+            ValueError: If the part is empty, or if the profile came from a store that kept only a
+                summary of it.
+        """
         if not isinstance(self._source, Recording):
             raise InputError(f"this timeline cannot be cut: {ONLY_A_SUMMARY}")
         for time_us in (start_us, end_us):

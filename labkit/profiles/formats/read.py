@@ -13,7 +13,24 @@ _CUT_OFF = "The file is cut off. What came before the cut is shown."
 
 
 def read_profile(path: text_files.PathLike) -> Profile:
-    """Open a PyTorch, Chrome or speedscope file, or folded stacks: up to 1 GiB, gzipped or not."""
+    """Read a profile that labkit or another tool saved.
+
+    Args:
+        path: A PyTorch profiler trace, a Chrome trace, a speedscope file, or a file of folded
+            stacks. The format is recognized from the content. The file may be gzipped, and may hold
+            up to 1 GiB once unpacked.
+
+    Returns:
+        A `Profile`. Speedscope files and folded stacks hold only sums, so their profiles have a
+        flame graph but no ops, timeline or memory.
+
+    Raises:
+        ValueError: If the file is missing, damaged or too large, or holds no calls.
+
+    Example:
+        >>> profile = labkit.read_profile("trace.json.gz")
+        >>> profile.save("trace.html")
+    """
     file = text_files.as_path(path)
     with text_files.reading(file, trace_events.MAX_BYTES) as text, in_bulk():
         cut_off, recording = text.cut_off, None

@@ -30,11 +30,37 @@ from labkit.results.store.store import Store
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Comparison:
-    """`cases` has a row per case: both times, `speedup` with its interval, and `verdict`.
+    """The result of `compare`, with a speed-up for each case and a summary of all cases.
 
-    The figures are over the cases that have a ratio. `warnings` say why not to trust them.
-    For a profile's suite, `weighted` weighs each case by the model's calls, and `model_speedup`
-    estimates the gain for the whole model. Otherwise they are NaN.
+    A speed-up is the baseline's time divided by the candidate's, so a value above 1 means that the
+    candidate is faster. The summary covers the cases that have a speed-up. Different devices are
+    never averaged: with several, the means, the median and `total_ratio` are NaN, and
+    `by("device")` has each device's own.
+
+    Attributes:
+        baseline: The name of the baseline.
+        candidate: The name of the candidate.
+        cases: A DataFrame with a row for each case. `baseline_s` and `candidate_s` are the two
+            times in seconds. `speedup_low` and `speedup_high` are the 95% confidence interval of
+            `speedup`. `verdict` is "faster", "slower", "same" or "unclear". `elements` is the
+            case's size, and `reason` says why a case has no speed-up.
+        geomean: The geometric mean of the speed-ups.
+        geomean_low: The geometric mean of the lower ends of the cases' intervals. It is NaN unless
+            every case has an interval.
+        geomean_high: The same for the upper ends.
+        median: The median speed-up.
+        total_ratio: The sum of the baseline's times divided by the sum of the candidate's.
+        worst: The smallest speed-up.
+        worst_case: The name of the case with the smallest speed-up.
+        regressions: The number of cases whose verdict is "slower". A case without an interval
+            counts if it is over 1% slower.
+        weighted: For the results of `Profile.suite`, the speed-up with each case weighted by how
+            often the model makes that call. Otherwise it is NaN.
+        model_speedup: For the results of `Profile.suite`, an estimate of the speed-up of the whole
+            model, by Amdahl's law. Otherwise it is NaN.
+        higher_is_better: Whether the table was read as rates, such as TFLOP/s. If so, `cases` has
+            `baseline_rate` and `candidate_rate`, and the two times and `total_ratio` are NaN.
+        warnings: A list of sentences that give reasons to doubt the summary.
     """
 
     baseline: str
@@ -58,13 +84,31 @@ class Comparison:
     _command: str  # that gives this comparison again
 
     def by(self, parameter: str | None = None) -> pd.DataFrame:
-        """The same figures for each size range, or for each value of a case parameter."""
+        """Summarize the cases in groups.
+
+        Args:
+            parameter: A parameter of the cases, such as "dtype", whose values form the groups. None
+                groups by size, into under 100k, 100k to 5M, and over 5M elements.
+
+        Returns:
+            A DataFrame with a row for each group. Its columns are the number of `cases` that have a
+            speed-up, and the attributes from `geomean` to `regressions`.
+        """
         groups = self._split(parameter)
         index = pd.Index(list(groups), name=parameter or "elements")
         return pd.DataFrame(list(groups.values()), index=index, columns=Summary._fields)
 
     def to_markdown(self, *, by: str | Sequence[str] = ()) -> str:
-        """For a pull request: the summary, the warnings, the cases, and the command."""
+        """Format the comparison as Markdown, for example for a pull request.
+
+        Args:
+            by: A parameter of the cases, or a list of them. The summary gets a line for each of
+                their values, in addition to its line for each size range.
+
+        Returns:
+            Text with the summary, the warnings, the cases (at most the worst 60), and the command
+            that repeats the comparison, if there is one.
+        """
         by = [by] if isinstance(by, str) else list(by)
         command = self._command + "".join(f" --by={shlex.quote(name)}" for name in by)
         command = f"{command} --markdown" if self._command else ""
@@ -134,15 +178,42 @@ def compare(
     parameters: str | Sequence[str] = (),
     ignore: str | Sequence[str] = (),
 ) -> Comparison:
-    """Judge `candidate` against `baseline`. Without samples there are no intervals.
+    """Compare two implementations case by case, and summarize how much faster one is.
 
-    `table` comes from `Suite.run` or `Store.results`, and then the latest result of each on each
-    case counts. Or it is a store, or anyone's times or rates, wide or long, as a DataFrame or a
-    file. `elements` names the parameter that holds a case's size.
+    It reads labkit's own results, of which the latest for each case and variant counts, and also
+    tables of times or rates from other tools. Confidence intervals need repeated samples of each
+    case. Most tables need none of the keyword arguments: if a table can be read in two ways, the
+    error says what to specify.
 
-    The others settle a table that has two readings. `time` names the measured column, `decimal` is
-    "." or ",", `better` is "lower" or "higher", and `sheet` names a workbook's sheet. `parameters`
-    are columns that tell cases apart, and `ignore` those that do not.
+    Args:
+        table: A DataFrame, such as one from `Suite.run` or `Store.results`, or the path of a file.
+            The file is a store, CSV, TSV, a Markdown table, `.xlsx`, Parquet, JSON or JSON Lines.
+        baseline: The name of the implementation to compare against. It is a variant's name, a
+            column's name, or a value in a column.
+        candidate: The name of the implementation to judge, given in the same way.
+        time: The column that holds the times or rates, if several could. None detects it.
+        decimal: The decimal mark, "." or ",", if a number such as 1,250 could have either. None
+            detects it.
+        elements: The parameter that holds a case's size, as a count or a shape. None infers the
+            size from the parameters' names and values.
+        better: "lower" if the numbers are times, or "higher" if they are rates. None follows the
+            units in the table, and takes numbers without a unit as times.
+        sheet: The name of the workbook's sheet to read. None means the sheet that has both names.
+        parameters: A column that tells cases apart, or a list of such columns, in addition to those
+            that labkit detects.
+        ignore: A column that does not tell cases apart, or a list of such columns. Rows that differ
+            only in them count as repeats of one case.
+
+    Returns:
+        A `Comparison`, with each case's speed-up and verdict, their geometric mean, and warnings.
+
+    Raises:
+        ValueError: If the table cannot be read, lacks one of the names, or is ambiguous.
+
+    Example:
+        >>> table = pandas.DataFrame({"n": [64, 128], "old": [2.0, 8.0], "new": [1.0, 4.0]})
+        >>> labkit.compare(table, "old", "new").geomean
+        2.0
     """
     for name, value, choices in [("decimal", decimal, ".,"), ("better", better, pairing.KINDS)]:
         if value is not None:

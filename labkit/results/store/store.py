@@ -29,41 +29,128 @@ _SELECT_PROFILES = """
 
 
 class Store(StoreFile):
-    """Recorded runs. The file is made when the first result is recorded.
+    """A SQLite file of recorded results and profiles.
 
-    Without a path: `$LABKIT_STORE`, or else results.sqlite in the user's data folder.
+    Every run of a suite adds to a store, and nothing is overwritten. The file is created when it is
+    first written to.
+
+    Args:
+        path: The store's file. None means the default store. That is the file that the environment
+            variable `LABKIT_STORE` names, or else `results.sqlite` in your data folder
+            (`~/.local/share/labkit` on Linux).
+
+    Attributes:
+        path: The absolute path of the file.
+
+    Raises:
+        ValueError: If the file exists but is not a store, or has a newer format.
+
+    Example:
+        >>> results = labkit.Store().results("silu")
+        >>> times = results[["case", "variant", "median_s", "speedup"]]
     """
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
 
     def results(self, suite: str | None = None) -> pd.DataFrame:
-        """A row for each variant of each measurement, oldest first, with its raw samples."""
+        """Read the recorded results.
+
+        Args:
+            suite: The name of one suite. None means all suites.
+
+        Returns:
+            A DataFrame with a row for each measurement of a variant on a case, oldest first. The
+            manual's page on the store lists every column, and these are the main ones.
+
+            - `suite`, `case`, `params`, `variant` and `device` say what was measured.
+            - `status` is "ok", "wrong", "unchecked", "error", "oom" (out of memory) or "skipped",
+              and `reason` explains it.
+            - `median_s` is the median time in seconds, `low_s` and `high_s` are its 95% confidence
+              interval, and `samples_s` has the samples.
+            - `speedup` and `verdict` compare the variant with the baseline.
+            - `error` is the relative error, and `peak_bytes` is the peak memory of one call.
+        """
         table = with_speedups(result_rows.frame(self._select(*suite_filter(suite))))
         return result_rows.with_command(table, self._command(suite))
 
     def profiles(self, suite: str | None = None) -> pd.DataFrame:
-        """A row for each stored `profile`, oldest first. `result` is the `id` of its result."""
+        """Read the recorded profiles.
+
+        Args:
+            suite: The name of one suite. None means all suites.
+
+        Returns:
+            A DataFrame with a row for each profile, oldest first. The columns are `suite`, `case`,
+            `variant`, `profile` (the `Profile` itself), `profiled_at`, `result` (the `id` of the
+            result that it belongs to) and `environment`.
+        """
         where, values = suite_filter(suite)
         rows = sorted(self._profiles(where, values), key=lambda r: (r["profiled_at"], r["seq"]))
         return pd.DataFrame(rows, columns=list(_PROFILE_COLUMNS))
 
     def runs(self, suite: str | None = None) -> pd.DataFrame:
-        """A row for each run, oldest first, with its devices, its commit and its pins."""
+        """List the recorded runs.
+
+        Args:
+            suite: The name of one suite. None means all suites.
+
+        Returns:
+            A DataFrame with a row for each run, oldest first. The columns are `run` (its id),
+            `started_at`, `suite`, `devices`, `commit`, `results` (their number), `failed` (how many
+            of them failed) and `pins` (the names that `pin` gave the run).
+        """
         return run_index.runs(self, suite)
 
     def steps(self, suite: str | None = None) -> pd.DataFrame:
-        """A row for each lasting change in a case's time, newest first, with what else changed."""
+        """Find the runs at which a case became slower or faster, and stayed so.
+
+        Such a step is a change of at least 2% that noise does not explain.
+
+        Args:
+            suite: The name of one suite. None means all suites.
+
+        Returns:
+            A DataFrame with a row for each step, newest first. These are its columns.
+
+            - `suite`, `case`, `variant`, `device` and `settings` say what was measured.
+            - `before_s` and `after_s` are the median times in seconds on either side, and `change`
+              is the relative change, so that 0.05 means 5% slower.
+            - `run`, `measured_at` and `commit` belong to the first run after the step, and
+              `commit_before` to the last run before it.
+            - `changed` names what else changed there, such as the code or the driver.
+        """
         return History(self, suite).steps
 
     def pin(
         self, name: str = run_index.DEFAULT_PIN, *, run: str | None = None, suite: str | None = None
     ) -> str:
-        """Name a run, by default the latest, for `labkit run --against`. Gives its id."""
+        """Give a run a name, so that `labkit run --against NAME` can compare with it.
+
+        Args:
+            name: The name to give. If it is in use, it moves to this run for the cases that this
+                run has, and stays where it is for the others.
+            run: The run's id from `runs`, or at least its first four characters. None means the
+                latest run.
+            suite: The name of the suite whose runs to choose from. None means all suites.
+
+        Returns:
+            The id of the run.
+
+        Raises:
+            ValueError: If the store has no such run.
+        """
         return run_index.pin(self, name, run, suite)
 
     def merge(self, other: "Store | text_files.PathLike") -> int:
-        """Add what another store has and this one lacks. Gives the number of results added."""
+        """Add the results, profiles and pins that another store has and this one lacks.
+
+        Args:
+            other: The other `Store`, or the path of its file. It is not changed.
+
+        Returns:
+            The number of results that were added.
+        """
         return merging.merge(
             self, other.path if isinstance(other, Store) else text_files.as_path(other)
         )
@@ -76,16 +163,37 @@ class Store(StoreFile):
         device: str | None = None,
         commit: str | None = None,
     ) -> int:
-        """Add a report of Google Benchmark, pytest-benchmark or nvbench. Gives the number added.
+        """Add the results in a JSON report from Google Benchmark, pytest-benchmark or nvbench.
 
-        The options replace what the file says. A file that was imported before adds nothing.
+        Importing the same report a second time adds nothing.
+
+        Args:
+            path: The report's file, of up to 256 MiB.
+            suite: The suite name to record the results under. None takes it from the report.
+            device: The device name to record. None takes it from the report.
+            commit: The git commit to record. None takes it from the report, if that has one.
+
+        Returns:
+            The number of results that were added.
         """
         return self._append_new(
             benchmark_json.rows(text_files.as_path(path), suite, device, commit)
         )
 
     def export(self, path: text_files.PathLike, *, suite: str | None = None) -> int:
-        """Write the results as .csv or .parquet. Gives their number."""
+        """Write the results to a CSV or Parquet file.
+
+        Args:
+            path: The file to write, which ends in `.csv` or `.parquet`. Only Parquet includes the
+                samples.
+            suite: The name of one suite. None means all suites.
+
+        Returns:
+            The number of results that were written.
+
+        Raises:
+            ValueError: If the extension is another one, or if there are no results to write.
+        """
         return dump.dump(self, text_files.as_path(path), suite)
 
     def _command(self, suite: str | None) -> str:

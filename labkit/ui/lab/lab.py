@@ -33,15 +33,27 @@ from labkit.ui.studies import history_view, pictures, query_table, replay_view, 
 
 
 class Lab(Overviews):
-    """A table of a suite's results, with a button to rerun each case.
+    """An interactive table of a suite's results, for a Jupyter notebook.
 
-    `suite` may be the path of a .py file that makes one. A rerun measures the code as it is then.
-    `quick` takes its first two cases, and times them briefly.
+    Make it the last line of a cell. It opens with the latest recorded results for this device, and
+    measures nothing until you press a button. Each case has buttons that rerun and profile it,
+    using your code as it is at that moment.
 
-    It opens on the latest results that `store` holds for this device, and on the shapes that were
-    added to it. Where nobody can click, as under papermill, it measures the suite's cases at once,
-    and shows static tables and figures instead. `headless` overrides that choice. There it also
-    profiles every case, unless `profile` is False.
+    Where nobody can click, as under papermill or in a script, the Lab is *headless*. It then
+    measures every case as soon as it is created, and shows static tables and figures.
+
+    Args:
+        suite: A `Suite`, or the path of a `.py` file that assigns one to a variable.
+        store: Where the results are recorded, as a `Store` or the path of its file. None means the
+            default store, which `Store` describes.
+        headless: True measures at once and shows static output, and False shows the buttons. None
+            detects whether anybody can click.
+        profile: Whether a headless Lab also profiles every case.
+        quick: If True, the Lab takes only the suite's first two cases, and times them briefly.
+
+    Example:
+        >>> lab = labkit.Lab(labkit.suites.matmul(quick=True))
+        >>> lab  # shows the table
     """
 
     def __init__(
@@ -81,7 +93,18 @@ class Lab(Overviews):
 
     @staticmethod
     def recorded(name: str) -> recorded.Recorded | HTML | Profile:
-        """A suite's run on a GPU, or the "scorecard", the "replays" or a "model"'s profile."""
+        """Open results that were measured on a GPU and come with labkit. No GPU is needed.
+
+        Args:
+            name: A suite's run, which is "chunks", "conv", "decode", "encode", "interpolate",
+                "matmul", "tiling", "tuned softmax" or "video". It may also be "scorecard" for the
+                shipped optimization plan, "replays" for the allocation traces, or "model" for a
+                profile of GPT-2.
+
+        Returns:
+            An object that shows itself as the last line of a notebook cell. That is a `Recorded`
+            for a suite's run, a `Profile` for "model", and HTML tables for the other two.
+        """
         return recorded.STUDIES.get(str(name), lambda: recorded.Recorded(name))()
 
     @staticmethod
@@ -91,7 +114,20 @@ class Lab(Overviews):
         device: devices.DeviceLike = None,
         quick: bool = False,
     ) -> None:
-        """Show allocation traces against the pool's policies: by default, the shipped ones."""
+        """Replay allocation traces through `Pool` and PyTorch's allocator, and show how they do.
+
+        It compares the time and the reserved memory with each of the pool's options. Nothing is
+        recorded.
+
+        Args:
+            traces: One trace or a list of traces. Each is the path of a minimalloc CSV or a GPGMM
+                capture, or the name of a shipped trace ("mobilenetv2", "resnet50v2", "esrgan" or
+                "sd-decoder"). None means all the shipped traces.
+            device: The device to allocate on, such as "cpu", "cuda:1" or a `torch.device`. None
+                means the current GPU if there is one, and otherwise the CPU.
+            quick: If True, each trace is replayed fewer times, and the default is "mobilenetv2"
+                alone.
+        """
         quick = switch("quick", quick)
         names = suite_options.trace_names(traces, quick=quick)
         # All the timing first, since both profiling and drawing would disturb it.
@@ -112,7 +148,15 @@ class Lab(Overviews):
         store: StoreLike = None,
         quick: bool = False,
     ) -> None:
-        """Measure an optimization plan, a shipped one or a TOML file, and judge its targets."""
+        """Measure each phase of an optimization plan, and show whether it met its target.
+
+        Args:
+            plan: The path of the plan's TOML file, or "decode" for the plan that comes with labkit.
+            suite: The `Suite` to measure. None means the suite that the plan names.
+            store: Where the results are recorded, as a `Store` or the path of its file. None means
+                the default store, which `Store` describes.
+            quick: If True, fewer or smaller cases are measured, and each is timed briefly.
+        """
         if suite is not None and not isinstance(suite, Suite):
             raise InputError(f"suite is a labkit.Suite, not {type(suite).__name__}")
         card = lookup.scorecard(plan, suite, quick=switch("quick", quick))
@@ -127,7 +171,17 @@ class Lab(Overviews):
         device: devices.DeviceLike = None,
         quick: bool = False,
     ) -> None:
-        """Show a photograph decoded whole, in blended tiles and in labkit's, and what differs."""
+        """Show a photograph decoded whole, in diffusers' blended tiles, and in labkit's tiles.
+
+        It also shows how each tiled image differs from the whole decode. Nothing is recorded.
+
+        Args:
+            checkpoint: An image VAE, as a single file, a diffusers folder or a Hugging Face Hub id.
+                None means the small demo VAE that comes with labkit.
+            device: The device to decode on, such as "cpu", "cuda:1" or a `torch.device`. None means
+                the current GPU if there is one, and otherwise the CPU.
+            quick: If True, the photograph is reduced to a third of its width and height.
+        """
         where, quick = devices.resolve(device), switch("quick", quick)
         with cell_output.working("Decoding the photograph"):
             html = pictures.tiles(Photograph(checkpoint, where, quick=quick))
@@ -141,7 +195,20 @@ class Lab(Overviews):
         device: devices.DeviceLike = None,
         quick: bool = False,
     ) -> None:
-        """Show a photograph encoded and decoded by diffusers and by labkit, and what differs."""
+        """Show a photograph after diffusers and labkit have each encoded and decoded it.
+
+        It gives each image's PSNR against the original, and each latent's relative error against
+        fp32. Nothing is recorded.
+
+        Args:
+            checkpoint: An image VAE, as a single file, a diffusers folder or a Hugging Face Hub id.
+                None means the small demo VAE that comes with labkit.
+            dtype: "fp32", "bf16" or "fp16". None means fp32 on a CPU. On a GPU it means bf16, or
+                fp16 if the GPU lacks bf16.
+            device: The device to run on, such as "cpu", "cuda:1" or a `torch.device`. None means
+                the current GPU if there is one, and otherwise the CPU.
+            quick: If True, the photograph is reduced to a third of its width and height.
+        """
         where, quick = devices.resolve(device), switch("quick", quick)
         dtype = suite_options.dtype_name(dtype, where)
         with cell_output.working("Encoding and decoding the photograph"):
@@ -159,9 +226,24 @@ class Lab(Overviews):
         store: StoreLike = None,
         quick: bool = False,
     ) -> None:
-        """Show each precision's speed, and its PSNR and largest error on a photograph.
+        """Show the speed and the image quality of each `precision` of `Decoder`.
 
-        A seeded `family` gives only the speed, since quality takes trained weights.
+        The quality is the PSNR and the largest error on a photograph. That needs trained weights,
+        so it always comes from `checkpoint` or from the small demo VAE that comes with labkit.
+
+        Args:
+            size: The image size to time, as width and height, such as "1024x1024". None means a
+                size that suits the device.
+            family: The architecture to time, with random weights. It is "SD", "Qwen-Image 2.1",
+                "DC-AE" or "TAESD". None means the checkpoint's, or else SD on a GPU and the demo
+                VAE on a CPU.
+            checkpoint: An image VAE to use for both speed and quality, as a single file, a
+                diffusers folder or a Hugging Face Hub id. None times `family`.
+            device: The device to measure on, such as "cpu", "cuda:1" or a `torch.device`. None
+                means the current GPU if there is one, and otherwise the CPU.
+            store: Where the results are recorded, as a `Store` or the path of its file. None means
+                the default store, which `Store` describes.
+            quick: If True, the default size and the photograph are small, and timing is brief.
         """
         where, quick = devices.resolve(device), switch("quick", quick)
         with cell_output.working("Measuring each precision"):
@@ -179,7 +261,24 @@ class Lab(Overviews):
         device: devices.DeviceLike = None,
         quick: bool = False,
     ) -> None:
-        """Plot each frame's error in a clip that is decoded in chunks of so many latent frames."""
+        """Plot each frame's error in a video that is decoded in chunks, to reveal any flicker.
+
+        It compares labkit, which carries the convolutions' state from one chunk to the next, with
+        decoding each chunk on its own. Errors are against diffusers in fp32. Nothing is recorded.
+
+        Args:
+            size: The clip's width, height and frames, such as "416x240x49". None means a size that
+                suits the device.
+            chunk: The number of latent frames in each chunk.
+            family: The architecture, with random weights. It is "Wan 2.1", "Wan 2.2", "Qwen-Image",
+                "LTX-Video", "LTX-2" or "HunyuanVideo 1.5". None means the checkpoint's, or else Wan
+                2.1.
+            checkpoint: A video VAE with your own weights, as a single file, a diffusers folder or a
+                Hugging Face Hub id. None means random weights.
+            device: The device to decode on, such as "cpu", "cuda:1" or a `torch.device`. None means
+                the current GPU if there is one, and otherwise the CPU.
+            quick: If True, the default size is tiny.
+        """
         where, quick = devices.resolve(device), switch("quick", quick)
         with cell_output.working("Decoding the clip"):
             study = flicker.study(size, chunk, family, checkpoint, where, quick)
@@ -195,17 +294,33 @@ class Lab(Overviews):
         by: str = "time",
         quick: bool = False,
     ) -> None:
-        """Show every case in a store by "time" or by "commit", and where it stepped."""
+        """Plot the recorded times of every case in a store, and mark where they changed.
+
+        Args:
+            store: A `Store`, or the path of its file. None means the default store, which `Store`
+                describes.
+            suite: The name of one suite. None means all suites.
+            device: A device's name or a part of it, such as "H100". None means all devices.
+            by: What the horizontal axis shows, "time" or "commit".
+            quick: If True, headless output has at most two plots.
+        """
         history = History(as_store(store), suite, device=device)
         history_view.show(history, by, cell_output.is_headless(None), quick=switch("quick", quick))
 
     def history(self, *, by: str = "time") -> None:
-        """As `history_of`, for this suite on every device."""
+        """Plot this suite's recorded times on every device, and mark where they changed.
+
+        Args:
+            by: What the horizontal axis shows, "time" or "commit".
+        """
         history = History(self._board.store, self._suite.name)
         history_view.show(history, by, self._headless, quick=False)
 
     def time_against_memory(self) -> None:
-        """Plot each variant's time against its peak memory. With no results yet, it measures."""
+        """Plot each variant's time against its peak memory, with one plot for each case.
+
+        If the Lab has no results yet, it first measures and records every case.
+        """
         board = self._board
         with cell_output.working("Measuring every case"):
             if not any(map(board.timed, board.entries.values())):
@@ -216,13 +331,27 @@ class Lab(Overviews):
             display(plotting.bundle(charts.time_against_memory(board, entry)), raw=True)
 
     def steadiness(self, reruns: int = 5) -> None:
-        """Show how well reruns of the baseline agree, with and without stabilization."""
+        """Time the baseline repeatedly, and show how well the times agree.
+
+        Each case is timed both with and without holding the clock steady. On a GPU with Triton, it
+        is also timed with Triton's `do_bench`. Nothing is recorded.
+
+        Args:
+            reruns: How many times to measure each case with each method. It must be at least 2.
+        """
         if not self._headless:
             worker.let_browser_draw()
         cell_output.steadiness(steadiness.rerun(self._suite, reruns), recorded=False)
 
     def workspace_query(self) -> None:
-        """For the conv suite: show what the query's skip saves, in itself and of a whole call."""
+        """Show how long it takes to ask how much temporary memory a convolution needs.
+
+        The query is timed with and without skipping the algorithms that never need any, and is
+        compared with the time of a whole convolution call.
+
+        Raises:
+            ValueError: If the Lab's suite is not `labkit.suites.conv`.
+        """
         suite = self._suite
         if not isinstance(suite, ConvSuite):
             raise InputError(f"only labkit.suites.conv has a workspace query, not {suite.name!r}")

@@ -26,10 +26,17 @@ class Overviews:
     def plot(
         self, x: str | None = None, y: str = "time", *, where: Mapping[str, object] | None = None
     ) -> None:
-        """Plot "time", "TFLOP/s", "GB/s" or "throughput" against a parameter of the cases.
+        """Plot time or throughput against a parameter of the cases, with a line for each variant.
 
-        By default `x` is the one that gives the longest lines. Other parameters that vary get
-        panels of their own, and `where={"dtype": "bf16"}` keeps some of the cases.
+        Other parameters that vary get panels of their own, up to nine.
+
+        Args:
+            x: The parameter on the horizontal axis. None means the one that gives the longest
+                lines.
+            y: "time", "TFLOP/s", "GB/s" or "throughput". The last means TFLOP/s if arithmetic
+                limits any case, and otherwise GB/s. All but "time" need the suite's `work`.
+            where: The parameter values of the cases to keep, such as `{"dtype": "bf16"}`. A list
+                keeps several values. None keeps every case.
         """
         require_choice("y", y, sweep_plots.QUANTITIES)
         names = dict.fromkeys(key for entry in self._board.entries.values() for key in entry.case)
@@ -44,21 +51,38 @@ class Overviews:
         self._follow(lambda: sweep_plots.against(self._board, x, y, where))
 
     def roofline(self) -> None:
-        """Plot each result's TFLOP/s against its FLOP per byte, under the device's ceilings."""
+        """Plot each result's TFLOP/s against its FLOP per byte, under the device's measured limits.
+
+        This needs a suite whose `work` counts both operations and bytes.
+        """
         self._follow(lambda: sweep_plots.under_the_roofline(self._board))
 
     def tuning(self, variant: str | None = None) -> None:
-        """Show every setting's time in each case, for that `Variant` or for each that is tuned."""
+        """Show the time of every setting of a tuned `Variant`, relative to each case's best.
+
+        Args:
+            variant: The name of the variant. None shows every variant that is tuned.
+        """
         if variant is not None:
             require_choice("variant", variant, self._board.variants)
         self._follow(lambda: sweep_plots.settings(self._board, variant))
 
     def heat_map(self, candidate: str | None = None) -> None:
-        """Show the speed-up for each setting of the cases' parameters, in each size range."""
+        """Show a heat map of the speed-ups, by the cases' parameters and by size range.
+
+        Args:
+            candidate: The name of the variant to compare with the baseline. None means the last
+                variant that is not the baseline.
+        """
         self._follow_speedups(candidate, lambda each: {"text/html": heat_map.heat_map(each)})
 
     def speedup_against_size(self, candidate: str | None = None) -> None:
-        """Plot each case's speed-up against its number of elements."""
+        """Plot each case's speed-up against its number of elements.
+
+        Args:
+            candidate: The name of the variant to compare with the baseline. None means the last
+                variant that is not the baseline.
+        """
         self._follow_speedups(candidate, _against_size)
 
     def _show_unasked(self) -> None:

@@ -24,7 +24,11 @@ from labkit.ui.studies import replay_view, scorecard_view
 
 
 class Recorded(Overviews):
-    """A suite's run."""
+    """A suite's results from a GPU that come with labkit, as `Lab.recorded` returns them.
+
+    As the last line of a notebook cell, it shows the same table as a `Lab`, without the buttons
+    that measure. It has the same methods for plots.
+    """
 
     def __init__(self, name: str) -> None:
         store = Store(package_data.RECORDED / "gpu.sqlite")
@@ -40,7 +44,11 @@ class Recorded(Overviews):
         self._board.add_results(results)
 
     def steadiness(self) -> None:
-        """Show the recorded reruns, with and without stabilization."""
+        """Show how well the recorded reruns agree, with and without holding the clock steady.
+
+        Raises:
+            ValueError: If no reruns were recorded for this suite. Only "matmul" has them.
+        """
         path = package_data.RECORDED / f"{self._name}-steadiness.csv"
         if not path.exists():
             raise InputError(f"no reruns of {self._name} were recorded")
