@@ -28,9 +28,36 @@ def accelerate(
     memory_budget: int | float | str | None = None,
     graphs: bool = True,
 ) -> "Accelerated":
-    """Make `vae.decode` and `vae.encode` faster in place, so that its pipeline needs no change.
+    """Speed up a diffusers VAE in place, so that its pipeline needs no other change.
 
-    The options are those of `Decoder`. A second call changes them, and gives the same handle.
+    This replaces the `decode` and `encode` methods of that one VAE. A call that labkit cannot
+    reproduce, such as one that needs gradients, goes to the VAE's own method, with one warning that
+    says why. If you call `vae.decode` yourself, do so under `torch.no_grad()`.
+
+    Args:
+        vae: The VAE, such as `pipe.vae`.
+        precision: The number format to compute in. It does not change the dtype of the result.
+            "auto" follows the VAE's dtype, or autocast's where that is on; on a GPU it runs fp32
+            VAEs and some bf16 VAEs mostly in fp16. "fp32", "tf32", "bf16" and "fp16" force that
+            format. "mixed" is fp16, with fp32 in the layers where rounding does most harm.
+            "fp16-accumulate" is fp16 that also sums convolutions in fp16 on GeForce cards, where
+            that is faster.
+        memory_budget: The most device memory that a call may use beyond the weights and its result,
+            in bytes or as text such as "2GiB". A smaller budget takes longer, and gives the same
+            result within rounding. None means up to 90% of the free memory. A budget overrides the
+            VAE's `enable_tiling()` and `enable_slicing()`.
+        graphs: Whether to capture small calls as CUDA graphs and replay them, which saves launch
+            time. Pass False to free the graphs' memory between calls, or if other threads use the
+            same GPU at the same time.
+
+    Returns:
+        An `Accelerated` handle, which has statistics and can undo the change. A second call on the
+        same VAE replaces the options, and returns the same handle.
+
+    Example:
+        >>> handle = labkit.accelerate(pipe.vae)
+        >>> image = pipe("a lighthouse").images[0]
+        >>> handle.remove()
     """
     if not isinstance(vae, nn.Module) or not callable(getattr(vae, "decode", None)):
         hint = "; pass its .vae" if hasattr(vae, "vae") else ""
@@ -46,7 +73,7 @@ def accelerate(
 
 
 class Accelerated(StandIn):
-    """A handle on an accelerated VAE."""
+    """The handle that `accelerate` returns. The VAE stays accelerated even if you drop it."""
 
     _last = DECODE
 
@@ -57,7 +84,7 @@ class Accelerated(StandIn):
         self._replace_methods()
 
     def remove(self) -> None:
-        """Give the VAE its own methods back, and free what labkit kept for it."""
+        """Restore the VAE's own methods, and free the memory that labkit kept for it."""
         self._is_on = False  # whatever has wrapped these methods since goes on calling them
         for name, earlier in self._earlier.items():
             if getattr(vars(self._vae).get(name), "__self__", None) is self:
@@ -67,7 +94,12 @@ class Accelerated(StandIn):
         self._release()
 
     def stats(self) -> dict[str, Any]:
-        """As `Decoder.stats`, with the encoder's under "encode"."""
+        """Return statistics about the VAE's calls so far.
+
+        Returns:
+            A dict that describes `vae.decode`, with the keys of `Decoder.stats`. Under the further
+            key "encode" is a dict of the same kind for `vae.encode`.
+        """
         return self._runners[DECODE].stats() | {"encode": self._runners[ENCODE].stats()}
 
     def __getstate__(self) -> dict[str, Any]:

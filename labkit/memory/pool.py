@@ -43,11 +43,24 @@ class _Lease(weakref.ref[torch.UntypedStorage]):
 
 
 class Pool:
-    """Tensors carved from a few large heaps. `device` defaults to the GPU, if there is one.
+    """An allocator that cuts tensors out of a few large, reused blocks of memory, called heaps.
 
-    Each option fixes a fault of a naive pool, and can be switched off to measure it. `size_check`
-    sends a large request straight to memory of its own. `prefetch` makes the next heap in the
-    background. `grow` starts with small heaps, enlarges them with demand, and gives idle ones back.
+    Threads may share a pool. Do not call it while a CUDA graph is being captured. Each option fixes
+    a weakness of a naive pool, and can be switched off to measure its effect.
+
+    Args:
+        device: The device to allocate on, such as "cpu", "cuda:1" or a `torch.device`. None means
+            the current GPU if there is one, and otherwise the CPU.
+        size_check: If True, a request that is too large for a heap gets memory of its own at once,
+            without a search of the heaps.
+        prefetch: If True, a background thread allocates the next heap before it is needed.
+        grow: If True, heaps start at 2 MiB and get larger with demand, and a heap that is idle for
+            five seconds is freed. If False, heaps are 4 MiB and are kept.
+
+    Example:
+        >>> pool = labkit.Pool("cpu")
+        >>> x = pool.empty((8, 512, 512), torch.float16)
+        >>> pool.release(x)  # or just drop it
     """
 
     def __init__(
@@ -75,7 +88,19 @@ class Pool:
         fork.in_child(self, Pool._start_afresh)
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-        """As `torch.empty`: contiguous, and not initialized. It is for the current stream."""
+        """Allocate a tensor from the pool, as `torch.empty` does from PyTorch's allocator.
+
+        Args:
+            shape: The tensor's shape, as a sequence of integers or as one integer.
+            dtype: The tensor's dtype. None means PyTorch's default dtype.
+
+        Returns:
+            A contiguous, uninitialized tensor for use on the current stream. Its storage cannot
+            grow. Its memory returns to the pool when the tensor and all its views are gone.
+
+        Raises:
+            torch.OutOfMemoryError: If there is not enough memory. The pool stays usable.
+        """
         size, blank = _checked_size(shape), self._blank(dtype)
         size_bytes = math.prod(size) * blank.itemsize
         if size_bytes > _MAX_BYTES:
@@ -88,9 +113,17 @@ class Pool:
         return blank.data.set_(storage, 0, size)  # type: ignore[call-overload]
 
     def release(self, tensor: Tensor) -> None:
-        """Give a tensor's memory back now. It and its views must not be used again.
+        """Return a tensor's memory to the pool now, without waiting for the tensor to be dropped.
 
-        Call this under the stream that used it last. A tensor that is dropped comes back as well.
+        Neither the tensor nor its views may be used afterwards. If another CUDA stream used the
+        tensor last, call this under that stream.
+
+        Args:
+            tensor: A whole tensor from this pool's `empty`.
+
+        Raises:
+            ValueError: If the tensor is not from this pool, was released already, or is only a part
+                of one.
         """
         if not isinstance(tensor, Tensor):
             raise InputError(f"release takes a tensor, not {type(tensor).__name__}")
@@ -106,13 +139,28 @@ class Pool:
             self._end(lease)
 
     def trim(self) -> None:
-        """Give back every heap that holds no tensor."""
+        """Free every heap that holds no tensor. On a GPU, it goes back to PyTorch's allocator."""
         with self._lock:
             self._end_dropped()
             self._heaps.trim()
 
     def stats(self) -> dict[str, Any]:
-        """`hit_rate`, `efficiency` and `fragmentation`, with the counts that they come from."""
+        """Return statistics about the pool's use so far.
+
+        Returns:
+            A dict with these keys.
+
+            - `requests` is the number of allocations, and `hit_rate` is the fraction of them that
+              did not wait for new memory.
+            - `live_bytes` is what the pool's tensors hold now, and `peak_live_bytes` is the most
+              that they have held.
+            - `reserved_bytes` is the size of all heaps now, and `peak_reserved_bytes` is the
+              largest that it has been.
+            - `efficiency` is `peak_live_bytes` divided by `peak_reserved_bytes`.
+            - `fragmentation` is the fraction of the reserved bytes that was free but lay in heaps
+              that were in use, at the peak of live bytes.
+            - `heaps_created` is the number of heaps that have been allocated.
+        """
         with self._lock:
             self._end_dropped()
             heaps, requests = self._heaps, self._requests

@@ -1,4 +1,11 @@
-"""The studies that come with labkit. Each function builds a Suite that fits the device."""
+"""The benchmarks that come with labkit.
+
+Each function builds a `Suite` whose default sizes and dtype suit the device. Call the suite's `run`
+method, or open it in a `Lab`. From a terminal, `labkit run NAME` does the same.
+
+Example:
+    >>> table = labkit.suites.matmul(shapes="64x64x64", quick=True).run()
+"""
 
 from labkit.suites.convolution.conv import conv
 from labkit.suites.interpolate_suite import interpolate

@@ -40,6 +40,8 @@ _FUNCTIONS = {"PyTorch": F.interpolate, "labkit": functional.interpolate}
 
 
 class _Interpolate(Suite):
+    """A `Suite` of interpolations, as `labkit.suites.interpolate` returns it."""
+
     def _extended(self, table: pd.DataFrame) -> pd.DataFrame:
         """Marks where labkit runs PyTorch's own kernel."""
         rows = zip(table["variant"], table["params"], strict=True)
@@ -59,7 +61,27 @@ def interpolate(
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """Each option narrows the grid, as a list or as text: modes="bilinear bicubic", sizes="1M"."""
+    """Build a suite that compares `labkit.interpolate` with PyTorch's, on up to 1,080 cases.
+
+    The cases are every combination of the first six arguments. Each of those takes one value, a
+    list, or text such as "bilinear bicubic". None means all of its values.
+
+    Args:
+        modes: Any of "nearest", "nearest-exact", "linear", "bilinear", "bicubic" and "trilinear".
+        directions: "forward", "backward" or both.
+        dtypes: Any of "fp32", "bf16" and "fp16".
+        layouts: "contiguous", "channels-last" or both.
+        scales: Any of the scale factors 0.5, 1.5 and 2.
+        sizes: Any of "30k", "1M" and "50M", which count the elements of the input or the output,
+            whichever is larger.
+        device: The device to measure on, such as "cpu", "cuda:1" or a `torch.device`. None means
+            the current GPU if there is one, and otherwise the CPU.
+        quick: If True, the arguments that are None select only four small cases between them.
+
+    Returns:
+        A `Suite`. Its results have one more column, `delegated`, which marks the rows where labkit
+        runs PyTorch's own kernel.
+    """
     where, quick = devices.resolve(device), switch("quick", quick)
 
     def chosen(name: str, given: Choices, choices: Collection[str]) -> list[str]:

@@ -28,7 +28,21 @@ def matmul(
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """`a @ b` against `F.linear`, on shapes M×K×N such as "16x512x16 1024x1024x1024"."""
+    """Build a suite that compares `a @ b` with `F.linear`, which takes `b` transposed.
+
+    Args:
+        shapes: The sizes M×K×N, for an M×K matrix times a K×N matrix. Give text such as
+            "16x512x16 1024x1024x1024", or a list of such strings or of tuples. None means sizes
+            that suit the device.
+        dtype: "fp32", "bf16" or "fp16". None means fp32 on a CPU. On a GPU it means bf16, or fp16
+            if the GPU lacks bf16.
+        device: The device to measure on, such as "cpu", "cuda:1" or a `torch.device`. None means
+            the current GPU if there is one, and otherwise the CPU.
+        quick: If True, the default sizes are small and each is timed briefly.
+
+    Returns:
+        A `Suite`. Nothing is measured until you call its `run` method or open it in a `Lab`.
+    """
     where, quick = devices.resolve(device), switch("quick", quick)
     like = {"m": 16, "k": 512, "n": 16, "dtype": suite_options.dtype_name(dtype, where)}
     default_shapes = _QUICK if quick else _SHAPES[where.type]

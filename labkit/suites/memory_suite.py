@@ -26,7 +26,22 @@ def memory(
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """Wall time to replay each trace: a shipped name, a minimalloc CSV or a GPGMM capture."""
+    """Build a suite that compares the options of `Pool` with PyTorch's allocator.
+
+    Each case replays a recorded sequence of allocations, called a trace, and measures its wall
+    time.
+
+    Args:
+        traces: One trace or a list of traces. Each is the path of a minimalloc CSV or a GPGMM
+            capture, or the name of a shipped trace ("mobilenetv2", "resnet50v2", "esrgan" or
+            "sd-decoder"). None means all the shipped traces on a GPU, and the first two on a CPU.
+        device: The device to measure on, such as "cpu", "cuda:1" or a `torch.device`. None means
+            the current GPU if there is one, and otherwise the CPU.
+        quick: If True, timing is brief, and the default is "mobilenetv2" alone.
+
+    Returns:
+        A `Suite`. Nothing is measured until you call its `run` method or open it in a `Lab`.
+    """
     where, quick = devices.resolve(device), switch("quick", quick)
     names = suite_options.trace_names(traces, quick=quick)
     if traces is None and where.type == "cpu":

@@ -62,8 +62,30 @@ class Coder:
         self._vae: Any = vae
 
     def stats(self) -> dict[str, Any]:
-        """`calls` and their `time`, the last `plan` and `kernels` or `fallback`, `peak_bytes`,
-        `retries`, any `graph_error`, and the hit rates of the `caches` and the `pool`.
+        """Return statistics about the calls so far.
+
+        Returns:
+            A dict with these keys.
+
+            - `calls` is the number of calls that returned a result.
+            - `fallback` is None, or the reason why the VAE's own method ran the last call.
+            - `time` describes the last 1,000 calls. It has `mean_s`, `median_s`, `min_s`, `max_s`
+              and `std_s` in seconds, and the number that were `fast` (under 0.1 seconds), `medium`
+              and `slow` (1 second or more).
+            - `plan` says how the last call ran. It has the `precision`, the `batch` that ran at a
+              time, the `tile` size in pixels (None for whole frames), the `chunk` length in latent
+              frames (None for images), the planned memory `size_bytes`, the `spilled_bytes` that
+              went to host memory, and `why` this plan was chosen.
+            - `kernels` names the kernels of the last call, which are "hopper", "portable" or
+              "torch". Both it and `plan` are None before the first call and after a fallback.
+            - `graph_error` is None, or the reason why capturing a CUDA graph failed.
+            - `peak_bytes` is the largest `size_bytes` so far. It is a planned upper bound, and not
+              a measurement.
+            - `retries` counts the retries after an fp16 `overflow` and after running
+              `out_of_memory`.
+            - `caches` has the hit rates of the cached `weights`, `plans` and `graphs`, and the
+              overall `hit_rate`. Each is None before its first lookup.
+            - `pool` is `Pool.stats` for the working memory.
         """
         return self._runner.stats()
 

@@ -29,10 +29,36 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.interpolate`, faster on a GPU. Its backward is deterministic, sums in
-    fp32, and is the exact transpose of its forward on every device.
+    """Resize a tensor. This is a drop-in replacement for `torch.nn.functional.interpolate`.
 
-    Calls that PyTorch does sooner go to PyTorch, as do area, antialiasing and integer tensors.
+    It is faster for large tensors on a GPU. Its backward pass is deterministic, sums in at least
+    fp32, and is the exact transpose of its forward pass on every device.
+
+    PyTorch's own kernel runs the forward pass wherever it is faster, as on a CPU and for small
+    tensors. The mode "area", antialiasing and integer tensors go to PyTorch in both directions.
+
+    Args:
+        input: A tensor of shape `[batch, channels, ...]`, with one to three spatial dimensions.
+        size: The output's spatial size, as one integer or one for each spatial dimension. Give
+            either this or `scale_factor`, and leave the other as None.
+        scale_factor: The multiplier for the spatial size, as one number or one for each spatial
+            dimension.
+        mode: "nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear" or "area".
+        align_corners: For the linear and cubic modes, True aligns the centres of the corner pixels
+            of the input and the output. False or None aligns their outer edges.
+        recompute_scale_factor: If True, `scale_factor` only sets the output's size, and the
+            interpolation uses the ratio of the two sizes. False or None uses `scale_factor` as it
+            is given.
+        antialias: Whether to filter the input when downsampling, in the modes "bilinear" and
+            "bicubic".
+
+    Returns:
+        The resized tensor, with the dtype and memory layout that PyTorch would give it.
+
+    Example:
+        >>> x = torch.randn(1, 3, 32, 32)
+        >>> labkit.interpolate(x, scale_factor=2, mode="bicubic").shape
+        torch.Size([1, 3, 64, 64])
     """
     # PyTorch's whole call takes under 10 µs, which leaves time for little more than one look-up.
     overridden = has_torch_function_unary(input)

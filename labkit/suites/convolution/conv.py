@@ -50,11 +50,30 @@ def conv(
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """Each convolution solver on the shapes in the SD decode of an image of `size`.
+    """Build a suite that compares labkit's convolution algorithms with the vendor's library.
 
-    Or on those of `commands`: MIOpenDriver command lines, or the path of a file of them. `dtype`
-    and `batch` replace what the lines say. `quick` keeps the first few shapes, at a batch of 1;
-    it does not change lines that are pasted into a Lab later.
+    By default, the cases are the convolutions in a Stable Diffusion VAE's decode. An algorithm that
+    does not apply to a case has the status "skipped". The suite does not change what `Decoder.tune`
+    has chosen.
+
+    Args:
+        commands: MIOpenDriver command lines whose convolutions to measure instead. Give text, a
+            list of lines, or the path of a file. None means the decode's convolutions.
+        size: The width and height of the decoded image, such as "512x512" or `(512, 512)`. It
+            cannot be combined with `commands`. None means a size that suits the device.
+        dtype: "fp32", "bf16" or "fp16", for every case. None keeps what `commands` say. For a
+            decode it means fp32 on a CPU, and on a GPU bf16, or fp16 if the GPU lacks bf16.
+        batch: The batch size for every case. None keeps what `commands` say, or means 1 for a
+            decode.
+        device: The device to measure on, such as "cpu", "cuda:1" or a `torch.device`. None means
+            the current GPU if there is one, and otherwise the CPU.
+        quick: If True, only the first four cases are kept, and each is timed briefly. The default
+            `size` is then small, and the default `batch` is 1.
+
+    Returns:
+        A `Suite`. Its results have three more columns. `workspace_bytes` is the algorithm's
+        temporary memory, `winner` marks each case's fastest algorithm, and `default` marks the one
+        that labkit picks without tuning.
     """
     where, quick = devices.resolve(device), switch("quick", quick)
     changes = {"dtype": dtype, "batch": batch}
@@ -77,6 +96,8 @@ def conv(
 
 
 class ConvSuite(Suite):
+    """A `Suite` of convolution algorithms, as `labkit.suites.conv` returns it."""
+
     def __init__(
         self,
         listing: miopen.Listing,

@@ -32,9 +32,31 @@ def chunks(
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """Wall time and memory per clip. `lengths` are in latent frames, such as "1 2 4".
+    """Build a suite that decodes a video with several chunk lengths and memory budgets.
 
-    `family` is one of those that `video` takes: by default the checkpoint's, or else "Wan 2.1".
+    It measures the wall time and the peak memory of each, with diffusers as the baseline.
+
+    Args:
+        sizes: Each clip's width, height and frames. Give text such as "832x480x81", or a list of
+            such strings or of tuples. None means a size that suits the family and the device.
+        lengths: The chunk lengths to try, in latent frames, as a number, a list, or text such as
+            "1 2 4". None means 1, 2, 4 and 8, or 1 and 2 with `quick`.
+        budgets: The memory budgets to try, as text such as "2GiB, 768MiB", or a list of such
+            strings or of byte counts. None means two budgets that suit the family on a GPU, and no
+            budgets on a CPU or with `quick`.
+        family: The architecture, with random weights. It is "Wan 2.1", "Wan 2.2", "Qwen-Image",
+            "LTX-Video", "LTX-2" or "HunyuanVideo 1.5". None means the checkpoint's, or else Wan
+            2.1.
+        dtype: "fp32", "bf16" or "fp16". None means fp32 on a CPU. On a GPU it means bf16, or fp16
+            if the GPU lacks bf16.
+        checkpoint: A video VAE with your own weights, as a single file, a diffusers folder or a
+            Hugging Face Hub id. None means random weights.
+        device: The device to measure on, such as "cpu", "cuda:1" or a `torch.device`. None means
+            the current GPU if there is one, and otherwise the CPU.
+        quick: If True, the default sizes are small and each is timed briefly.
+
+    Returns:
+        A `Suite`. Nothing is measured until you call its `run` method or open it in a `Lab`.
     """
     where, quick = devices.resolve(device), switch("quick", quick)
     vaes = selection.Selection(families.VIDEO, checkpoint, where)

@@ -35,12 +35,28 @@ def decode(
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """Wall time per decode, at image sizes such as "1024x1024 1216x832" (width first).
+    """Build a suite that compares diffusers, `torch.compile` and labkit at decoding images.
 
-    `family` is "SD", which is the default, "Qwen-Image 2.1", "DC-AE" or "TAESD", with seeded
-    weights, or several of them in a list or with commas. `checkpoint` is a file, diffusers folder
-    or hub id, of any of these. `compile` adds `torch.compile`, which needs about a minute for each
-    size; by default it is on for a GPU, unless `quick`.
+    It measures the wall time of one decode, and checks each image against diffusers in fp32.
+
+    Args:
+        sizes: Each image's width and height in pixels. Give text such as "1024x1024 1216x832", or a
+            list of such strings or of tuples. None means sizes that suit the family and the device.
+        family: The architecture, with random weights. It is "SD", "Qwen-Image 2.1", "DC-AE" or
+            "TAESD", or several of them in a list or separated by commas. None means the
+            checkpoint's, or else SD.
+        dtype: "fp32", "bf16" or "fp16". None means fp32 on a CPU. On a GPU it means bf16, or fp16
+            if the GPU lacks bf16.
+        checkpoint: An image VAE with your own weights, as a single file, a diffusers folder or a
+            Hugging Face Hub id. None means random weights.
+        compile: Whether to add a `torch.compile` variant, which takes a minute or two to compile
+            for each size. None means True on a GPU, unless `quick` is set.
+        device: The device to measure on, such as "cpu", "cuda:1" or a `torch.device`. None means
+            the current GPU if there is one, and otherwise the CPU.
+        quick: If True, the default sizes are small and each is timed briefly.
+
+    Returns:
+        A `Suite`. Nothing is measured until you call its `run` method or open it in a `Lab`.
     """
     where, quick = devices.resolve(device), switch("quick", quick)
     dtype = suite_options.dtype_name(dtype, where)

@@ -30,12 +30,30 @@ def encode(
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """Wall time per encode, at sizes such as "1024x1024" or "832x480x81" (width, height, frames).
+    """Build a suite that compares diffusers, `torch.compile` and labkit at encoding.
 
-    `family` is any that `decode` or `video` takes, with seeded weights, or several of them in a
-    list or with commas. By default SD, Qwen-Image, Wan 2.1 and Wan 2.2 run. With `sizes` or
-    `quick`, the default is SD for images and Wan 2.1 for clips. A `checkpoint` may be of any
-    family. The other options are those of `decode`.
+    It measures the wall time of one encode, and checks each result against diffusers in fp32.
+
+    Args:
+        sizes: Each input's width and height in pixels, followed by the frames for a video. Give
+            text such as "1024x1024 832x480x81", or a list of such strings or of tuples. None means
+            a size that suits each family and the device.
+        family: The architecture, with random weights. It is any family that `decode` or `video`
+            takes, or several of them in a list or separated by commas. None means the checkpoint's,
+            or else SD, Qwen-Image, Wan 2.1 and Wan 2.2. With `sizes` or `quick`, that default is SD
+            for images and Wan 2.1 for videos.
+        dtype: "fp32", "bf16" or "fp16". None means fp32 on a CPU. On a GPU it means bf16, or fp16
+            if the GPU lacks bf16.
+        checkpoint: A VAE with your own weights, as a single file, a diffusers folder or a Hugging
+            Face Hub id. None means random weights.
+        compile: Whether to add a `torch.compile` variant, which takes a minute or two to compile
+            for each size. None means True on a GPU, unless `quick` is set.
+        device: The device to measure on, such as "cpu", "cuda:1" or a `torch.device`. None means
+            the current GPU if there is one, and otherwise the CPU.
+        quick: If True, the default sizes are small and each is timed briefly.
+
+    Returns:
+        A `Suite`. Nothing is measured until you call its `run` method or open it in a `Lab`.
     """
     where, quick = devices.resolve(device), switch("quick", quick)
     dtype = suite_options.dtype_name(dtype, where)

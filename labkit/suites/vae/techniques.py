@@ -35,7 +35,25 @@ def techniques(
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """diffusers in fp32 and bf16, and a variant `labkit` with a keyword for each technique."""
+    """Build the suite that `Lab.scorecard` uses to measure each of the decoder's optimizations.
+
+    It decodes a batch of two images with diffusers in fp32, with diffusers in bf16, and with
+    labkit. The variant "labkit" has a keyword argument for each optimization, which a scorecard
+    switches on and off.
+
+    Args:
+        sizes: Each image's width and height in pixels. Give text such as "512x512 768x768", or a
+            list of such strings or of tuples. None means sizes that suit the device.
+        checkpoint: An image VAE with your own weights, as a single file, a diffusers folder or a
+            Hugging Face Hub id. None means SD with random weights on a GPU, and on a CPU the small
+            demo VAE that comes with labkit.
+        device: The device to measure on, such as "cpu", "cuda:1" or a `torch.device`. None means
+            the current GPU if there is one, and otherwise the CPU.
+        quick: If True, the default sizes are small and each is timed briefly.
+
+    Returns:
+        A `Suite`. Nothing is measured until you call its `run` method or open it in a `Lab`.
+    """
     where, quick = devices.resolve(device), switch("quick", quick)
     model, vae, _, note = selection.studied(None, checkpoint, where)
     default_sizes = (_QUICK_SIZES if quick else _SIZES)[where.type]

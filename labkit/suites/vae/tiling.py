@@ -38,9 +38,30 @@ def tiling(
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """Wall time and memory per decode. `budgets` are such as "2GiB, 768MiB".
+    """Build a suite that compares diffusers' blended tiles with labkit's memory budgets.
 
-    `family` is one of those that `decode` takes. By default it is SD, or on a CPU the demo VAE.
+    It measures the wall time and the peak memory of one image decode. The baseline is diffusers
+    with tiling on. The other variants are diffusers without tiling, labkit without a budget, and
+    labkit in each budget.
+
+    Args:
+        sizes: Each image's width and height in pixels. Give text such as "1024x1024 2048x2048", or
+            a list of such strings or of tuples. None means sizes that suit the device.
+        budgets: The memory budgets to try, as text such as "2GiB, 768MiB", or a list of such
+            strings or of byte counts. None means budgets that suit the family and the device.
+        family: The architecture, with random weights. It is "SD", "Qwen-Image 2.1", "DC-AE" or
+            "TAESD". None means the checkpoint's, or else SD on a GPU, and on a CPU the small demo
+            VAE that comes with labkit.
+        dtype: "fp32", "bf16" or "fp16". None means fp32 on a CPU. On a GPU it means bf16, or fp16
+            if the GPU lacks bf16.
+        checkpoint: An image VAE with your own weights, as a single file, a diffusers folder or a
+            Hugging Face Hub id. None leaves the choice to `family`.
+        device: The device to measure on, such as "cpu", "cuda:1" or a `torch.device`. None means
+            the current GPU if there is one, and otherwise the CPU.
+        quick: If True, the default is one size and one budget, and timing is brief.
+
+    Returns:
+        A `Suite`. Nothing is measured until you call its `run` method or open it in a `Lab`.
     """
     where, quick = devices.resolve(device), switch("quick", quick)
     model, vae, family, note = selection.studied(family, checkpoint, where)

@@ -21,11 +21,29 @@ def video(
     device: devices.DeviceLike = None,
     quick: bool = False,
 ) -> Suite:
-    """Wall time per decode, at sizes such as "832x480x81" (width, height, frames).
+    """Build a suite that compares diffusers, `torch.compile` and labkit at decoding video.
 
-    `family` is "Wan 2.1", "Wan 2.2", "Qwen-Image", "LTX-Video", "LTX-2" or "HunyuanVideo 1.5",
-    with seeded weights, or several of them in a list or with commas. By default the first three
-    run, or with `sizes` or `quick` the first. The other options are those of `decode`.
+    It measures the wall time of one decode, and checks each clip against diffusers in fp32.
+
+    Args:
+        sizes: Each clip's width, height and frames. Give text such as "832x480x81", or a list of
+            such strings or of tuples. None means a size that suits each family and the device.
+        family: The architecture, with random weights. It is "Wan 2.1", "Wan 2.2", "Qwen-Image",
+            "LTX-Video", "LTX-2" or "HunyuanVideo 1.5", or several of them in a list or separated by
+            commas. None means the checkpoint's, or else the first three. With `sizes` or `quick`,
+            that default is Wan 2.1 alone.
+        dtype: "fp32", "bf16" or "fp16". None means fp32 on a CPU. On a GPU it means bf16, or fp16
+            if the GPU lacks bf16.
+        checkpoint: A video VAE with your own weights, as a single file, a diffusers folder or a
+            Hugging Face Hub id. None means random weights.
+        compile: Whether to add a `torch.compile` variant, which takes a minute or two to compile
+            for each size. None means True on a GPU, unless `quick` is set.
+        device: The device to measure on, such as "cpu", "cuda:1" or a `torch.device`. None means
+            the current GPU if there is one, and otherwise the CPU.
+        quick: If True, the default sizes are small and each is timed briefly.
+
+    Returns:
+        A `Suite`. Nothing is measured until you call its `run` method or open it in a `Lab`.
     """
     where, quick = devices.resolve(device), switch("quick", quick)
     dtype = suite_options.dtype_name(dtype, where)
