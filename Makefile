@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: lab test lint
+.PHONY: lab test lint docs
 
 lab: .venv/.installed
 	.venv/bin/labkit lab $(ARGS)
@@ -13,6 +13,11 @@ lint: .venv/.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+# A warning, such as for a link that leads nowhere, fails the build.
+docs: .venv/.installed
+	.venv/bin/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
+	@echo "Open build/docs/index.html"
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -15,6 +15,7 @@ import torch
 
 from labkit import fork
 from labkit.errors import InputError, one_line, require_choice
+from labkit.notices import LabkitWarning
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -165,16 +166,22 @@ def has_triton(device: torch.device) -> bool:
     """If the card could run it but it does not work, this says so, once."""
     if device.type != "cuda" or is_before_ampere(device):
         return False
+    if fault := triton_fault():
+        advice = "Install triton, or on Windows triton-windows, for this version of PyTorch."
+        text = f"labkit is about half as fast without Triton ({fault}). {advice}"
+        warnings.warn(text, LabkitWarning, stacklevel=1)
+    return not fault
+
+
+def triton_fault() -> str:
+    """Why Triton cannot use the current GPU, if it cannot."""
     try:
         import triton
 
         triton.runtime.driver.active.get_current_target()  # builds a C stub, if it can
     except Exception as error:  # Windows has no Triton, and slim containers no C compiler
-        cure = "Install triton, or on Windows triton-windows, for this version of PyTorch."
-        text = f"labkit is about half as fast without Triton ({one_line(error)}). {cure}"
-        warnings.warn(text, stacklevel=1)
-        return False
-    return True
+        return one_line(error)
+    return ""
 
 
 def rounds_fp32(device: torch.device, op: str) -> bool:

@@ -21,8 +21,16 @@ def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split())
     if isinstance(error, InputError):
         return text
+    # The name of a private class, or of one of labkit's own, would tell a user nothing.
+    kind = next(
+        kind.__name__
+        for kind in type(error).__mro__
+        if not kind.__name__.startswith("_") and not kind.__module__.startswith("labkit.")
+    )
     text = shortened(text, _MAX_REASON_CHARS)
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+    if text and kind in ("Exception", "BaseException") and kind != type(error).__name__:
+        return text
+    return f"{kind}: {text}" if text else kind
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -37,6 +45,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def shortened(text: str, max_chars: int) -> str:
     return text if len(text) <= max_chars else text[:max_chars] + "…"
+
+
+def printable(text: str) -> str:
+    """An escape code in a name or a note must not act on the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def switch(name: str, value: object) -> bool:

@@ -1,5 +1,9 @@
-"""Where the notebooks and data that come with labkit are."""
+"""Where the files of labkit and of other libraries are, such as its notebooks and data."""
 
+import functools
+import os
+import site
+import sysconfig
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -21,3 +25,11 @@ def plans() -> dict[str, Path]:
 
 def traces() -> dict[str, Path]:
     return {path.stem: path for path in sorted((_ROOT / "data" / "traces").glob("*.csv"))}
+
+
+@functools.cache
+def is_library_file(path: str) -> bool:
+    """Whether it belongs to labkit, to an installed package or to Python, and so not to a user."""
+    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    homes = [_PACKAGE, *map(os.path.realpath, folders)]
+    return any(map(Path(path).resolve().is_relative_to, homes))

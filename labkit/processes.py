@@ -2,12 +2,15 @@
 
 import contextlib
 import ctypes
+import importlib
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator
 from typing import Any
+
+from labkit import notices
 
 _PR_SET_PDEATHSIG = 1
 _PARENT = "LABKIT_PARENT"
@@ -18,10 +21,7 @@ def start(module: str, *arguments: object, env: dict[str, str], **options: Any) 
 
     In a session of its own: Ctrl-C is this process's to answer.
     """
-    program = (
-        "import sys; from labkit.processes import _die_with_parent; _die_with_parent(); "
-        f"from {module} import main; main(*sys.argv[1:])"
-    )
+    program = f"from labkit.processes import _run_child; _run_child({module!r})"
     path = os.pathsep.join(map(os.path.abspath, sys.path))
     return subprocess.Popen(
         [sys.executable, "-P", "-c", program, *map(str, arguments)],
@@ -30,6 +30,12 @@ def start(module: str, *arguments: object, env: dict[str, str], **options: Any) 
         start_new_session=True,
         **options,
     )
+
+
+def _run_child(module: str) -> None:
+    _die_with_parent()
+    with notices.sent_to(notices.show):
+        importlib.import_module(module).main(*sys.argv[1:])
 
 
 def kill(process: subprocess.Popen) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.errors import InputError
+from labkit.notices import LabkitWarning
 from labkit.results.cases import Case, case_id, checked
 from labkit.results.importers.tables import sheet_reader
 from labkit.results.importers.tables.column_roles import INDEX
@@ -101,11 +102,13 @@ def _cases(sheet: Sheet, start: int, parameters: _Parameters, path: Path) -> lis
         raise InputError(f"two columns are named {twice[0]}")
     unused = [cell for cell, name in zip(top, names, strict=False) if not name]
     if left_out := ", ".join(quoted(cell) for cell in unused if not INDEX.fullmatch(cell)):
-        warnings.warn(f"{path}: inputs takes no {left_out}, so that is left out", stacklevel=5)
+        text = f"{path}: inputs takes no {left_out}, so that is left out"
+        warnings.warn(text, LabkitWarning, stacklevel=5)
     lines = list(zip(body.index, body.values.tolist(), strict=True))
     lines = [(number, cells) for number, cells in lines if cells != top and not _is_remark(cells)]
     while len(lines) > 1 and _ends_in_total(lines):
-        warnings.warn(f"{path}: line {lines.pop()[0]} is left out, as a summary", stacklevel=5)
+        text = f"{path}: line {lines.pop()[0]} is left out, as a summary"
+        warnings.warn(text, LabkitWarning, stacklevel=5)
     switches = [
         name not in parameters.texts and {normalized(c[at]) for _, c in lines} <= {"", *_SWITCHES}
         for at, name in enumerate(names)

@@ -8,9 +8,9 @@ from labkit.cli import suite_options
 
 
 def command(
-    file: Annotated[str, typer.Argument(help="A .py file that assigns a Suite.")],
+    file: Annotated[str, typer.Argument(help="A .py file that makes a labkit.Suite.")],
     good: Annotated[str, typer.Argument(help="A commit, branch or tag that was fast.")],
-    bad: Annotated[str, typer.Argument(help="A later one that is slow.")],
+    bad: Annotated[str, typer.Argument(help="A later commit, branch or tag that is slow.")],
     case: suite_options.Cases = None,
     variant: suite_options.Variants = None,
     quick: suite_options.Quick = False,
@@ -19,7 +19,14 @@ def command(
     threshold: suite_options.Threshold = None,
     json: Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")] = False,
 ) -> None:
-    """Find the commit that made a suite slower. The work tree is not touched."""
+    """Find the git commit that made a suite slower.
+
+    Each commit is measured in a temporary copy, so your files are not touched.
+
+    \b
+    Example:
+      labkit bisect my_op.py v1.2 main
+    """
     from labkit.cli.handlers.against import threshold_percent
     from labkit.cli.handlers.commits.bisect import bisect
     from labkit.cli.handlers.commits.versions import versions_of

@@ -9,7 +9,12 @@ from labkit.cli.console import say
 
 
 def command(path: Annotated[Path, typer.Argument(help="ComfyUI's folder.")]) -> None:
-    """Install labkit's VAE nodes into ComfyUI."""
+    """Install labkit's VAE nodes into ComfyUI.
+
+    \b
+    Example:
+      labkit comfyui ~/ComfyUI
+    """
     from labkit.hosts.comfyui.install import REQUIREMENTS, install
 
     say(f"Wrote {install(path)}. Restart ComfyUI, and search its nodes for labkit.")

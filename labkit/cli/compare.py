@@ -7,44 +7,78 @@ import typer
 
 
 def command(
-    baseline: Annotated[str, typer.Option(metavar="NAME", help="A column, or a variant's name.")],
-    candidate: Annotated[str, typer.Option(metavar="NAME", help="Likewise.")],
+    baseline: Annotated[
+        str, typer.Option(metavar="NAME", help="The column or variant to compare against.")
+    ],
+    candidate: Annotated[
+        str, typer.Option(metavar="NAME", help="The column or variant that should be faster.")
+    ],
     file: Annotated[
-        Path | None, typer.Argument(help="Times or rates as CSV, xlsx or JSON, or a store.")
+        Path | None,
+        typer.Argument(help="Times or rates as CSV, xlsx, Parquet or JSON, or a store."),
     ] = None,
     by: Annotated[
         list[str] | None,
-        typer.Option(metavar="PARAMETER", help="Split by this too. May be repeated."),
+        typer.Option(
+            metavar="PARAMETER",
+            help="Also summarize each value of this parameter. May be repeated.",
+        ),
     ] = None,
     suite: Annotated[
-        str | None, typer.Option(help="Only this suite of the store, or of the default one.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Use this suite's results. With no file, read the default store."
+        ),
     ] = None,
     time: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="A long table's times or rates.")
+        str | None,
+        typer.Option(
+            metavar="COLUMN", help="The column of times or rates, if each variant has its own rows."
+        ),
     ] = None,
-    decimal: Annotated[str | None, typer.Option(metavar="MARK", help=". or ,")] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar="MARK", help="The decimal mark: a point or a comma.")
+    ] = None,
     better: Annotated[
-        str | None, typer.Option(metavar="WHICH", help="lower for times, or higher for rates.")
+        str | None, typer.Option(metavar="WHICH", help="`lower` for times, or `higher` for rates.")
     ] = None,
     parameter: Annotated[
         list[str] | None,
-        typer.Option(metavar="COLUMN", help="It tells cases apart. May be repeated."),
+        typer.Option(
+            metavar="COLUMN", help="Treat this column as part of a case. May be repeated."
+        ),
     ] = None,
     ignore: Annotated[
         list[str] | None,
-        typer.Option(metavar="COLUMN", help="It does not tell cases apart. May be repeated."),
+        typer.Option(metavar="COLUMN", help="Leave this column out. May be repeated."),
     ] = None,
-    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook.")] = None,
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The sheet to read in a workbook.")
+    ] = None,
     elements: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Each case's size: a count or a shape.")
+        str | None,
+        typer.Option(
+            metavar="COLUMN", help="The column of each case's size, as a count or a shape."
+        ),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A .md or a .csv file to write.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Also write a .md or a .csv file."),
     ] = None,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print it as Markdown.")] = False,
-    json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print the summary as Markdown.")
+    ] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
-    """Judge a table of timings: a fair summary, and what to doubt in it."""
+    """Summarize a table of timings, and warn where it may mislead.
+
+    The table may come from labkit or from another tool.
+
+    \b
+    Examples:
+      labkit compare times.csv --baseline old --candidate new
+      labkit compare --suite decode --baseline diffusers --candidate labkit
+    """
     from labkit.cli.handlers.compare import compare_file
 
     compare_file(

@@ -11,13 +11,15 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from labkit.errors import printable
+
 _PIPE_COLUMNS = 140
 
 
 class _Console(Console):
     def render_str(self, text: str, **options: Any) -> Text:
         """Every string passes here, be it a line, a heading or a cell."""
-        return super().render_str(_printable(text), **options)
+        return super().render_str(printable(text), **options)
 
 
 def open_console() -> Console:
@@ -38,12 +40,7 @@ def new_table(names: Iterable[str], figures: Iterable[str]) -> Table:
 
 
 def say(text: str, *, err: bool = False) -> None:
-    print(_printable(text), file=sys.stderr if err else sys.stdout, flush=True)
-
-
-def _printable(text: str) -> str:
-    """An escape code in a name or a note must not act on the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    print(printable(text), file=sys.stderr if err else sys.stdout, flush=True)
 
 
 @contextlib.contextmanager

@@ -12,21 +12,34 @@ def command(
     latent: Annotated[Path, typer.Argument(help="A .latent, .safetensors, .npy or .pt file.")],
     vae: Vae,
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="A .png or an .mp4. Several are numbered.")
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A .png or an .mp4 file. Several outputs get numbered names.",
+        ),
     ],
     scaling: Annotated[
         str | None,
         typer.Option(
-            help="What the latent was saved with: none, the VAE's config, or that of sd, sdxl, "
-            "sd3, flux, wan, qwen2.1, hunyuan1.5 or sana."
+            metavar="NAME",
+            help="The scaling that was applied to the latent: `none`, `config` for the VAE's own, "
+            "or that of sd, sdxl, sd3, flux, wan, qwen2.1, hunyuan1.5 or sana.",
         ),
     ] = None,
     size: Annotated[
-        str | None, typer.Option(metavar="WIDTHxHEIGHT", help="A packed latent's picture.")
+        str | None,
+        typer.Option(
+            metavar="WIDTHxHEIGHT",
+            help="The image's size, for a latent that is packed into tokens.",
+        ),
     ] = None,
     timestep: Annotated[
         float | None,
-        typer.Option(help="For an LTX VAE that takes one: from 0 to 1, and by default 0.05."),
+        typer.Option(
+            metavar="T", help="The timestep of an LTX VAE, from 0 to 1. The default is 0.05."
+        ),
     ] = None,
     config: Config = None,
     precision: Precision = "auto",
@@ -34,11 +47,20 @@ def command(
     device: Device = None,
     fps: Annotated[
         float | None,
-        typer.Option(help="By default the source video's, else the family's usual rate."),
+        typer.Option(
+            metavar="RATE",
+            help="Frames per second. The default is the source's, or the model's usual.",
+        ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that exist.")] = False,
 ) -> None:
-    """Decode a saved latent to pictures or a video."""
+    """Decode a saved latent to PNG images or an MP4 video.
+
+    \b
+    Examples:
+      labkit decode cat.latent --vae stabilityai/sd-vae-ft-mse -o cat.png
+      labkit decode clip.latent --vae wan.safetensors -o clip.mp4
+    """
     from labkit.cli.handlers.decode import decode
 
     decode(

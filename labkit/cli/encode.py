@@ -12,7 +12,10 @@ def command(
     source: Annotated[Path, typer.Argument(help="An image, a video, or a folder of them.")],
     vae: Vae,
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="A .latent or .safetensors file, or a folder.")
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="PATH", help="A .latent or .safetensors file, or a folder."
+        ),
     ],
     config: Config = None,
     precision: Precision = "auto",
@@ -20,14 +23,26 @@ def command(
     device: Device = None,
     ray: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Spread the files over a Ray cluster, or `local`."),
+        typer.Option(
+            metavar="ADDRESS", help="Spread the files over a Ray cluster. `local` starts one here."
+        ),
     ] = None,
-    resume: Annotated[bool, typer.Option(help="Keep the latents that are up to date.")] = True,
+    resume: Annotated[
+        bool, typer.Option(help="Skip the files whose latents are up to date.")
+    ] = True,
     force: Annotated[
-        bool, typer.Option("--force", help="Also replace files that are not a source's own latent.")
+        bool, typer.Option("--force", help="Replace files that were not made from the same source.")
     ] = False,
 ) -> None:
-    """Encode images and videos to latents. If any file of a folder fails, it exits 1."""
+    """Encode an image, a video or a folder of them to latents.
+
+    If a file in a folder fails, the others are still encoded, and the exit status is 1.
+
+    \b
+    Examples:
+      labkit encode cat.jpg --vae stabilityai/sd-vae-ft-mse -o cat.latent
+      labkit encode photos --vae vae.safetensors -o latents
+    """
     from labkit.cli.handlers.encode.run import encode
     from labkit.cli.handlers.encode.worker import Options
 

@@ -15,13 +15,24 @@ def command(
         typer.Option(
             "--output",
             "-o",
+            metavar="FILE",
             help="A file to write: .html, .json (speedscope), .json.gz (Chrome), .folded.",
         ),
     ] = None,
-    by: Annotated[str | None, typer.Option(help="Weigh by device, host or bytes.")] = None,
+    by: Annotated[
+        str | None,
+        typer.Option(metavar="WEIGHT", help="Rank by `device` time, `host` time or `bytes`."),
+    ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print every frame as JSON.")] = False,
 ) -> None:
-    """Show a trace's top frames, and write its flame graph, timeline and memory."""
+    """Show where a profiler's trace spends its time.
+
+    It prints the costliest frames. An .html output has a flame graph, a timeline and the memory.
+
+    \b
+    Example:
+      labkit flame trace.json.gz -o flame.html
+    """
     from labkit.cli.handlers.flame import flame
 
     flame(file, output, by, as_json=json)

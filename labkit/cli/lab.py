@@ -8,11 +8,22 @@ import typer
 
 def command(
     context: typer.Context,
-    folder: Annotated[Path, typer.Option("--dir", help="Where the working copy lives.")] = Path(
-        "labkit-notebooks"
-    ),
+    folder: Annotated[
+        Path,
+        typer.Option(
+            "--dir", metavar="FOLDER", help="The folder for your copies of the notebooks."
+        ),
+    ] = Path("labkit-notebooks"),
 ) -> None:
-    """Open JupyterLab on a working copy of the notebooks. Other options go to JupyterLab."""
+    """Open labkit's notebooks in JupyterLab.
+
+    You work on copies, which keep your edits. Any other option is passed on to JupyterLab.
+
+    \b
+    Examples:
+      labkit lab
+      labkit lab --dir my-notebooks --no-browser --port 8890
+    """
     from labkit.ui.launch import launch
 
     launch(folder, context.args)

@@ -4,16 +4,30 @@ from typing import Annotated
 
 import typer
 
+from labkit import package_data
+from labkit.cli.completion import names_or_files
+from labkit.cli.vae_options import Device
+
 
 def command(
     file: Annotated[
-        str, typer.Argument(help="A minimalloc CSV, a GPGMM capture, or a shipped trace's name.")
+        str,
+        typer.Argument(
+            help="A minimalloc CSV, a GPGMM capture, or one of "
+            f"{', '.join(package_data.traces())}.",
+            autocompletion=names_or_files(package_data.traces(), ".csv", ".json"),
+        ),
     ],
-    device: Annotated[str | None, typer.Option(help="By default the GPU, if any.")] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Few rounds.")] = False,
+    device: Device = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Measure only a few rounds.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Replay an allocation trace against the pool's policies and PyTorch's allocator."""
+    """Time a trace of allocations in labkit's pool and in PyTorch.
+
+    \b
+    Example:
+      labkit replay resnet50v2 --quick
+    """
     from labkit.cli.handlers.replay import replay
 
     replay(file, device, quick=quick, as_json=json)

@@ -20,14 +20,26 @@ _File = Annotated[Path, typer.Argument(help="The schedule's TOML file.")]
 
 @app.callback(invoke_without_command=True)
 def _schedule(context: typer.Context) -> None:
-    """Run notebooks at set times, and keep an index of their reports."""
+    """Make reports at set times, with an index of their trends.
+
+    A schedule is a TOML file that lists notebooks and their times.
+
+    \b
+    Example:
+      labkit schedule install nightly.toml
+    """
     if context.invoked_subcommand is None:
         raise InputError("schedule needs a command: install, list, remove, run or systemd")
 
 
 @app.command("install")
 def _install(file: _File) -> None:
-    """Put its reports in your crontab, in place of this file's earlier ones."""
+    """Add a schedule to your crontab, or update it there.
+
+    \b
+    Example:
+      labkit schedule install nightly.toml
+    """
     from labkit.reports import crontab
 
     schedule = _checked(file)
@@ -40,8 +52,13 @@ def _install(file: _File) -> None:
 
 
 @app.command("list")
-def _list(json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False) -> None:
-    """List the reports in your crontab."""
+def _list(json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """List the reports in your crontab.
+
+    \b
+    Example:
+      labkit schedule list
+    """
     from json import dumps
 
     from labkit.cli.console import new_table, open_console
@@ -63,7 +80,12 @@ def _list(json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")
 
 @app.command("remove")
 def _remove(file: _File) -> None:
-    """Take its reports out of your crontab. What they wrote stays."""
+    """Remove a schedule from your crontab. Its reports are kept.
+
+    \b
+    Example:
+      labkit schedule remove nightly.toml
+    """
     from labkit.reports import crontab
 
     if not (count := crontab.remove(file)):
@@ -75,10 +97,16 @@ def _remove(file: _File) -> None:
 def _systemd(
     file: _File,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A folder to write the units in.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="FOLDER", help="Write the units into this folder."),
     ] = None,
 ) -> None:
-    """Print a systemd service and timer for each report."""
+    """Print a systemd service and timer for each report.
+
+    \b
+    Example:
+      labkit schedule systemd nightly.toml -o ~/.config/systemd/user
+    """
     from labkit.reports.systemd import units
 
     found = units(_checked(file))
@@ -95,10 +123,18 @@ def _systemd(
 def _run(
     file: _File,
     only: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this report. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Run only this report. May be repeated."),
     ] = None,
 ) -> None:
-    """Run its reports now, as cron would. If one fails the others go on, and the status is 1."""
+    """Run a schedule's reports now, as cron would.
+
+    If a report fails, the others still run, and the exit status is 1.
+
+    \b
+    Example:
+      labkit schedule run nightly.toml --only decode
+    """
     from labkit.processes import exiting_on_sigterm
     from labkit.reports.jobs import run_report
     from labkit.reports.schedule import read_schedule

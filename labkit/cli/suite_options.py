@@ -5,20 +5,29 @@ from typing import Annotated
 import typer
 
 Cases = Annotated[
-    list[str] | None, typer.Option(metavar="ID", help="Only this case. May be repeated.")
+    list[str] | None, typer.Option(metavar="ID", help="Measure only this case. May be repeated.")
 ]
 Variants = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME", help="Only this variant, and the baseline. May be repeated."),
+    typer.Option(
+        metavar="NAME", help="Measure only this variant and the baseline. May be repeated."
+    ),
 ]
-Quick = Annotated[bool, typer.Option("--quick", help="Few, small cases.")]
+Quick = Annotated[bool, typer.Option("--quick", help="Measure only a few cases, and briefly.")]
 Timeout = Annotated[
-    float | None, typer.Option(metavar="SECONDS", help="When isolated, what counts as a hang.")
+    float | None,
+    typer.Option(metavar="SECONDS", help="Stop an isolated variant that takes longer than this."),
 ]
 Threshold = Annotated[
-    float | None, typer.Option(metavar="PERCENT", help="The least regression. By default 5.")
+    float | None,
+    typer.Option(
+        metavar="PERCENT",
+        help="The smallest slowdown that counts as a regression. The default is 5.",
+    ),
 ]
 Build = Annotated[
     str | None,
-    typer.Option(metavar="COMMAND", help="Builds each commit, in a temporary copy of its files."),
+    typer.Option(
+        metavar="COMMAND", help="Build each commit with this command, in a temporary copy."
+    ),
 ]

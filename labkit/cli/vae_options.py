@@ -1,15 +1,34 @@
-"""The options that `labkit decode` and `labkit encode` share."""
+"""The options that choose a VAE and where it runs, which several commands share."""
 
 from typing import Annotated
 
 import typer
 
 Vae = Annotated[
-    str, typer.Option(help="A VAE's file or a full checkpoint, a diffusers folder, or a hub id.")
+    str,
+    typer.Option(
+        metavar="PATH", help="A VAE's file or a full checkpoint, a diffusers folder, or a hub id."
+    ),
 ]
 Config = Annotated[
-    str | None, typer.Option(help="For a VAE's single file: a config.json, folder or hub id.")
+    str | None,
+    typer.Option(
+        metavar="PATH", help="The config of a single-file VAE: a JSON file, a folder or a hub id."
+    ),
 ]
-Precision = Annotated[str, typer.Option(help="auto is fp32. bf16 is faster on a GPU.")]
-MemoryBudget = Annotated[str | None, typer.Option(help="Such as 2GiB.")]
-Device = Annotated[str | None, typer.Option(help="By default the GPU, if any.")]
+Precision = Annotated[
+    str,
+    typer.Option(metavar="NAME", help="auto, fp32, tf32, mixed, bf16, fp16 or fp16-accumulate."),
+]
+MemoryBudget = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE", help="The most device memory to use beside the weights, such as 2GiB."
+    ),
+]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="cpu, cuda or cuda:N. The default is the GPU, if there is one."
+    ),
+]

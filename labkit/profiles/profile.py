@@ -12,6 +12,7 @@ import numpy as np
 
 from labkit import text_files
 from labkit.errors import InputError
+from labkit.notices import LabkitWarning
 from labkit.profiles import flame_page
 from labkit.profiles.events.chrome_export import write_trace
 from labkit.profiles.events.memory import Memory
@@ -43,10 +44,18 @@ class Source(NamedTuple):
 
 
 class Profile:
-    """A call tree. A notebook shows its flame graph, its timeline and its memory.
+    """The result of `profile` and `read_profile`, which is a tree of calls with their costs.
 
-    `weights` lists what it can be weighed by, among "device", "host", "samples" and "bytes".
-    `weight` is the one in use, and `unit` its unit. `warnings` says what was odd in the source.
+    As the last line of a notebook cell, it shows a flame graph, a timeline and memory over time. A
+    *weight* is the quantity that the costs are counted in, which sets the widths in the flame
+    graph.
+
+    Attributes:
+        weights: The weights that this profile has, among "device" (GPU time), "host" (CPU time,
+            summed over threads), "samples" (of a sampling profiler) and "bytes" (all allocations
+            added up, which is not the peak).
+        weight: The weight in use. It is the first of `weights`, unless `by` chose another.
+        warnings: A list of sentences about anything odd in the trace, such as a cut-off file.
     """
 
     def __init__(
@@ -65,10 +74,18 @@ class Profile:
 
     @property
     def unit(self) -> str:
+        """The unit of the weight in use, which is "us" (microseconds), "samples" or "bytes"."""
         return UNITS[self.weight]
 
     def by(self, weight: str) -> "Profile":
-        """The same calls, weighed by another of `weights`."""
+        """Return the same profile with its costs counted in another weight.
+
+        Args:
+            weight: One of `weights`, such as "host" or "bytes".
+
+        Returns:
+            A new `Profile`. This one is not changed.
+        """
         if weight not in self.weights:
             raise InputError(
                 f"this profile can be weighed by {' or '.join(self.weights)}, not {weight!r}"
@@ -80,27 +97,42 @@ class Profile:
 
     @property
     def total(self) -> float:
+        """The cost of the whole profile, in `unit`."""
         return rounded(sum(self._tree.own[self.weight].values()))
 
     @property
     def frames(self) -> "pd.DataFrame":
-        """`name`, `self` and `total` of each distinct name, with the largest `self` first."""
+        """A DataFrame with a row for each distinct name in the flame graph.
+
+        The columns are `name`, `self` (the cost without the calls inside it) and `total` (the cost
+        with them). Costs are in `unit`, and the largest `self` comes first.
+        """
         import pandas as pd  # here, since `labkit flame` can do without it
 
         return pd.DataFrame(self._frames(), columns=["name", "self", "total"])
 
     @property
     def ops(self) -> "pd.DataFrame":
-        """A row for each op and its inputs' shapes, with the largest `self` first."""
+        """A DataFrame with a row for each PyTorch op and each combination of its inputs.
+
+        The columns are `name`, the inputs' `shapes`, `dtypes` and `strides`, the number of `calls`,
+        `self` (the cost without the ops inside it) and `total` (the cost with them). Costs are in
+        `unit`, and the largest `self` comes first. In JupyterLab, each row has a button that opens
+        a suite of that op.
+        """
         if reason := self._why_no_shapes():
-            warnings.warn(reason, stacklevel=2)
+            warnings.warn(reason, LabkitWarning, stacklevel=2)
         from labkit.profiles.op_frame import OpFrame  # here, as pandas is
 
         return OpFrame.of(self.by(self.weight), op_table(self._calls, self.weight))
 
     @property
     def timeline(self) -> Timeline:
-        """Host threads and GPU streams over time, with their idle gaps."""
+        """The `Timeline` of the host's threads and the GPU's streams, with their idle gaps.
+
+        Raises:
+            ValueError: If the profile holds only sums, as one read from folded stacks does.
+        """
         if self._timeline is None:
             reason = _NO_TIMES if self._recording is None else "none of its events lasts any time"
             raise InputError(f"this profile has no timeline: {reason}")
@@ -108,7 +140,11 @@ class Profile:
 
     @property
     def memory(self) -> Memory:
-        """Memory over time, and what was live at the peak."""
+        """A `Memory` view of the allocations over time, and of what was allocated at the peak.
+
+        Raises:
+            ValueError: If the profile recorded no allocations.
+        """
         if self._memory is None:
             reason = "it recorded no allocation, which torch.profiler does with profile_memory=True"
             is_sums = self._recording is None and self._timeline is None
@@ -116,19 +152,62 @@ class Profile:
         return self._memory
 
     def suite(self, op: Any, variants: Any = None, **options: Any) -> Any:
-        """A Suite of one of `ops`, at the shapes that it has in this profile."""
+        """Build a `Suite` that benchmarks one op at the shapes that it has in this profile.
+
+        The suite has a case for each distinct call of the op. Its baseline is PyTorch's own op,
+        under the name "pytorch". If the op takes values that a trace does not hold, such as
+        indices, the profiled function is called once more to capture them.
+
+        Args:
+            op: A name from `ops`, such as "aten::linear". The prefix "aten::" may be left out.
+            variants: A dict from names to your own implementations, each a function or a `Variant`.
+                They take the op's arguments in the order of its schema. None measures only
+                PyTorch's op.
+            **options: Further arguments for `Suite`, which are `baseline`, `reference`,
+                `tolerance`, `check`, `backward`, `work`, `metric`, `note`, `device`, `filler`,
+                `cache`, `max_time_s`, `isolate` and `timeout_s`. By default, `device` is the device
+                that was profiled. For a trace from a file, it is the GPU if there is one.
+
+        Returns:
+            A `Suite`. Its results have two more columns, from which `compare` estimates the gain
+            for the whole model. `calls` is how often the model makes that call, and `model_share`
+            is those calls' fraction of the profile's time.
+
+        Raises:
+            ValueError: If the profile has no such op or no shapes, or if none of the op's calls can
+                be repeated.
+        """
         # Imported by name, since a Suite is a layer above.
         return import_module("labkit.bench.op_suite.suite").of_profile(
             self, op, variants, **options
         )
 
     def diff(self, after: "Profile") -> "Difference":
-        """What changed from this profile to `after`."""
+        """Compare this profile with a later one.
+
+        Args:
+            after: The `Profile` of the changed code. It must have a weight in common with this one.
+
+        Returns:
+            A `Difference`, which a notebook shows as one flame graph of both profiles.
+        """
         return Difference(self, after)
 
     def save(self, path: text_files.PathLike) -> None:
-        """By the name's ending: a page (.html), speedscope's file (.json), stacks (.folded), or a
-        Chrome trace (.json.gz, or .trace without gzip). Only the trace holds the whole profile.
+        """Write the profile to a file, in the format that the file's extension names.
+
+        Args:
+            path: The file to write. Its extension is one of these:
+
+                - `.html` writes one page with all the views, which works offline.
+                - `.json.gz` writes a Chrome trace, and `.trace` does so without gzip. Only this
+                  format holds the whole profile.
+                - `.json` writes speedscope's format, with the weight in use.
+                - `.folded`, `.collapsed` and `.txt` write folded stacks, with the weight in use.
+
+        Raises:
+            ValueError: If the extension is unknown, or if it names a Chrome trace and the profile
+                holds only sums.
         """
         file = text_files.as_path(path)
         check_ending(file)
@@ -195,7 +274,13 @@ class Profile:
 
 
 class Difference:
-    """Two profiles in one flame graph, coloured by what grew and what shrank."""
+    """The result of `Profile.diff`, which a notebook shows as one flame graph of both profiles.
+
+    Frames that grew are red, and frames that shrank are blue.
+
+    Attributes:
+        unit: The unit of the costs, which is "us" (microseconds), "samples" or "bytes".
+    """
 
     def __init__(self, before: Profile, after: Profile) -> None:
         if not isinstance(after, Profile):
@@ -211,7 +296,11 @@ class Difference:
 
     @property
     def frames(self) -> "pd.DataFrame":
-        """Each name's self and total, before and after. The largest `change` in self is first."""
+        """A DataFrame with a row for each name in either profile, the largest change first.
+
+        The columns are `name`, `self_before`, `total_before`, `self_after`, `total_after` and
+        `change`, which is `self_after` minus `self_before`. Costs are in `unit`.
+        """
         frames = self._before.frames.merge(
             self._after.frames, "outer", "name", suffixes=("_before", "_after")
         ).fillna(0)
@@ -219,7 +308,11 @@ class Difference:
         return frames.sort_values("change", key=abs, ascending=False, ignore_index=True)
 
     def save(self, path: text_files.PathLike) -> None:
-        """As a page that works offline."""
+        """Write the flame graph as a page that works offline.
+
+        Args:
+            path: The file to write, which must end in `.html`.
+        """
         file = text_files.as_path(path)
         if file.suffix.lower() not in _PAGES:
             raise InputError(f"a difference is saved as an .html file, and {file} is not one")

@@ -2,11 +2,13 @@
 
 from html import escape
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import plotly.io
 import plotly.offline
 
+from labkit import text_files
 from labkit.offline_html import document
 from labkit.ui import markup
 from labkit.ui.figures.plotting import CONFIG, MIME_TYPE
@@ -45,6 +47,15 @@ def page(notebook: Any, title: str, failure: str | None) -> str:
     body = exporter.from_notebook_node(notebook)[0]
     notice = f'<p class="failure">A cell failed: {escape(failure)}</p>' if failure else ""
     return whole_page(title, notice + body, has_figures=has_figures)
+
+
+def is_page(path: Path, title: str) -> bool:
+    """Whether `page` made this file, under that title."""
+    start = document(title, _POLICY, "", "").partition("</head>")[0]
+    if not path.is_file():
+        return False
+    with text_files.opened(path) as file:
+        return file.read(len(start.encode())) == start.encode()
 
 
 def whole_page(title: str, body: str, *, has_figures: bool) -> str:

@@ -17,7 +17,7 @@ from traitlets.config import Config
 
 from labkit import package_data, text_files
 from labkit.errors import InputError, one_line
-from labkit.reports.notebook_page import page
+from labkit.reports.notebook_page import is_page, page
 
 _MAX_NOTEBOOK_BYTES = 2**28
 _MAX_SOCKET_FOLDER_BYTES = 80  # a socket's whole path has about 100
@@ -34,6 +34,15 @@ def report(name: str, parameters: dict[str, str], output: Path) -> str | None:
     return execute(
         name, {key: text_files.typed(value) for key, value in parameters.items()}, output
     )
+
+
+def default_output(name: str) -> Path:
+    """In the working directory. The user did not choose it, so it may replace only a report."""
+    title = _find(name).stem
+    output = Path(f"{title}.html")
+    if os.path.lexists(output) and not is_page(output, title):
+        raise InputError(f"{output} exists and is not a report of labkit's; name a file with -o")
+    return output
 
 
 def load_notebook(name: str, parameters: Collection[str]) -> Any:

@@ -11,9 +11,12 @@ _LEAST_TORCH = (2, 9)  # the first with a switch for the fp32 precision of each 
 _TOO_OLD = "labkit needs PyTorch {}.{} or newer".format(*_LEAST_TORCH)
 
 
+def is_torch_new_enough() -> bool:
+    return tuple(map(int, torch.__version__.split(".")[:2])) >= _LEAST_TORCH
+
+
 def check_call(x: Tensor, direction: Direction) -> None:
-    version = tuple(map(int, torch.__version__.split(".")[:2]))
-    require(version >= _LEAST_TORCH, _TOO_OLD)
+    require(is_torch_new_enough(), _TOO_OLD)
     require(not is_transformed(), "the call is under torch.func or forward-mode autodiff")
     require(not _is_traced(), "the call is being traced")
     require(type(x) in (Tensor, nn.Parameter), f"the {direction.input} is of a tensor subclass")

@@ -14,6 +14,7 @@ from torch import Tensor
 from labkit import devices, fork, units
 from labkit.errors import InputError, one_line, positive_whole, require_choice
 from labkit.memory.pool import Pool
+from labkit.notices import LabkitRuntimeWarning, LabkitWarning
 from labkit.ops.conv.database import Database, default_path
 from labkit.ops.fingerprint import fingerprint
 from labkit.vae import inputs
@@ -116,13 +117,13 @@ class Runner:
                     text = f"labkit is using the VAE's own {self.direction.method}"
                     if self.setting.budget_bytes is not None:
                         text += ", with no memory budget"
-                    self._notify(f"{text}: {reason}", UserWarning)
+                    self._notify(f"{text}: {reason}", LabkitWarning)
                 self.monitor.fallback = reason  # even if that fails
                 result = own()
             self.monitor.called(time.perf_counter() - start_s, reason)
             notices = self._notices
         for notice in notices:
-            self._notify(notice, RuntimeWarning)
+            self._notify(notice, LabkitRuntimeWarning)
         return result
 
     def reason_for(self, error: Exception) -> str:
@@ -242,7 +243,7 @@ class Runner:
                 return Engine(graph, identity._replace(precision=own), self.setting)
         elif engine.graph.underflows and identity.result_dtype != torch.float16:
             text = "some of this VAE's values are too small for fp16, which loses their digits"
-            self._notify(f'{text}. Try precision="bf16" or "tf32"', RuntimeWarning)
+            self._notify(f'{text}. Try precision="bf16" or "tf32"', LabkitRuntimeWarning)
         return engine
 
     def _identity(

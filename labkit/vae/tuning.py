@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from labkit.errors import is_out_of_memory
+from labkit.notices import LabkitWarning
 from labkit.ops.conv import find, select
 from labkit.ops.conv.database import Database
 from labkit.ops.conv.problem import Problem
@@ -118,7 +119,8 @@ def _tune_solvers(
             found = find.MODES[mode](problem, database, limit_bytes)
             if found.winner is None:
                 reasons = "; ".join(f"{name}: {why}" for name, why in found.rejected.items())
-                warnings.warn(f"{problem} stays with {before.name}. {reasons}", stacklevel=5)
+                text = f"{problem} stays with {before.name}. {reasons}"
+                warnings.warn(text, LabkitWarning, stacklevel=5)
             races[problem] = _Race(before, found)
     return races
 

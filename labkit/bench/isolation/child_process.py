@@ -224,5 +224,5 @@ def _giving_up(pipe: Connection) -> Iterator[None]:
     except BaseException as error:  # such as a variant that calls exit()
         with contextlib.suppress(OSError):
             sys.stdout.flush()
-            pipe.send((False, str(error) if isinstance(error, _DeviceBroken) else one_line(error)))
+            pipe.send((False, one_line(error)))
     os._exit(1)  # a broken driver may hang an orderly exit

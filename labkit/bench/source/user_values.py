@@ -3,18 +3,16 @@
 import argparse
 import dataclasses
 import enum
-import functools
-import os
-import site
 import sys
-import sysconfig
 from collections.abc import Mapping
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+
+from labkit import package_data
 
 _LIBRARIES = ("labkit", "torch", "triton", "numpy")  # even where they are built from source
 _PLAIN = (
@@ -52,10 +50,4 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
     path = namespace.get("__file__")
     if path is None:
         return namespace.get("__spec__") is None  # or it is built in
-    return not _is_installed(str(path))
-
-
-@functools.cache
-def _is_installed(path: str) -> bool:
-    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return any(map(Path(path).resolve().is_relative_to, map(os.path.realpath, folders)))
+    return not package_data.is_library_file(str(path))

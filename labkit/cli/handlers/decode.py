@@ -1,9 +1,7 @@
 """`labkit decode`: a saved latent to PNG or MP4."""
 
 import contextlib
-import os
 import sys
-import warnings
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit import devices, text_files
+from labkit import devices, notices, text_files
 from labkit.cli.console import say
 from labkit.cli.handlers.media_files import Outputs, check_channels, write_mp4, write_png
 from labkit.errors import InputError, is_out_of_memory, one_line, require_choice
@@ -53,11 +51,9 @@ def decode(
     if scaling is not None:
         require_choice("--scaling", scaling, latent_scaling.CHOICES)
     size_px = None if size is None else latent_tokens.parse_size(size)
-    # Its errors reach the user through ours.
-    os.environ.setdefault("DIFFUSERS_VERBOSITY", "critical")
 
-    with warnings.catch_warnings(record=True) as notices:
-        warnings.filterwarnings("ignore", module="huggingface_hub")  # about diffusers' calls to it
+    notes: list[str] = []  # held back, so that an error is the only line printed
+    with notices.sent_to(notes.append):
         where, saved = devices.resolve(device), read_latent(source)
         vae = load_vae(vae_name, config=config).to(where)
         decoder = Decoder(vae, precision, memory_budget)
@@ -78,8 +74,8 @@ def decode(
                     else:
                         for pixels in frames:
                             write_png(outputs.new(), pixels)
-    for notice in notices:
-        say(f"labkit: {' '.join(str(notice.message).split())}", err=True)
+    for note in notes:
+        notices.show(note)
     first, *others = outputs.paths
     say(f"Wrote {first}" + (f" to {others[-1].name}" if others else ""))
 

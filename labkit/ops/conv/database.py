@@ -16,6 +16,7 @@ import platformdirs
 import torch
 
 from labkit import devices, sqlite_file
+from labkit.notices import LabkitWarning
 
 _APPLICATION_ID = int.from_bytes(b"LABS")
 _FORMAT = 1
@@ -99,6 +100,7 @@ class Database:
                     f"labkit cannot {verb} its solver database {self._path}: "
                     f"{getattr(error, 'strerror', None) or error}. {consequence} "
                     "If it is damaged, delete it; or name another file in LABKIT_SOLVERS.",
+                    LabkitWarning,
                     stacklevel=1,
                 )
 

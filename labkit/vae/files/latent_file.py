@@ -9,6 +9,7 @@ from torch import Tensor
 
 from labkit import text_files
 from labkit.errors import InputError
+from labkit.notices import LabkitWarning
 from labkit.vae import inputs
 from labkit.vae.files import latent_layout, latent_scaling, latent_tokens, tensor_file
 from labkit.vae.files.latent_tokens import Size
@@ -65,9 +66,8 @@ def for_vae(
         return latent
     if is_packed:  # only a denoiser works on tokens, and it works on scaled ones
         own = latent_scaling.named("config", vae, channels)
-        warnings.warn(
-            "the latent is packed, so it is taken as scaled (--scaling config)", stacklevel=1
-        )
+        text = "the latent is packed, so it is taken as scaled (--scaling config)"
+        warnings.warn(text, LabkitWarning, stacklevel=1)
         return own.undo(latent)
     is_scaled = latent_scaling.is_scaled(latent, vae, own)
     spread = f"the latent's spread of {latent_scaling.spread(latent):.2f}"
@@ -76,7 +76,8 @@ def for_vae(
             f"{spread} does not tell its scaling; {latent_scaling.flags(vae, channels)}"
         )
     choice, reading = ("config", "scaled") if is_scaled else ("none", "not scaled")
-    warnings.warn(f"by {spread}, it is taken as {reading} (--scaling {choice})", stacklevel=1)
+    text = f"by {spread}, it is taken as {reading} (--scaling {choice})"
+    warnings.warn(text, LabkitWarning, stacklevel=1)
     return latent_scaling.named(choice, vae, channels).undo(latent)
 
 

@@ -1,8 +1,12 @@
 """The VAE families by name, and diffusers modules for them: loaded, or seeded."""
 
+import contextlib
+import importlib
+import logging
 import os
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +50,19 @@ FAMILIES: dict[str, dict[str, Any]] = {
 Config = Mapping[str, Any] | str | os.PathLike[str]
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """labkit itself reports what matters of all that these libraries say while they load."""
+    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as restore:
+        for name in ("diffusers", "huggingface_hub"):
+            importlib.import_module(name)  # which sets its logger's level
+            logger = logging.getLogger(name)
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
+
+
+@_quietly()
 def load_vae(source: str | os.PathLike[str], *, config: Config | None = None) -> Any:
     """From a single file, or a diffusers folder or hub repository: a VAE's own, or a pipeline's.
 
@@ -132,7 +149,6 @@ def _from_diffusers(
             variant=variant,
             use_safetensors=is_safe,
             output_loading_info=True,
-            low_cpu_mem_usage=diffusers.utils.is_accelerate_available(),  # or it logs advice
         )
     except InputError:
         raise

@@ -102,7 +102,7 @@ class Fitter:
         allowed_bytes = self.allowed_bytes(size)
         if plan.size_bytes > allowed_bytes:
             if allowed_bytes == self._tile_bytes(size):
-                limit = f"the host's tile allows {units.size(allowed_bytes)}"
+                limit = f"the VAE's tile size allows {units.size(allowed_bytes)}"
             else:
                 limit = f"{units.size(max(allowed_bytes, 0))} is free"
                 steps = math.floor(math.log2(max(allowed_bytes, 1)) * _STEPS_PER_DOUBLING)
@@ -118,7 +118,7 @@ class Fitter:
         """For limits that are only guesses. Below the least, that is still worth a try."""
         plan = self.plans(size, allowed_bytes) or self.plans(size, self._planner.least_bytes(size))
         if plan is None:
-            raise torch.OutOfMemoryError("out of memory: the host has no room left to spill to")
+            raise torch.OutOfMemoryError("out of memory: there is no CPU memory left to spill to")
         return plan
 
 

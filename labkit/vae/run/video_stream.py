@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from labkit.notices import LabkitRuntimeWarning
 from labkit.vae.direction import Direction
 from labkit.vae.graph.network import INPUT
 from labkit.vae.plan.planner import Plan
@@ -189,7 +190,7 @@ class ClipStream:
     def _warn(self, notice: str) -> None:
         if notice not in self._warned:
             self._warned.add(notice)
-            self._notify(notice, RuntimeWarning)
+            self._notify(notice, LabkitRuntimeWarning)
 
 
 class _Launched:

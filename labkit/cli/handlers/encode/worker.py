@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import warnings
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import labkit
-from labkit import devices
+from labkit import devices, notices
 from labkit.cli.handlers.encode import image_file, origin, pixels, video_file
 from labkit.cli.handlers.encode.frames import Frames
 from labkit.cli.handlers.encode.jobs import Job
@@ -55,12 +54,8 @@ class Worker:
     def __init__(self, options: Options, source: Path) -> None:
         if not os.path.exists(source):
             raise InputError(f"its node has no {source}, and workers read the files themselves")
-        # Its errors reach the user through ours.
-        os.environ.setdefault("DIFFUSERS_VERBOSITY", "critical")
         self._options, self.device = options, devices.resolve(options.device)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="huggingface_hub")  # about diffusers' calls
-            self._vae = vae = load_vae(options.vae, config=options.config)
+        self._vae = vae = load_vae(options.vae, config=options.config)
         if getattr(vae, "encoder", None) is None:
             raise InputError(f"{options.vae} lacks all or part of its encoder, and can only decode")
         self._intake = pixels.intake_of(vae)
@@ -102,15 +97,16 @@ class Worker:
 
     def _encoded(self, source: Path, metadata: dict[str, str]) -> Outcome:
         reader = video_file if source.suffix.lower() in video_file.ENDINGS else image_file
+        warned: list[str] = []
         with (
-            warnings.catch_warnings(record=True) as notices,
+            notices.sent_to(warned.append),
             open(source, "rb") as file,
             reader.opened(file) as frames,
         ):
             latent = self._latent(frames)
         if frames.fps:
             metadata = metadata | {"fps": f"{frames.fps:g}"}
-        notes = dict.fromkeys([*frames.notes, *(str(notice.message) for notice in notices)])
+        notes = dict.fromkeys([*frames.notes, *warned])
         return Outcome(latent_writer.file_content(latent, self._vae, metadata), tuple(notes))
 
     def _latent(self, frames: Frames) -> Tensor:
