@@ -51,6 +51,28 @@ def small_vae(widths=(16, 32), **config):
     return seeded_vae(widths, **{"layers_per_block": 1, "norm_num_groups": 4, **config})
 
 
+def small_pipeline():
+    import diffusers
+
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "sample_size": 8}
+    denoiser = diffusers.DiTTransformer2DModel(**sizes, out_channels=8).eval()
+    pipe = diffusers.DiTPipeline(denoiser, small_vae(), diffusers.DDIMScheduler())
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def downloaded_vae(name):
+    """The folder of a published VAE. Without a network, the test is skipped."""
+    import huggingface_hub
+
+    try:
+        for file in ("config.json", "diffusion_pytorch_model.safetensors"):
+            path = huggingface_hub.hf_hub_download(name, file)
+    except Exception as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    return Path(path).parent
+
+
 def small_causal_vae(family="Wan 2.1", width=4, **config):
     widths = {"base_dim": width} | ({"decoder_base_dim": width} if family == "Wan 2.2" else {})
     return seeded_family(family, **{**widths, "num_res_blocks": 1, **config})

@@ -83,6 +83,10 @@ class Accelerated(StandIn):
         self._earlier = {}
         self._replace_methods()
 
+    def __repr__(self) -> str:
+        state = "accelerates" if self._is_on else "no longer accelerates"
+        return f"<labkit {state} this {type(self._vae).__name__}>"
+
     def remove(self) -> None:
         """Restore the VAE's own methods, and free the memory that labkit kept for it."""
         self._is_on = False  # whatever has wrapped these methods since goes on calling them

@@ -39,7 +39,7 @@ _SECTOR_BYTES = 32  # the least that a GPU reads from memory
 _FUNCTIONS = {"PyTorch": F.interpolate, "labkit": functional.interpolate}
 
 
-class _Interpolate(Suite):
+class InterpolateSuite(Suite):
     """A `Suite` of interpolations, as `labkit.suites.interpolate` returns it."""
 
     def _extended(self, table: pd.DataFrame) -> pd.DataFrame:
@@ -126,7 +126,7 @@ def interpolate(
 
         return call
 
-    suite = _Interpolate(
+    suite = InterpolateSuite(
         "interpolate",
         cases,
         inputs,

@@ -61,6 +61,9 @@ class Coder:
             raise InputError(f"this VAE came without the weights of its {network}")
         self._vae: Any = vae
 
+    def __repr__(self) -> str:
+        return f"<labkit.{self._DIRECTION.network.title()} of {type(self._vae).__name__}>"
+
     def stats(self) -> dict[str, Any]:
         """Return statistics about the calls so far.
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from labkit import devices, fork, units
-from labkit.errors import InputError, one_line, positive_whole, require_choice
+from labkit.errors import InputError, one_line, positive_whole, require_choice, switch
 from labkit.memory.pool import Pool
 from labkit.notices import LabkitRuntimeWarning, LabkitWarning
 from labkit.ops.conv.database import Database, default_path
@@ -91,7 +91,7 @@ class Runner:
         require_choice("precision", precision, NAMES)
         if memory_budget is not None:
             memory_budget = units.parse_size("memory_budget", memory_budget)
-        self.change(budget_bytes=memory_budget, graphs=graphs, chunk=chunk)
+        self.change(budget_bytes=memory_budget, graphs=switch("graphs", graphs), chunk=chunk)
         self._precision = precision
 
     def change(self, **fields: Any) -> None:

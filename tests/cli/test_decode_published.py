@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import diffusers
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
 from diffusers.image_processor import VaeImageProcessor
+from helpers import downloaded_vae
 from PIL import Image
 
 from labkit import package_data
@@ -29,12 +29,7 @@ class Published(NamedTuple):
 
 @pytest.fixture(scope="module", params=HUB_IDS)
 def published(request):
-    name = HUB_IDS[request.param]
-    try:
-        files = [huggingface_hub.hf_hub_download(name, each) for each in ("config.json", WEIGHTS)]
-    except Exception as error:
-        pytest.skip(f"cannot download {name}: {error}")
-    folder, processor = Path(files[0]).parent, VaeImageProcessor()
+    folder, processor = downloaded_vae(HUB_IDS[request.param]), VaeImageProcessor()
     vae = diffusers.AutoencoderKL.from_pretrained(folder).requires_grad_(False)
     with Image.open(package_data.PHOTOGRAPH) as photograph:
         crop = photograph.crop((290, 300, 354, 348))

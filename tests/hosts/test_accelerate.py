@@ -5,7 +5,6 @@ import gc
 import pickle
 import weakref
 
-import diffusers
 import pytest
 import torch
 from accelerate import cpu_offload, cpu_offload_with_hook
@@ -17,6 +16,7 @@ from helpers import (
     relative_error,
     small_causal_vae,
     small_family,
+    small_pipeline,
     small_vae,
     tiny_causal_vae,
     unknown_vae,
@@ -33,11 +33,7 @@ pytestmark = pytest.mark.filterwarnings("error:labkit is using")
 
 @pytest.fixture
 def pipe():
-    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "sample_size": 8}
-    denoiser = diffusers.DiTTransformer2DModel(**sizes, out_channels=8).eval()
-    pipe = diffusers.DiTPipeline(denoiser, small_vae(), diffusers.DDIMScheduler())
-    pipe.set_progress_bar_config(disable=True)
-    return pipe
+    return small_pipeline()
 
 
 def generate(pipe):

@@ -124,7 +124,8 @@ def check_history(page):
 
 
 def check_start_here(page):
-    expect(page.locator("main")).to_contain_text("(95%: ")
+    assert statuses("first") == ["ok"] * 4
+    expect(page.locator(".lk-verdict")).to_contain_text("over 2 cases")
 
 
 def check_model(page):

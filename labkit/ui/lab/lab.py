@@ -70,6 +70,7 @@ class Lab(Overviews):
         if not isinstance(suite, Suite):
             kind = type(suite).__name__
             raise InputError(f"Lab takes a labkit.Suite or the path of a .py file, not {kind}")
+        profile = switch("profile", profile)
         adapt = lookup.quickened if switch("quick", quick) else lambda suite: suite
         self._edits, suite = Reloader(suite, adapt), adapt(suite)
         self._suite, self._headless, store = (
@@ -363,6 +364,9 @@ class Lab(Overviews):
 
     def _is_live(self) -> bool:
         return not self._headless
+
+    def __repr__(self) -> str:
+        return f"<labkit.Lab of {self._suite.name!r}>"
 
     def _ipython_display_(self) -> None:
         with QUIET:

@@ -54,6 +54,9 @@ class Recorded(Overviews):
             raise InputError(f"no reruns of {self._name} were recorded")
         cell_output.steadiness(pd.read_csv(path), recorded=True)
 
+    def __repr__(self) -> str:
+        return f"<labkit's recorded run of {self._name!r}>"
+
     def _ipython_display_(self) -> None:
         with QUIET:
             if cell_output.is_headless(None):

@@ -44,7 +44,7 @@ def tables(card: pd.DataFrame, *, recorded: bool = False) -> str:
         ([*_timed(row, len(baselines)), *_judged(row)] for row in phases),
     )
     if ablations := [row for row in rows if row["section"] == "ablation"]:
-        html += '<div class="lk-title">Each phase, switched off in the finished work</div>'
+        html += '<div class="lk-title">Each phase, switched off while all the others are on</div>'
         html += markup.grid(
             ["", "time without it", "time with it", *header[2:], "target", ""],
             (_ablation(row, len(baselines)) for row in ablations),
