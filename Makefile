@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: lab test lint docs
+.PHONY: lab test lint docs pictures
 
 lab: .venv/.installed
 	.venv/bin/labkit lab $(ARGS)
@@ -18,6 +18,9 @@ lint: .venv/.installed
 docs: .venv/.installed
 	.venv/bin/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 	@echo "Open build/docs/index.html"
+
+pictures: .venv/.installed
+	PYTHONPATH=tests .venv/bin/python scripts/make_pictures.py docs/images
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -95,7 +95,7 @@ def test_the_labs_tutorial_runs(follow, tmp_path):
     names, printed = follow("docs/lab/tutorial.md")
     assert list(names["table"]["status"]) == ["ok", "wrong"] and "Pinned run" in printed
     assert set(labkit.Store().results("rmsnorm tutorial")["status"]) == {"ok"}
-    assert "4096" in (tmp_path / "rmsnorm.html").read_text("utf-8")
+    assert "8192" in (tmp_path / "rmsnorm.html").read_text("utf-8")
 
 
 def test_the_vaes_tutorial_runs(follow):

@@ -15,6 +15,10 @@ HURRIED = {
         "_MAX_TIME_S": 0.02,
         "_UNCACHED_BYTES": {"cpu": 2**24, "cuda": 2**30},
     },
+    "labkit.suites.vae.decode": {
+        "_QUICK_SIZES": {"cpu": ((32, 32), (48, 32)), "cuda": ((256, 256),)},
+        "_SD_CPU_TIME_S": 0.02,
+    },
     "labkit.suites.suite_options": {"_QUICK_TIME_S": 0.02},
 }
 

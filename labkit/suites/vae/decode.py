@@ -17,11 +17,13 @@ from labkit.suites.vae import comparison, families, selection
 from labkit.suites.vae.families import FAMILIES, SD, Size
 from labkit.suites.vae.image_models import CaseState, Checkpoint
 
+# On a CPU, a smaller decode spends its time reading the weights, where there is nothing to gain.
 _SD_SIZES = {
-    "cpu": ((64, 64), (96, 64), (128, 128)),
+    "cpu": ((192, 192), (256, 192), (256, 256)),
     "cuda": ((512, 512), (1024, 1024), (1216, 832), (2048, 2048)),
 }
-_QUICK_SIZES = {"cpu": ((32, 32), (48, 32)), "cuda": ((256, 256),)}
+_QUICK_SIZES = {"cpu": ((192, 192),), "cuda": ((256, 256),)}
+_SD_CPU_TIME_S = 8.0  # each of those decodes takes a second, and a verdict needs several rounds
 
 
 @reproducible
@@ -90,6 +92,8 @@ def decode(
 
     note, time_s = vaes.note(chosen), suite_options.max_time_s(quick)
     if checkpoint is None and SD in chosen:
+        if sizes is None and where.type == "cpu":
+            time_s = _SD_CPU_TIME_S
         note += " A case that names no VAE is of SD."
     return comparison.suite(
         "decode", selection.distinct(cases), inputs, work, note, where, time_s, compile=compile
