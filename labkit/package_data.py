@@ -31,5 +31,5 @@ def traces() -> dict[str, Path]:
 def is_library_file(path: str) -> bool:
     """Whether it belongs to labkit, to an installed package or to Python, and so not to a user."""
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    homes = [_PACKAGE, *map(os.path.realpath, folders)]
+    homes = [os.path.realpath(folder) for folder in [str(_PACKAGE), *folders]]
     return any(map(Path(path).resolve().is_relative_to, homes))

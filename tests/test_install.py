@@ -9,7 +9,9 @@ import urllib.request
 import venv
 import zipfile
 
+import numpy
 from helpers import ROOT, jupyter_lab, run
+from PIL import Image
 
 OPTIONS = "--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed", "--no-compile"
 
@@ -44,10 +46,11 @@ def test_a_repository_installs_what_the_wheel_holds(tmp_path):
     installed = (path for path in (target / "labkit").rglob("*") if path.is_file())
     with zipfile.ZipFile(as_wheel(tmp_path)) as wheel:
         held = {name for name in wheel.namelist() if name.startswith("labkit/")}
+    assert "labkit/py.typed" in held
     assert {path.relative_to(target).as_posix() for path in installed} == held
 
 
-def test_an_installed_labkit_runs_lab_and_report(tmp_path, monkeypatch):
+def test_an_installed_labkit_runs_a_decode_a_report_and_the_lab(tmp_path, monkeypatch):
     # A new environment borrows this one's libraries, but not its editable labkit: a folder that a
     # .pth file names is not searched for further .pth files.
     venv.create(tmp_path / "env", symlinks=True)
@@ -60,6 +63,12 @@ def test_an_installed_labkit_runs_lab_and_report(tmp_path, monkeypatch):
     away = tmp_path / "away"
     away.mkdir()
     assert str(packages) in call(python, "-c", "import labkit; print(labkit.__file__)", cwd=away)
+
+    numpy.save(away / "z.npy", numpy.zeros((1, 16, 2, 3), "float32"))
+    vae = packages / "labkit/_files/data/demo-vae"
+    call(*labkit, "decode", "z.npy", "--vae", vae, "--scaling", "none", "-o", "z.png", cwd=away)
+    with Image.open(away / "z.png") as image:
+        assert image.size == (24, 16)
 
     parameters = ["-p", "quick", "True", "-p", "shapes", "8x8x8", "-p", "reruns", "2"]
     call(*labkit, "report", "matmul", *parameters, "-o", "r.html", cwd=away)

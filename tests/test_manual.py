@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 from myst_parser.mdit_to_docutils.base import default_slugify
 
 import labkit
+from labkit.timing import timer
 
 PAGES = sorted((ROOT / "docs").rglob("*.md"))
 OTHERS = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "data/README.md"]
@@ -57,8 +58,9 @@ def test_the_index_lists_every_page_and_every_picture_is_shown():
 
 
 @pytest.fixture
-def follow(command, capfd):
+def follow(command, capfd, monkeypatch):
     """Does what a page's code blocks say, in order. Gives their variables and all they print."""
+    monkeypatch.setattr(timer, "_done", lambda active, rounds, *_: rounds >= 3)
 
     def call(page, **names):
         names, printed = {"__name__": "manual", **names}, []
