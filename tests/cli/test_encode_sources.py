@@ -6,7 +6,7 @@ import av
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from labkit.cli.handlers.encode import frames, image_file, pixels, video_file
 from labkit.errors import InputError
@@ -171,3 +171,14 @@ def test_a_frame_above_the_limit_is_refused(monkeypatch):
     for reader, content in {image_file: saved(RGB, "PNG"), video_file: video([PICTURE])}.items():
         with pytest.raises(InputError, match="64x32 is more than the limit of 1,000 pixels"):
             read(reader, content)
+
+
+def test_damage_that_pillow_reads_past_gets_a_note():
+    (exif := Image.Exif())[0x010E] = "a description that is stored after the tags"
+    _, notes = read(image_file, saved(RGB, "PNG", exif=exif.tobytes()[:-20]))
+    assert any("truncated" in note.lower() or "tag" in note.lower() for note in notes), notes
+    no_frames = PngImagePlugin.PngInfo()
+    no_frames.add(b"acTL", bytes(8))
+    (levels,), notes = read(image_file, saved(RGB, "PNG", pnginfo=no_frames))
+    assert_quarters(levels, PICTURE, 0.01)
+    assert len(notes) == 1 and "Invalid APNG" in notes[0]

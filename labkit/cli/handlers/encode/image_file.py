@@ -1,6 +1,7 @@
 """Images and animations, read with Pillow."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -21,7 +22,8 @@ _ANIMATED = ("PNG", "WEBP", "GIF", "AVIF")  # a JPEG's further pictures are prev
 
 @contextlib.contextmanager
 def opened(file: BinaryIO) -> Iterator[Frames]:
-    with _explained():
+    notes: list[str] = []
+    with _explained(notes):
         Image.init()
         image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
         check_size(*image.size)
@@ -29,15 +31,15 @@ def opened(file: BinaryIO) -> Iterator[Frames]:
     # An APNG may begin with a still, for viewers that cannot play it.
     first = int(count > 1 and bool(image.info.get("default_image")))
     numbers = range(first, count if image.format in _ANIMATED else 1)
-    frames = Frames((_array(image, number) for number in numbers), len(numbers))
+    frames = Frames((_array(image, number, notes) for number in numbers), len(numbers), notes=notes)
     if image.format == "TIFF" and count > 1:
         frames.notes.append(f"only the first of its {count} pages is encoded")
     with image:
         yield frames
 
 
-def _array(image: Image.Image, number: int) -> np.ndarray:
-    with _explained():
+def _array(image: Image.Image, number: int, notes: list[str]) -> np.ndarray:
+    with _explained(notes):
         image.seek(number)
         check_size(*image.size)  # a GIF's later frames may be larger
         upright = ImageOps.exif_transpose(image)
@@ -54,9 +56,12 @@ def _deep_grey(values: np.ndarray) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _explained(notes: list[str]) -> Iterator[None]:
+    """Pillow's warnings are about the user's file, such as damaged EXIF, so they become notes."""
     try:
-        yield
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            yield
+        notes += (" ".join(str(w.message).split()) for w in warned if w.category is UserWarning)
     except InputError:
         raise
     except Image.UnidentifiedImageError:
