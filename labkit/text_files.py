@@ -102,6 +102,13 @@ def quoted(value: object) -> str:
     return repr(shortened(str(value).strip(), _QUOTED_CHARS))
 
 
+def check_writable(folder: Path) -> None:
+    """It need not exist yet, and is not made."""
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write in {nearest}: it is not a folder that you may write in")
+
+
 def write(path: Path, pieces: Iterable[str]) -> None:
     with replacing(path) as partial, open(partial, "w", encoding="utf-8", errors="replace") as file:
         file.writelines(pieces)

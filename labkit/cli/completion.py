@@ -9,9 +9,9 @@ def names_or_files(names: Iterable[str], *endings: str) -> Callable[[str], list[
     """Once an argument has suggestions of its own, the shell no longer adds files to them."""
 
     def complete(incomplete: str) -> list[str]:
-        named = [name for name in names if name.startswith(incomplete)]
+        if not (named := [name for name in names if name.startswith(incomplete)]):
+            return []  # the shell's own completion also knows folders and quoting
         paths = sorted(glob.glob(glob.escape(incomplete) + "*"))
-        # With no name to offer, the shell's own completion also knows folders and quoting.
-        return named and named + [path for path in paths if os.path.splitext(path)[1] in endings]
+        return named + [path for path in paths if os.path.splitext(path)[1] in endings]
 
     return complete

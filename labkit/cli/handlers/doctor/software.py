@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import labkit
+from labkit import text_files
 from labkit.cli.handlers.doctor.finding import Finding
 from labkit.errors import InputError
 from labkit.results.formatting import plural
@@ -55,14 +56,11 @@ def _store(path: Path | None) -> Finding:
     try:
         store = labkit.Store(path)
         runs = len(store.runs())
+        text_files.check_writable(store.path.parent)  # SQLite keeps a journal beside the file
     except InputError as error:
         return Finding("Store", "broken", f"Results cannot be recorded: {error}.", advice)
-    # SQLite writes a journal beside the file, and labkit makes any folders that are missing.
-    folder = next(each for each in store.path.parents if os.path.exists(each))
-    exists = os.path.exists(store.path)
-    can_write = folder.is_dir() and os.access(folder, os.W_OK)
-    if not can_write or (exists and not os.access(store.path, os.W_OK)):
-        return Finding("Store", "broken", f"labkit cannot write {store.path}.", advice)
-    if not exists:
+    if not os.path.exists(store.path):
         return Finding("Store", "ok", f"The first result will be recorded in {store.path}.")
+    if not os.access(store.path, os.W_OK):
+        return Finding("Store", "broken", f"labkit cannot write {store.path}.", advice)
     return Finding("Store", "ok", f"{store.path} holds {plural(runs, 'run')}.")

@@ -87,7 +87,7 @@ def _results(
     todo: list[Job], source: Path, options: Options, address: str | None
 ) -> Iterator[_Results]:
     """Each is on the disk before it is given."""
-    _check_writable(todo[0].target.parent)
+    text_files.check_writable(todo[0].target.parent)  # now, and not after each of a thousand files
     build, tasks = functools.partial(Worker, options, source), map(_task, todo)
     with contextlib.ExitStack() as stack:
         if address is None:
@@ -131,13 +131,6 @@ def _stored(task: Task, outcome: Outcome, force: bool) -> Outcome:
             target.unlink()
             return outcome._replace(failure=f"{outcome.failure}. Its outdated latent is deleted")
     return outcome
-
-
-def _check_writable(folder: Path) -> None:
-    """Now, and not after each of a thousand files."""
-    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
-    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"cannot write in {nearest}: it is not a folder that you may write in")
 
 
 def _absolute(name: str) -> str:
