@@ -112,6 +112,14 @@ def test_a_triton_that_cannot_build_is_told_to_install_a_compiler(card, doctor, 
     assert "absent-cc is not on the PATH" in found["C compiler"]
 
 
+def test_a_triton_that_starts_but_runs_no_kernel_is_broken(card, doctor):
+    card(8, 6)
+    checks._launch_fault.return_value = "ptxas failed"
+    status, found = doctor()
+    assert status == 1 and found["Triton"].startswith("broken") and "ptxas" in found["Triton"]
+    assert "VAE speed" not in found
+
+
 @pytest.mark.parametrize(
     ("build", "warning", "said"),
     [(None, None, "Install a CUDA build"), ("13.0", "The driver is too old.", "driver is too old")],

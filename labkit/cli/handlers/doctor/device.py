@@ -32,6 +32,8 @@ def findings(name: str | None) -> list[Finding]:
         triton = _triton(device)
         works = triton.status == "ok"
         toolchain = [triton] if devices.is_before_ampere(device) else [triton, _compiler(works)]
+        if triton.status == "broken":  # the timer and the engine would still choose its kernels
+            return [_gpu(device), *toolchain]
         return [_gpu(device), *toolchain, _kernels(device, allowed, works), _clock(device, works)]
 
 
@@ -92,7 +94,11 @@ def _gpu(device: torch.device) -> Finding:
 def _triton(device: torch.device) -> Finding:
     if devices.is_before_ampere(device):
         return Finding("Triton", "limited", "Triton needs a GeForce 30 series, an A100 or newer.")
-    if not (fault := devices.triton_fault() or _launch_fault(device)):
+    if not (fault := devices.triton_fault()):
+        if fault := _launch_fault(device):
+            text = f"Triton starts, but cannot run a kernel: {fault}"
+            advice = f"Reinstall the Triton that matches PyTorch {torch.__version__}."
+            return Finding("Triton", "broken", text, advice)
         version = sys.modules["triton"].__version__
         return Finding("Triton", "ok", f"Triton {version} works.")
     if sys.modules.get("triton") is not None:
@@ -138,7 +144,7 @@ def _kernels(device: torch.device, allowed: str, has_triton: bool) -> Finding:
         text = "labkit runs on PyTorch's own kernels, at about half the speed of its Triton ones."
         return Finding("VAE speed", "limited", text, advice)
     which = "Triton kernels for Hopper" if kernels == "hopper" else "portable Triton kernels"
-    text = f"labkit runs its {which}. A VAE in {dtype} is fastest."
+    text = f"labkit runs its {which}. They are fastest in half precision, such as {dtype}."
     return Finding("VAE speed", "limited" if advice else "ok", text, advice)
 
 
