@@ -38,7 +38,8 @@ def rehearse(planner: Planner, choose: Callable[[Problem], Solver]) -> None:
         for steps, _ in planner.programs(size, plan):
             pasts = {value: blank(past) for value, past in program.pasts(steps).items()}
             x, buffers = blank(steps[0].outputs[0].shape), memory.buffer_specs(steps)
-            planned = [x.new_empty(size, dtype=dtype) for size, dtype in buffers] if time else None
+            # Each is made when its step asks. All at once, the workspaces would take gigabytes.
+            planned = (x.new_empty(size, dtype=dtype) for size, dtype in buffers) if time else None
             execute(steps, {INPUT: x}, convolver, device, buffers=planned, pasts=pasts)
         if not time:
             carry.prepare(device)

@@ -1,6 +1,7 @@
 """The real widths on a real card: its kernels, its allocator and its graphs."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from torch import nn
 
 import labkit
 from labkit import devices
+from labkit.profiles.peak_memory import peak_call
 from labkit.vae.families.diffusers_vae import numbers
 from labkit.vae.files.models import seeded_family
+from labkit.vae.run import engine
 
 pytestmark = pytest.mark.gpu
 
@@ -142,3 +145,20 @@ def test_streams_that_take_turns_replay_their_own_chunks():
     pieces = zip(*zip(*map(decoder.stream, latents), strict=True), strict=True)
     for clip, frames in zip(expected, pieces, strict=True):
         assert torch.equal(torch.cat(frames, 2), clip)
+
+
+@pytest.mark.parametrize(
+    ("family", "size"), [("LTX-2", (1, 128, 2, 8, 8)), ("HunyuanVideo 1.5", (1, 32, 2, 8, 8))]
+)
+def test_compiling_takes_no_more_memory_than_a_small_clip(family, size, monkeypatch):
+    monkeypatch.setattr(engine, "_REHEARSED", set())
+    with torch.device("cuda"):
+        vae = nn.Module.to(seeded_family(family), torch.bfloat16)
+        latent = torch.randn(size).bfloat16()
+
+    def first_call_bytes():
+        gc.collect()
+        return peak_call(lambda: labkit.Decoder(vae)(latent), latent.device)[1]
+
+    compiling_bytes, compiled_bytes = first_call_bytes(), first_call_bytes()
+    assert engine._REHEARSED and compiling_bytes < 1.1 * compiled_bytes
