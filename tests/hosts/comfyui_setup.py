@@ -57,6 +57,13 @@ def load(folder, flags):
 
 
 def randomized(module):
+    from torch.nn import Linear
+
+    # Under dynamic VRAM, a linear layer has no weights until a file gives it some.
+    for layer in module.modules():
+        if isinstance(layer, Linear) and layer.weight is None:
+            has_bias = layer.comfy_need_lazy_init_bias
+            Linear.__init__(layer, layer.in_features, layer.out_features, has_bias)
     for name, weight in module.state_dict().items():
         if weight.ndim > 1 and not name.endswith("gamma"):
             weight.normal_(0, weight[0].numel() ** -0.5)

@@ -522,13 +522,13 @@ def test_a_long_clip_is_not_copied_to_be_encoded(family, monkeypatch):
     monkeypatch.setattr(Policy, "batch", lambda *_: 16)  # as for larger frames
     vae, peaks = make_vae(family), {}
     ours(vae, torch.rand(17, 32, 32, 3), ENCODE)
-    for frames in (17, 49):
+    # A copy has to outweigh the 32 MiB that cudaMallocAsync takes whenever a graph is captured.
+    long = 16385 if ON_GPU else 49
+    for frames in (17, long):
         pixels = torch.rand(frames, 34, 34, 4)
-        for _ in range(3 * ON_GPU):  # until its graphs are captured
-            ours(vae, pixels, ENCODE)
         memory.runner_of(vae, ENCODE).setting.pools(vae.device).trim()
         _, peaks[frames] = Peak(vae.device).call(lambda x=pixels: ours(vae, x, ENCODE))
-    assert 0 < peaks[49] < peaks[17] + pixels.nbytes / 4
+    assert 0 < peaks[long] < peaks[17] + pixels.nbytes / 4
 
 
 @contextlib.contextmanager
