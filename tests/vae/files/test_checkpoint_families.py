@@ -66,6 +66,22 @@ def test_diffusers_layout_alone_in_a_checkpoint_and_without_its_encoder(load, tm
     assert loaded.encoder is None and torch.equal(decoded(loaded), decoded(vae))
 
 
+def test_hunyuanimages_refiner_reads_as_hunyuanvideo_15_and_gives_its_own_images(load, tmp_path):
+    """No shape tells the two apart, and they differ only from a clip's second frame on."""
+    video = small_family("HunyuanVideo 1.5")
+    refiner = diffusers.AutoencoderKLHunyuanImageRefiner(**SMALL_FAMILIES["HunyuanVideo 1.5"][1])
+    refiner.load_state_dict(video.state_dict())
+    loaded, latent = load(refiner.state_dict()), torch.randn(2, 4, 1, 3, 2)
+    images = refiner.requires_grad_(False).decode(latent).sample
+    assert relative_error(labkit.Decoder(loaded)(latent), images) < 1e-4
+    moments = refiner.encode(images).latent_dist.parameters
+    assert relative_error(labkit.Encoder(loaded)(images).parameters, moments) < 1e-4
+    assert refiner.config.scaling_factor == video.config.scaling_factor
+    refiner.save_config(tmp_path)
+    with pytest.raises(InputError, match="its config is for 'AutoencoderKLHunyuanImageRefiner'"):
+        load(refiner.state_dict(), tmp_path / "config.json")
+
+
 LTX_091 = {
     "decoder_block_out_channels": (256, 512, 1024), "decoder_layers_per_block": (5, 6, 7, 8),
     "decoder_spatio_temporal_scaling": (True,) * 3, "upsample_residual": (True,) * 3,
